@@ -1,0 +1,126 @@
+"""The options of `prepare`, and the checks that need no model."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import nn
+
+from zeroshard.errors import ZeroshardError, nearest
+from zeroshard.sizes import parse_bytes
+
+if TYPE_CHECKING:
+    from zeroshard.optim.scaler import DynamicGradScaler
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "stage": (0, 1, 2, 3),
+    "precision": ("fp32", "bf16", "fp16"),
+    "overlap": (True, False),
+    "offload_optimizer": (None, "cpu", "disk"),
+    "offload_params": (None, "cpu", "disk"),
+    "pin_memory": (None, True, False),
+    "recompute": (False, True, "offload"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The options of `prepare`. docs/api.md describes each."""
+
+    stage: int = 2
+    precision: str = "fp32"
+    loss_scale: float | DynamicGradScaler | None = None
+    max_grad_norm: float | None = None
+    units: Sequence[type[nn.Module]] | None = None
+    overlap: bool = True
+    process_group: dist.ProcessGroup | None = None
+    model_parallel_group: dist.ProcessGroup | None = None
+    shard_size: int | None = None
+    offload_optimizer: str | None = None
+    offload_params: str | None = None
+    offload_dir: str | os.PathLike[str] | None = None
+    memory_budget: int | str | None = None
+    pin_memory: bool | None = None
+    recompute: bool | str = False
+    timeout: float = 120.0
+
+    def __new__(cls, *_: Any, **options: Any) -> Config:
+        # The generated __init__ would refuse an unknown name without suggesting the right one.
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                raise ZeroshardError(f"There is no option `{name}`. Did you mean `{nearest(name, known)}`?")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            _check_choice(name, getattr(self, name), choices)
+        self._check_numbers()
+        self._check_objects()
+        self._check_placement()
+
+    def _check_numbers(self) -> None:
+        _require(self, "timeout", _positive(self.timeout), "a number of seconds above 0")
+        _require(self, "max_grad_norm", self.max_grad_norm is None or _positive(self.max_grad_norm), "above 0, or None")
+        whole = self.shard_size is None or (type(self.shard_size) is int and self.shard_size > 0)
+        _require(self, "shard_size", whole, "a number of ranks, or None")
+        scale = self.loss_scale
+        valid = scale is None or hasattr(scale, "hysteresis") or (_positive(scale) and scale != math.inf)
+        _require(self, "loss_scale", valid, "a finite number above 0, or a zeroshard.DynamicGradScaler")
+        if self.stage == 0 and self.shard_size not in (None, 1):
+            raise ZeroshardError(f"shard_size={self.shard_size} contradicts stage=0, which shards nothing. Drop one.")
+
+    def _check_objects(self) -> None:
+        if self.units is not None:
+            units = tuple(self.units) if isinstance(self.units, list | tuple | set | frozenset) else (self.units,)
+            valid = all(isinstance(unit, type) and issubclass(unit, nn.Module) for unit in units)
+            _require(self, "units", valid and bool(units), "a list of module classes, such as [Block]")
+            object.__setattr__(self, "units", units)
+        for name in ("process_group", "model_parallel_group"):
+            group = getattr(self, name)
+            _require(self, name, isinstance(group, dist.ProcessGroup | None), "a process group that holds this rank")
+
+    def _check_placement(self) -> None:
+        budget = self.memory_budget
+        size = parse_bytes(budget) if isinstance(budget, str) else budget
+        _require(self, "memory_budget", budget in (None, "auto") or _positive(size), 'bytes, "300MB" or "auto"')
+        _require(self, "offload_dir", isinstance(self.offload_dir, str | os.PathLike | None), "the path of a folder")
+        if self.offload_params and self.stage != 3:
+            raise ZeroshardError(f"offload_params needs stage=3: stage {self.stage} keeps whole parameters in place.")
+        for name in ("offload_optimizer", "offload_params"):
+            if getattr(self, name) == "disk" and self.offload_dir is None:
+                raise ZeroshardError(f'{name}="disk" needs a folder to write to. Set offload_dir.')
+            if getattr(self, name) and budget is not None:
+                raise ZeroshardError(f"{name} contradicts memory_budget, which chooses the placement. Drop one.")
+
+
+def resolve(config: Config | str | os.PathLike[str] | None, options: dict[str, Any]) -> Config:
+    """The Config that a call's `config` argument and keywords add up to."""
+    if config is None:
+        return Config(**options)
+    if not isinstance(config, Config):
+        raise ZeroshardError(f"config is a {type(config).__name__}. Pass a zeroshard.Config, or options as keywords.")
+    return dataclasses.replace(config, **options)
+
+
+def _positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+
+
+def _require(config: Config, name: str, valid: bool, expected: str) -> None:
+    if not valid:
+        raise ZeroshardError(f"{name}={getattr(config, name)!r} is not valid. It must be {expected}.")
+
+
+def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
+    if any(type(value) is type(choice) and value == choice for choice in choices):
+        return
+    words = [choice for choice in choices if isinstance(choice, str)]
+    hint = f" Did you mean {nearest(str(value), words)!r}?" if words else ""
+    raise ZeroshardError(f"{name}={value!r} is not valid. It must be one of {', '.join(map(repr, choices))}.{hint}")
