@@ -1,0 +1,1 @@
+"""Talking to other ranks: agreement, serving shards, and moving buckets."""

@@ -1,0 +1,1 @@
+"""Buckets, and what happens to them in forward and backward."""

@@ -1,0 +1,144 @@
+"""A flat run of elements that lives on one tier, and can move to another."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+from zeroshard.memory.disk import Disk
+from zeroshard.memory.pool import Pool
+
+HOST = torch.device("cpu")
+_ZEROS = 1 << 20  # elements written at a time when clearing a buffer on disk
+
+
+class Tier(enum.Enum):
+    """Where a buffer lives, fastest first. With no accelerator, the device is the host."""
+
+    DEVICE = "device"
+    HOST = "cpu"
+    DISK = "disk"
+
+
+class Kind(enum.Enum):
+    """What a buffer holds. The values head the rows of a memory report."""
+
+    PARAMETERS = "parameters"
+    MASTERS = "masters"
+    GRADIENTS = "gradients"
+    STATE = "optimizer"
+
+
+@dataclass(eq=False)
+class Tiers:
+    """The places where one model's buffers can live, and where a new buffer of each kind goes."""
+
+    device: torch.device
+    pool: Pool
+    pin: bool = False
+    disk: Disk | None = None
+    default: dict[Kind, Tier] = field(default_factory=dict)
+    buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
+
+    def place(self, kind: Kind, nbytes: int) -> Tier:
+        return self.default.get(kind, Tier.DEVICE)
+
+    def on_host(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Short-lived host memory, for elements on their way to or from the disk."""
+        if self.device == HOST:
+            return self.pool.take(numel, dtype)
+        return torch.empty(numel, dtype=dtype, device=HOST, pin_memory=self.pin)
+
+
+class Buffer:
+    """Use it as `x = buffer.load(a, b)`, edit `x`, `buffer.store(a, x)`. In memory, neither call copies.
+
+    It takes no room until it is first used, and then holds zeros.
+    """
+
+    def __init__(self, tiers: Tiers, kind: Kind, numel: int, dtype: torch.dtype) -> None:
+        self.tiers, self.kind, self.numel, self.dtype = tiers, kind, numel, dtype
+        self.tier: Tier | None = None
+        self.tensor: torch.Tensor | None = None
+        self.borrowed = False
+        self._extent = 0
+        self._free_extent: weakref.finalize | None = None
+        tiers.buffers.add(self)
+
+    @classmethod
+    def over(cls, tiers: Tiers, kind: Kind, tensor: torch.Tensor, borrowed: bool = False) -> Buffer:
+        """A buffer on the device, made of `tensor`. If `borrowed`, that is part of another buffer."""
+        buffer = cls(tiers, kind, tensor.numel(), tensor.dtype)
+        buffer.tier, buffer.tensor, buffer.borrowed = Tier.DEVICE, tensor, borrowed
+        return buffer
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def allocate(self) -> None:
+        if self.tier is None:
+            self.move(self.tiers.place(self.kind, self.nbytes))
+
+    def load(self, start: int, stop: int) -> torch.Tensor:
+        """Elements [start, stop): the memory itself, or from disk a copy on the host."""
+        self.allocate()
+        if self.tensor is not None:
+            return self.tensor[start:stop]
+        values = self.tiers.on_host(stop - start, self.dtype)
+        self._disk.read(self._extent + start * self.dtype.itemsize, values)
+        return values
+
+    def blank(self, start: int, stop: int) -> torch.Tensor:
+        """As `load`, for a caller that overwrites every element."""
+        self.allocate()
+        return self.tiers.on_host(stop - start, self.dtype) if self.tensor is None else self.tensor[start:stop]
+
+    def store(self, start: int, values: torch.Tensor) -> None:
+        self.allocate()
+        if self.tensor is None:
+            self._disk.write(self._extent + start * self.dtype.itemsize, values.to(HOST, self.dtype).contiguous())
+        elif values.data_ptr() != self.tensor.data_ptr() + start * self.dtype.itemsize or not values.is_contiguous():
+            self.tensor[start : start + values.numel()].copy_(values)
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        if self.tier is Tier.DISK:
+            self._disk.read_ahead(self._extent + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize)
+
+    @torch.inference_mode(False)
+    def move(self, tier: Tier) -> None:
+        """Change tier. If there is no room on the new one, this raises and nothing has changed."""
+        if tier is Tier.HOST and self.tiers.device == HOST:
+            tier = Tier.DEVICE
+        if tier is self.tier:
+            return
+        values = None if self.tier is None else self.load(0, self.numel)
+        if tier is Tier.DISK:
+            self._move_to_disk(values)
+        else:
+            device, pin = (self.tiers.device, False) if tier is Tier.DEVICE else (HOST, self.tiers.pin)
+            tensor = torch.empty(self.numel, dtype=self.dtype, device=device, pin_memory=pin)
+            self.tensor = tensor.zero_() if values is None else tensor.copy_(values)
+            if self._free_extent is not None:
+                self._free_extent()
+        self.tier = tier
+
+    def _move_to_disk(self, values: torch.Tensor | None) -> None:
+        self._extent, fresh = self._disk.reserve(self.nbytes)
+        self._free_extent = weakref.finalize(self, self._disk.free, self._extent, self.nbytes)
+        self._free_extent.atexit = False
+        if values is not None:
+            self._disk.write(self._extent, values.to(HOST))
+        elif not fresh:
+            zeros = torch.zeros(min(self.numel, _ZEROS), dtype=self.dtype, device=HOST)
+            for start in range(0, self.numel, _ZEROS):
+                self._disk.write(self._extent + start * self.dtype.itemsize, zeros[: self.numel - start])
+        self.tensor = None
+
+    @property
+    def _disk(self) -> Disk:
+        assert self.tiers.disk is not None, "the options were checked: a disk tier has a folder"
+        return self.tiers.disk

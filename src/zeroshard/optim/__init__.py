@@ -1,0 +1,1 @@
+"""The optimizer step, clipping and loss scaling."""
