@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 
+from zeroshard import configfile
 from zeroshard.errors import ZeroshardError, nearest
 from zeroshard.sizes import parse_bytes
 
@@ -49,14 +50,23 @@ class Config:
     pin_memory: bool | None = None
     recompute: bool | str = False
     timeout: float = 120.0
+    # Not an option: the file that the options came from, with what else it says.
+    file: configfile.ConfigFile | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __new__(cls, *_: Any, **options: Any) -> Config:
         # The generated __init__ would refuse an unknown name without suggesting the right one.
         known = [field.name for field in dataclasses.fields(cls)]
         for name in options:
             if name not in known:
-                raise ZeroshardError(f"There is no option `{name}`. Did you mean `{nearest(name, known)}`?")
+                guess = nearest(name, set(known) - {"file"})
+                raise ZeroshardError(f"There is no option `{name}`. Did you mean `{guess}`?")
         return super().__new__(cls)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Config:
+        """Read a DeepSpeed JSON or Accelerate YAML file. docs/config-files.md says what becomes of each key."""
+        file = configfile.read(path)
+        return cls(**file.options(), file=file)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -77,6 +87,8 @@ class Config:
             raise ZeroshardError(f"shard_size={self.shard_size} contradicts stage=0, which shards nothing. Drop one.")
 
     def _check_objects(self) -> None:
+        if not isinstance(self.file, configfile.ConfigFile | None):
+            raise ZeroshardError("There is no option `file`. Pass the path as `config=`, or to Config.from_file.")
         if self.units is not None:
             units = tuple(self.units) if isinstance(self.units, list | tuple | set | frozenset) else (self.units,)
             valid = all(isinstance(unit, type) and issubclass(unit, nn.Module) for unit in units)
@@ -101,12 +113,35 @@ class Config:
 
 
 def resolve(config: Config | str | os.PathLike[str] | None, options: dict[str, Any]) -> Config:
-    """The Config that a call's `config` argument and keywords add up to."""
+    """The Config that a call's `config` argument and keywords add up to. No `config` means the launcher's, if any."""
     if config is None:
-        return Config(**options)
-    if not isinstance(config, Config):
-        raise ZeroshardError(f"config is a {type(config).__name__}. Pass a zeroshard.Config, or options as keywords.")
+        file = configfile.handed_on()
+        config = Config() if file is None else Config(**file.options(), file=file)
+    elif isinstance(config, str | os.PathLike):
+        config = Config.from_file(config)
+    elif not isinstance(config, Config):
+        kind = type(config).__name__
+        raise ZeroshardError(f"config is a {kind}. Pass a zeroshard.Config, a file's path, or options as keywords.")
+    precision = options.get("precision", config.precision)
+    if config.file and precision != config.precision and config.loss_scale == config.file.loss_scale(config.precision):
+        # A file's loss scale belongs to its fp16 section, so it comes and goes with that precision.
+        options = {"loss_scale": config.file.loss_scale(precision)} | options
     return dataclasses.replace(config, **options)
+
+
+def fill(config: Config, arguments: configfile.Arguments) -> Config:
+    """For integrations: complete the config's file from a framework's arguments. A contradiction raises.
+
+    The caller then owes the file's optimizer, scheduler and accumulation, which `prepare` leaves alone. A config that
+    came from no file has nothing to fill, and comes back as it is.
+    """
+    if config.file is None:
+        return config
+    file = config.file.fill(arguments)
+    before, after = config.file.options(), file.options()
+    # An option that a keyword has overridden stays overridden.
+    names = [name for name in ("precision", "max_grad_norm") if getattr(config, name) == before.get(name)]
+    return resolve(config, {name: after.get(name) for name in names} | {"file": file})
 
 
 def _positive(value: object) -> bool:

@@ -1,0 +1,12 @@
+"""DeepSpeed and Accelerate config files. docs/config-files.md is the manual.
+
+A file goes from text to a tree (`document`), through a table of keys (`deepspeed_keys`, `accelerate_keys`) to settings
+and an account (`reader`), and ends as a `ConfigFile`, which travels in `Config.file`.
+"""
+
+from zeroshard.configfile.account import Account, Entry, Verdict
+from zeroshard.configfile.plain import honour
+from zeroshard.configfile.reader import hand_on, handed_on, read
+from zeroshard.configfile.record import Arguments, ConfigFile, Launch
+
+__all__ = ["Account", "Arguments", "ConfigFile", "Entry", "Launch", "Verdict", "hand_on", "handed_on", "honour", "read"]
