@@ -1,0 +1,27 @@
+"""Imports what the systems would otherwise import during their first step.
+
+Ranks are forked from a process that has run this, so they start at once, and no import counts as training memory.
+"""
+
+import gc
+import importlib
+import os
+from contextlib import suppress
+
+import torch._dynamo
+import torch.distributed.tensor  # noqa: F401
+from numba.core.registry import cpu_target
+
+import benchmarks.trial  # noqa: F401
+
+# Numba imports most of itself when it first loads a kernel.
+cpu_target.target_context.refresh()
+
+if "DS_ACCELERATOR" in os.environ:
+    importlib.import_module("deepspeed")
+    # `deepspeed.initialize` imports this, and with it torch's compiler: 50 MB. Other versions may have moved it.
+    with suppress(ImportError):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+# A full collection of the imports' objects takes most of a second, and would fall in one step at random.
+gc.freeze()
