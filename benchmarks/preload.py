@@ -4,24 +4,20 @@ Ranks are forked from a process that has run this, so they start at once, and no
 """
 
 import gc
-import importlib
 import os
-from contextlib import suppress
 
 import torch._dynamo
 import torch.distributed.tensor  # noqa: F401
 from numba.core.registry import cpu_target
 
 import benchmarks.trial  # noqa: F401
+from benchmarks.systems import deepspeed
 
 # Numba imports most of itself when it first loads a kernel.
 cpu_target.target_context.refresh()
 
 if "DS_ACCELERATOR" in os.environ:
-    importlib.import_module("deepspeed")
-    # `deepspeed.initialize` imports this, and with it torch's compiler: 50 MB. Other versions may have moved it.
-    with suppress(ImportError):
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    deepspeed.preload()
 
 # A full collection of the imports' objects takes most of a second, and would fall in one step at random.
 gc.freeze()

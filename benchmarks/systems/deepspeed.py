@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO, through its own engine, which also does the clipping."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,11 +12,19 @@ from benchmarks.workloads import Batch
 MIN_BUCKET_PARAMETERS = 1_000_000
 
 
+def preload() -> None:
+    import deepspeed
+
+    # `deepspeed.initialize` imports this, and with it torch's compiler: 50 MB. Other versions may have moved it.
+    with suppress(ImportError):
+        import deepspeed.runtime.zero.muon.muon_optimizer
+    # Only inference uses this operator. Building it takes a compiler, and it leaves files in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 def set_up(model: nn.Module, setting: Setting, *, stage: int) -> Step:
     import deepspeed
 
-    # Only inference uses this operator. Building it takes a compiler, and it leaves files in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # Gather a block at a time, not a layer at a time. Over a frozen base that fails: a block whose input needs no
     # gradient is released before its backward pass ends.
     if stage == 3 and all(parameter.requires_grad for parameter in model.parameters()):
