@@ -254,7 +254,7 @@ KEYS = Section(
         **not_needed(
             _UNREAD,
             """comms_config monitor_config distributed_backend gradient_checkpointing zero_allow_untested_optimizers
-            zero3_init_flag zero3_save_16bit_model use_node_local_storage seed logging""",
+            zero3_init_flag zero3_save_16bit_model use_node_local_storage seed logging cuda_visible_devices""",
         ),
     }
 )

@@ -36,7 +36,8 @@ _JSON_TOKEN = re.compile(
       | [^][{}:,\s](?:(?!//|/\*)[^][{}:,\s\#])*""",
     re.VERBOSE | re.DOTALL,
 )
-_COMMENT_KEY = re.compile(r"[_#$].*|//.*|(comments?|notes?|description)[_\d]*", re.DOTALL)
+_CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+_COMMENT_KEY = re.compile(r"[_#$].*|//.*|(comments?|notes?|remarks?|description)[_\d]*", re.DOTALL)
 _NOTHING = {"", "~", "null", "none"}
 
 
@@ -77,11 +78,12 @@ def is_comment(name: str) -> bool:
 def parse(path: Path) -> dict[str, Node]:
     """The file's top-level keys."""
     text = re.sub(r"\r+\n|\r", "\n", _decode(_read(path), path)).translate(_PASTED)
+    text = _CODE_FENCE.sub("", text)
     try:
         source = _json_as_yaml(text, path) if _is_json(text) else text.expandtabs(4)
         documents = [root for root in yaml.compose_all(source, lambda s: _Composer(s, path)) if root.value]  # type: ignore[arg-type]
     except yaml.MarkedYAMLError as error:
-        raise ZeroshardError(_syntax_message(error, path)) from None
+        raise ZeroshardError(_syntax_message(error, path, text)) from None
     except yaml.reader.ReaderError as error:
         line = source.count("\n", 0, error.position) + 1
         raise ZeroshardError(f"{path}, line {line}: a control character. Save the file as plain text.") from None
@@ -168,10 +170,12 @@ def _check_size(path: Path, line: int, depth: int, count: int) -> None:
         )
 
 
-def _syntax_message(error: yaml.MarkedYAMLError, path: Path) -> str:
+def _syntax_message(error: yaml.MarkedYAMLError, path: Path, text: str) -> str:
     mark = error.problem_mark or error.context_mark
     context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-    return f"{path}, line {mark.line + 1 if mark else 1}: not JSON or YAML: {error.problem}{context}. Correct it."
+    mixed = "\n\t" in text and "\n " in text and not _is_json(text)
+    fix = "Indent with spaces alone, not tabs and spaces" if mixed else "Correct it"
+    return f"{path}, line {mark.line + 1 if mark else 1}: not JSON or YAML: {error.problem}{context}. {fix}."
 
 
 class _Composer(yaml.BaseLoader):

@@ -100,7 +100,9 @@ def _settle_sharding(reading: Reading) -> None:
     if reading.get("recompute") is not True:
         reading.drop("offload_activations", "activations are not recomputed")
     replicas, ranks, size = reading.get("replicas"), reading.get("launch.ranks"), reading.get("shard_size")
-    if isinstance(size, int) and isinstance(replicas, int) and isinstance(ranks, int) and size * replicas != ranks:
+    # A refused kind of parallelism would have taken up the other ranks.
+    comparable = all(isinstance(count, int) for count in (replicas, ranks, size)) and not reading.account().refused
+    if comparable and size * replicas != ranks:
         reading.refuse("replicas", f"{replicas} replicas of {size} ranks are not num_processes={ranks}. Change one")
     else:
         reading.drop("replicas", "it follows from dp_shard_size and the number of ranks")
