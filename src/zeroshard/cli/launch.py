@@ -1,0 +1,82 @@
+"""`zeroshard launch`: run a script on torchrun, with ranks and hosts from the arguments or a config file."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from pathlib import Path
+
+import torch
+
+from zeroshard import configfile
+from zeroshard.cli.launch_job import LOOPBACK, Job, run_job
+from zeroshard.errors import ZeroshardError
+
+_SHARED_PORT = 29500  # torchrun's
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser(
+        "launch",
+        help="start a job, on torchrun",
+        description="Run a script once for each rank. For several hosts, run this command on each of them.",
+        usage="%(prog)s [options] script.py [arguments ...]",
+        allow_abbrev=False,  # Otherwise an argument of the script could be refused as an ambiguous one of ours.
+    )
+    parser.add_argument("--ranks", type=int, metavar="N", help="ranks over all hosts (default: one an accelerator)")
+    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file, handed on to prepare")
+    parser.add_argument("--hosts", type=int, metavar="N", help="the number of hosts (default: 1)")
+    parser.add_argument("--host-rank", type=int, metavar="I", help="this host's number, from 0")
+    parser.add_argument("--address", help="where the other hosts reach host 0")
+    parser.add_argument("--port", type=int, help=f"(default: a free one on one host, else {_SHARED_PORT})")
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise ZeroshardError("There is no script to run. Name one: zeroshard launch --ranks 2 train.py")
+    if not arguments.module and not Path(command[0]).exists():
+        raise ZeroshardError(f"There is no script {command[0]}. Check the path, or add -m to run a module.")
+
+    launch = configfile.Launch()
+    file = configfile.handed_on() if arguments.config is None else configfile.read(arguments.config)
+    if file is not None:
+        file.account.check()  # Once here, and not once on each rank.
+        launch = file.launch
+        os.environ.update(configfile.hand_on(file))
+    if launch.cpu or launch.devices is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "" if launch.cpu else str(launch.devices)
+    given = {name: getattr(arguments, name) for name in ("ranks", "hosts", "host_rank", "address", "port")}
+    launch = dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
+    return run_job(place(launch), command, module=arguments.module)
+
+
+def place(launch: configfile.Launch) -> Job:
+    """This host's part of the job, with the defaults filled in."""
+    hosts = 1 if launch.hosts is None else launch.hosts
+    ranks = hosts * max(torch.accelerator.device_count(), 1) if launch.ranks is None else launch.ranks
+    if hosts < 1 or ranks < 1:
+        raise ZeroshardError(f"A job cannot have {ranks} ranks on {hosts} hosts. Give --ranks and --hosts from 1 up.")
+    if ranks % hosts:
+        raise ZeroshardError(f"{ranks} ranks do not divide among {hosts} hosts. --ranks counts those of all hosts.")
+    if not 0 <= (launch.port or 0) <= 65535:
+        raise ZeroshardError(f"There is no port {launch.port}. Give --port from 1 to 65535.")
+    if not 0 <= (launch.host_rank or 0) < hosts:
+        raise ZeroshardError(
+            f"Host {launch.host_rank} is not among {hosts} hosts. Give --host-rank from 0 to {hosts - 1}."
+        )
+    if hosts == 1:
+        # A copied file often names an address on its author's network. One host needs none.
+        return Job(ranks, 1, 0 if launch.port else None, LOOPBACK, launch.port or 0)
+    if launch.address is None:
+        raise ZeroshardError(
+            f"{hosts} hosts need an address to meet at. Give host 0's as --address or main_process_ip."
+        )
+    if launch.host_rank is None and launch.rendezvous != "c10d":
+        raise ZeroshardError(f"Each of the {hosts} hosts needs its own number. Give --host-rank, or machine_rank.")
+    host_rank = None if launch.rendezvous == "c10d" else launch.host_rank
+    return Job(ranks // hosts, hosts, host_rank, launch.address, launch.port or _SHARED_PORT)

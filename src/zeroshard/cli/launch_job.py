@@ -1,0 +1,95 @@
+"""One host's part of a job: torchrun's agent, the signals that it is sent, and its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.distributed import DistError
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from zeroshard.cli import launch_failures, launch_rank
+from zeroshard.errors import ZeroshardError
+
+LOOPBACK = "127.0.0.1"
+# torchrun passes on the signals that end a job. These do not: schedulers send them to ask for a checkpoint.
+_NOTICES = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+@dataclass(frozen=True)
+class Job:
+    local_ranks: int
+    hosts: int
+    host_rank: int | None  # None lets the rendezvous number the hosts.
+    address: str
+    port: int  # 0 for a free one
+
+    @property
+    def endpoint(self) -> str:
+        bare_ipv6 = self.address.count(":") > 1 and not self.address.startswith("[")
+        return f"[{self.address}]:{self.port}" if bare_ipv6 else f"{self.address}:{self.port}"
+
+
+def run_job(job: Job, command: Sequence[str], *, module: bool) -> int:
+    """Run the ranks to their end, and return the status that the shell should see."""
+    if job.local_ranks > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
+    if "LOGLEVEL" not in os.environ:  # torchrun's own switch. Unasked, its log would bury the rank's error.
+        logging.disable(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="zeroshard-launch-") as name:
+        folder = Path(name)
+        for notice in _NOTICES:
+            signal.signal(notice, lambda number, _: _pass_on(number, folder))
+        # By its path and not with -m, which would import torch before the script could set its environment.
+        arguments = ["-u", launch_rank.__file__, name, "module" if module else "script", *command]
+        try:
+            elastic_launch(_torchrun_config(job, folder), sys.executable)(*arguments)
+        except ChildFailedError as error:
+            failures = launch_failures.collect(error.failures, folder)
+            print(launch_failures.describe(failures), file=sys.stderr)
+            return failures[0].status
+        except SignalException as error:
+            print(f"zeroshard: stopped by {error.sigval.name}", file=sys.stderr)
+            return 128 + error.sigval
+        except (DistError, RendezvousError, TimeoutError) as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ZeroshardError(
+                f"The job could not meet at {job.endpoint}: {cause}. Check that the port is free, and that every host "
+                "runs the same command with its own --host-rank."
+            ) from None
+    return 0
+
+
+def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:
+    static = job.host_rank is not None
+    return LaunchConfig(
+        min_nodes=job.hosts,
+        max_nodes=job.hosts,
+        nproc_per_node=job.local_ranks,
+        run_id=folder.name if job.hosts == 1 else "zeroshard",
+        role="default",
+        rdzv_backend="static" if static else "c10d",
+        rdzv_endpoint=job.endpoint,
+        rdzv_configs={"rank": job.host_rank} if static else {},
+        local_addr=job.address if job.address == LOOPBACK else None,
+        max_restarts=0,
+        monitor_interval=launch_failures.POLL_SECONDS,
+        logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchrun")),
+    )
+
+
+def _pass_on(number: int, folder: Path) -> None:
+    for marker in folder.glob(f"*{launch_rank.RUNNING}"):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(marker.stem), number)

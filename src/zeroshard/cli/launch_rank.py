@@ -1,0 +1,88 @@
+"""What `zeroshard launch` runs on each rank: the script, with its failure written down instead of printed.
+
+When one rank fails the others fail too, and their tracebacks would bury the one that matters. This file runs by its
+path and imports only the standard library, so the script starts as it would under plain `python`.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import runpy
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+RUNNING = ".running"
+FAILED = ".failed"
+_SECONDS_TO_EXIT = 15
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    folder, kind, target, *arguments = sys.argv[1:]
+    pid = os.getpid()
+    marker = Path(folder, f"{pid}{RUNNING}")
+    marker.touch()
+    if sys.platform == "linux":
+        # Ranks have sessions of their own, so they would outlive a launcher that is killed outright.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    sys.argv = [target, *arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+    try:
+        if kind == "module":
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
+    except BaseException as error:
+        if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            raise  # A forked child of the script, or a clean exit.
+        sys.exit(_record(error, marker.with_suffix(FAILED)))
+    finally:
+        if os.getpid() == pid:
+            marker.unlink(missing_ok=True)
+
+
+def _record(error: BaseException, path: Path) -> int:
+    when, status, text = time.time(), 1, ""
+    if not isinstance(error, SystemExit):
+        text = _traceback(error)
+    elif isinstance(error.code, int):
+        status = error.code % 256
+    else:
+        text = str(error.code)
+    if status == 0:
+        return 0
+    summary = traceback.format_exception_only(error)[-1] if text and not isinstance(error, SystemExit) else text
+    try:
+        path.write_text(json.dumps({"time": when, "status": status, "text": text, "summary": summary}))
+    except OSError:
+        print(text, file=sys.stderr)
+    if isinstance(error, SystemExit):
+        return status
+    if hasattr(signal, "alarm"):
+        # Nobody sees the error until this process ends, and its clean-up may be waiting for the other ranks.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_EXIT)
+    _run_hook_quietly(error)
+    return status
+
+
+def _run_hook_quietly(error: BaseException) -> None:
+    """Experiment trackers learn of a crash through sys.excepthook. It also prints, which is the launcher's task."""
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere), contextlib.suppress(Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+if __name__ == "__main__":
+    main()
