@@ -4,18 +4,20 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 
 from zeroshard.errors import ZeroshardError
 
 # Modules of this package. Each has `add_parser(subparsers)`, which sets `run=`: a function from the parsed arguments
 # to the exit status.
-SUBCOMMANDS: tuple[str, ...] = ()
+SUBCOMMANDS: tuple[str, ...] = (
+    "demo",
+    "launch",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="zeroshard", description="ZeRO training for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('zeroshard')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in SUBCOMMANDS:
         import_module(f"zeroshard.cli.{name}").add_parser(subparsers)
