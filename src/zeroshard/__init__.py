@@ -2,5 +2,20 @@
 
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.optim.adam import HybridAdam
+from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.preparing import prepare
+from zeroshard.report import memory_report
+from zeroshard.unsharding import gathered, release
 
-__all__ = ["Config", "ZeroshardError", "ZeroshardWarning"]
+__all__ = [
+    "Config",
+    "DynamicGradScaler",
+    "HybridAdam",
+    "ZeroshardError",
+    "ZeroshardWarning",
+    "gathered",
+    "memory_report",
+    "prepare",
+    "release",
+]

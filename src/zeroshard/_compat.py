@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -128,6 +129,10 @@ def saving_hooks_active() -> bool:
 # Process groups
 
 
+def world() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
 def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
@@ -194,6 +199,28 @@ def disarm_ddp(ddp: Any) -> None:
     """Stop a DistributedDataParallel wrapper from reducing, and free its buckets."""
     ddp._remove_autograd_hooks()
     ddp.reducer = ddp.logger = None
+
+
+def rearm_ddp(ddp: Any) -> None:
+    parameters, sparse = ddp._build_parameters_for_reducer()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+
+
+def ddp_inputs(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The inputs on the wrapper's device, where it would have put them."""
+    if not ddp.device_ids or not (args or kwargs):
+        return args, kwargs
+    moved_args, moved_kwargs = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
+    return moved_args[0], moved_kwargs[0]
+
+
+# Modules
+
+
+def rebind_rnn(rnn: Any) -> None:
+    """Point a recurrent layer's cached list of weights at its attributes, without flattening them in place."""
+    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    rnn._flat_weight_refs = [None if weight is None else weakref.ref(weight) for weight in rnn._flat_weights]
 
 
 # Optimizers

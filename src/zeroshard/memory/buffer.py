@@ -64,6 +64,7 @@ class Buffer:
         self.tier: Tier | None = None
         self.tensor: torch.Tensor | None = None
         self.borrowed = False
+        self.placed = False  # whether its tier was chosen, and is not just where it was made
         self._extent = 0
         self._free_extent: weakref.finalize | None = None
         tiers.buffers.add(self)
@@ -82,6 +83,7 @@ class Buffer:
     def allocate(self) -> None:
         if self.tier is None:
             self.move(self.tiers.place(self.kind, self.nbytes))
+            self.placed = True
 
     def load(self, start: int, stop: int) -> torch.Tensor:
         """Elements [start, stop): the memory itself, or from disk a copy on the host."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import zlib
 
 import torch
 
@@ -27,6 +28,11 @@ def write_at(descriptor: int, offset: int, values: torch.Tensor) -> None:
     while rest:
         done = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[done:], offset + done
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    values = tensor.detach().contiguous().cpu()
+    return zlib.crc32(bytes_of(values)) if values.numel() else 0
 
 
 def trim() -> None:

@@ -1,0 +1,108 @@
+"""Small JSON messages between any two ranks, over one gloo group, heard by a background thread."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.comm.lane import Lane
+
+_HEADER = struct.Struct("<II")  # sender, length of the body
+_FRAME = 512
+_ROOM = _FRAME - _HEADER.size
+_FIRST, _REST, _NEVER = 0, 1, 2**31 - 1  # tags
+
+
+class Mailbox:
+    """Messages from one rank to another arrive in order. Handlers run on the listening thread, and must not block."""
+
+    def __init__(self, backend: Any, on_closed: Callable[[int], None]) -> None:
+        self._backend, self._on_closed = backend, on_closed
+        self._handlers: dict[str, Callable[..., None]] = {}
+        self._lock = threading.Lock()
+        self._outbox = Lane("outbox")
+        self._listener = threading.Thread(target=self._listen, name="zeroshard-listener", daemon=True)
+        self.sent = 0
+
+    def on(self, kind: str, handler: Callable[..., None]) -> None:
+        """Call `handler(sender, *fields)` for each message of this kind."""
+        self._handlers[kind] = handler
+
+    def open(self) -> None:
+        self._listener.start()
+
+    def send(self, peer: int, kind: str, *fields: Any) -> None:
+        works = self._post(peer, kind, fields)
+        self._outbox.submit(lambda: self._confirm(peer, works, _compat.FOREVER))
+
+    def close(self, last_word_to: int | None) -> None:
+        """Stop the threads. A listener can only be woken by a message, so each rank sends one to its neighbour."""
+        if last_word_to is not None:
+            self._confirm(last_word_to, self._post(last_word_to, "bye", ()), datetime.timedelta(seconds=5))
+            self._listener.join(5)
+        else:
+            self._outbox.close(1)  # the news of a failure goes out first
+        hang_up(self._backend)
+        self._outbox.close(5)
+
+    def _post(self, peer: int, kind: str, fields: tuple[Any, ...]) -> list[Any]:
+        body = json.dumps([kind, *fields], separators=(",", ":")).encode()
+        parts = [_HEADER.pack(self._backend.rank(), len(body)) + body[:_ROOM].ljust(_ROOM), body[_ROOM:]]
+        try:
+            with self._lock:
+                self.sent += 1
+                return [
+                    self._backend.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], peer, tag)
+                    for tag, part in zip((_FIRST, _REST), parts, strict=True)
+                    if part
+                ]
+        except RuntimeError:
+            self._on_closed(peer)
+            return []
+
+    def _confirm(self, peer: int, works: list[Any], patience: datetime.timedelta) -> None:
+        try:
+            for work in works:
+                work.wait(patience)
+        except RuntimeError:
+            self._on_closed(peer)
+
+    def _listen(self) -> None:
+        frame = bytearray(_FRAME)
+        into = torch.frombuffer(frame, dtype=torch.uint8)
+        while True:
+            try:
+                self._backend.recv_anysource([into], _FIRST).wait()
+            except RuntimeError:
+                return  # a sender died in mid-message; the watch finds out which
+            sender, length = _HEADER.unpack_from(frame)
+            body = frame[_HEADER.size : _HEADER.size + length]
+            if length > _ROOM:
+                rest = bytearray(length - _ROOM)
+                try:
+                    self._backend.recv([torch.frombuffer(rest, dtype=torch.uint8)], sender, _REST).wait()
+                except RuntimeError:
+                    self._on_closed(sender)
+                    continue
+                body += rest
+            kind, *fields = json.loads(body)
+            if kind in self._handlers:
+                self._handlers[kind](sender, *fields)
+            if kind == "bye":
+                return
+
+
+def hang_up(backend: Any) -> None:
+    """Close a gloo group's connections, which wakes all who wait on it. Gloo does that when a receive times out."""
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, _NEVER).wait(datetime.timedelta(milliseconds=1))

@@ -1,0 +1,223 @@
+"""The transport for accelerators: the backend's own collectives, on side streams. See Note [Streams]."""
+
+# Note [Streams]
+# Each kind of work has a lane, a stream and communicators of its own, since ranks agree on the order within a kind but
+# not between kinds. A job waits for an event from the compute stream, queues its collective and records an event, for
+# which the compute stream waits in turn. Buffers are allocated on the compute stream and held until then, so the
+# allocator never reuses one early and the host never waits for the device.
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zeroshard import _compat
+from zeroshard.comm.joining import Link
+from zeroshard.comm.sequencer import Sequencer
+from zeroshard.comm.session import Pending, Session
+from zeroshard.comm.shard import Key, Shard
+from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
+from zeroshard.errors import ZeroshardError
+from zeroshard.layout import Split
+from zeroshard.memory.pool import Pool
+
+_GRACE = 0.2  # seconds for the other ranks to want the same bucket
+
+
+class _Channel:
+    """A lane that works on a side stream."""
+
+    def __init__(self, session: Session, name: str, device: torch.device) -> None:
+        self.lane = session.lane(name)
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.Stream(device, priority=-1)
+
+    def mark(self) -> torch.Event | None:
+        """The point that the compute stream has reached."""
+        return None if self._stream is None else torch.accelerator.current_stream(self._device).record_event()
+
+    def submit(self, job: Callable[[], None], after: torch.Event | None) -> Future[Any]:
+        def run() -> torch.Event | None:
+            if self._stream is None:
+                job()
+                return None
+            torch.accelerator.set_device_index(self._device)
+            with self._stream:
+                if after is not None:
+                    self._stream.wait_event(after)
+                job()
+            done = torch.Event(self._device)
+            done.record(self._stream)
+            return done
+
+        return self.lane.submit(run)
+
+
+class Native(Transport):
+    def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
+        super().__init__(link, mesh, pool)
+        self._device, self._name = pool.device, str(self.session.serial())
+        self._row, self._column = self._communicator("row", mesh.row), self._communicator("column", mesh.column)
+        self._fetch_row = self._communicator("fetch", mesh.row)
+        self._main, self._fetching = (_Channel(self.session, name, self._device) for name in ("transport", "fetch"))
+        self._wishes: dict[Key, _Wish] = {}
+        self.alone_in: int | None = None  # the epoch in which the other ranks last kept this one waiting
+        self.sequencer = Sequencer(self.session, self._name, self._execute) if self.session.watch else None
+
+    def _communicator(self, name: str, ranks: range) -> Any:
+        session = self.session
+        if len(ranks) == 1:
+            return None
+        if session.watch is None:
+            return session.group._get_backend(self._device)  # torch's fake group
+        store = dist.PrefixStore(f"{self._name}/{name}/{ranks[0]}", session.store)
+        rank, kind = ranks.index(session.rank), _compat.backend_name(session.group, self._device)
+        if kind == "nccl":
+            backend = _compat.new_nccl(store, rank, len(ranks))
+        elif kind == "gloo":
+            backend = _compat.new_gloo(store, rank, len(ranks), self.link.gloo_devices)
+        else:
+            raise ZeroshardError(f"The process group moves {self._device.type} tensors with {kind}. Use NCCL or gloo.")
+        session.backends.append(backend)
+        return backend
+
+    def close(self) -> None:
+        self._main.lane.close()
+
+    def _submit(self, job: Callable[[], None], holds: Any) -> Pending:
+        return Pending(self.session, self._main.submit(job, self._main.mark()), holds=holds)
+
+    def _count(self, values: torch.Tensor, ranks: range, passes: int = 1) -> None:
+        self.link.wire.messages += 1
+        self.link.wire.bytes_sent += passes * values.nbytes * (len(ranks) - 1) // len(ranks)
+
+    def reduce(self, runs: Sequence[Run], length: int, commit: Commit) -> Pending:
+        mesh, start = self.mesh, self.mesh.position * length
+        if mesh.size == 1:
+            return self._submit(lambda: _commit_each(runs, commit), runs)
+        # The library sums in the wire's dtype. Dividing first, by a power of two, is exact and keeps fp16 finite.
+        headroom = 1 << (mesh.shards - 1).bit_length() if runs[0][1].dtype == torch.float16 else 1
+        whole = self.pool.take(length * mesh.shards, runs[0][1].dtype).zero_()
+        for offset, values in runs:
+            torch.div(values, headroom, out=whole[offset : offset + values.numel()])
+        spans = [(offset, values.numel()) for offset, values in overlaps(runs, start, start + length)]
+        part = whole if self._row is None else self.pool.take(length, whole.dtype)
+
+        def job() -> None:
+            if self._row is not None:
+                self._count(whole, mesh.row)
+                _compat.reduce_scatter(self._row, part, whole).wait()
+            summed = part.to(torch.promote_types(part.dtype, torch.float32))
+            if headroom > 1:
+                summed.mul_(headroom)
+            if self._column is not None:
+                self._count(summed, mesh.column, passes=2)
+                self._column.allreduce([summed]).wait()
+            _commit_each([(offset, summed[offset - start :][:numel]) for offset, numel in spans], commit)
+
+        return self._submit(job, (whole, part))
+
+    def share(self, whole: torch.Tensor, split: Split) -> Pending:
+        def job() -> None:
+            self._count(whole, self.mesh.row)
+            if split.offset == 0 and split.numel == split.length * self.mesh.shards:
+                _compat.all_gather(self._row, whole, whole[slice(*split.span(self.mesh.position))]).wait()
+                return
+            for position, start, stop in split.owners(0, split.numel):
+                _broadcast(self._row, whole[start:stop], position)
+
+        return self._submit(job, whole)
+
+    def broadcast(self, values: torch.Tensor) -> Pending:
+        def job() -> None:
+            if self._row is not None and 0 in self.mesh.row:
+                _broadcast(self._row, values, 0)
+            if self._column is not None:
+                _broadcast(self._column, values, 0)
+
+        return self._submit(job, values)
+
+    def total(self, vector: torch.Tensor, doing: str) -> Sequence[torch.Tensor]:
+        if self._row is not None:
+            self._submit(lambda: self._row.allreduce([vector]).wait(), vector).wait(doing)
+        return vector.sqrt().unbind()
+
+    # See Note [Sequencing].
+
+    def fetch(self, shard: Shard, whole: torch.Tensor) -> Pending:
+        if self.sequencer is None or self._fetch_row is None:
+            job = self._fetching.submit(lambda: self._gather(shard, whole), self._fetching.mark())
+            return Pending(self.session, job, holds=whole).tracked()
+        wish = _Wish(self, shard.key, whole, self._fetching.mark())
+        with self.sequencer.lock:
+            self._wishes[shard.key] = wish
+            self.sequencer.want(shard.key, urgent=self.alone_in == self.session.epoch)
+        return wish.tracked()
+
+    def hurry(self, wish: _Wish) -> None:
+        assert self.sequencer is not None
+        with self.sequencer.lock:
+            if self._wishes.get(wish.key) is wish:
+                self.sequencer.want(wish.key, urgent=True)
+
+    def _execute(self, key: Key, epoch: int) -> None:
+        wish = self._wishes.pop(key, None)
+
+        def job() -> None:
+            self.session.await_epoch(epoch)
+            shard = self.link.server.shard(key)
+            if wish is not None:
+                return self._gather(shard, wish.holds)
+            if self._device.type != "cpu":  # for the update that this rank has queued and not yet run
+                torch.accelerator.synchronize(self._device)
+            self._gather(shard, self.pool.take(shard.split.numel, shard.compute_dtype))
+
+        future = self._fetching.submit(job, wish and wish.ready)
+        if wish is None:
+            Pending(self.session, future, alone=True).tracked()
+        else:
+            future.add_done_callback(wish.grant)
+
+    def _gather(self, shard: Shard, whole: torch.Tensor) -> None:
+        own = whole[slice(*shard.span)].copy_(shard.read(), non_blocking=True)
+        if self._fetch_row is not None:
+            self._count(whole, self.mesh.row)
+            _compat.all_gather(self._fetch_row, whole, own).wait()
+
+
+class _Wish(Pending):
+    """A gather that this rank has asked for, and that may not have been ordered yet."""
+
+    def __init__(self, transport: Native, key: Key, whole: torch.Tensor, ready: torch.Event | None) -> None:
+        super().__init__(transport.session, Future(), transport.mesh.row, alone=True, holds=whole)
+        self.transport, self.key, self.ready = transport, key, ready
+
+    def grant(self, job: Future[Any]) -> None:
+        try:
+            self.future.set_result(job.result())
+        except Exception as error:
+            self.future.set_exception(error)
+
+    def wait(self, doing: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            self.future.exception(_GRACE)
+        if not self.future.done():
+            self.transport.alone_in = self.session.epoch
+            self.transport.hurry(self)
+        super().wait(doing)
+
+
+def _commit_each(runs: Sequence[Run], commit: Commit) -> None:
+    for offset, values in runs:
+        commit(offset, [values])
+
+
+def _broadcast(backend: Any, values: torch.Tensor, root: int) -> None:
+    options = dist.BroadcastOptions()
+    options.rootRank = root
+    backend.broadcast([values.view(torch.uint8)], options).wait()

@@ -1,0 +1,164 @@
+"""The transport for host memory: each rank sends every other just what that one needs.
+
+Gloo's own collectives take two to three times as long, and its reduce-scatter moves as much as an all-reduce.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from zeroshard.comm.joining import Link
+from zeroshard.comm.lane import Lane
+from zeroshard.comm.server import READ_TAGS
+from zeroshard.comm.session import Pending
+from zeroshard.comm.shard import Shard
+from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
+from zeroshard.comm.wire import Finish, finish_all
+from zeroshard.layout import Split
+from zeroshard.memory.pool import Pool
+
+_TAGS_EACH = 2**16
+
+
+class Pairwise(Transport):
+    def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
+        super().__init__(link, mesh, pool)
+        self._wire, self._lane = link.wire, Lane("transport")
+        self._first_tag = READ_TAGS + self.session.serial() % 2**12 * _TAGS_EACH
+        self._count = itertools.count()
+        self.session.lanes.append(self._lane)
+
+    def close(self) -> None:
+        self._lane.close()
+
+    def _tag(self) -> int:
+        return self._first_tag + next(self._count) % _TAGS_EACH
+
+    def _submit(self, start: Callable[[], Finish]) -> Pending:
+        """Post the messages now, so that they flow while the lane is busy with earlier ones."""
+        try:
+            finish = start()
+        except RuntimeError as error:  # a closed connection: raised by whoever waits, with the rank's name
+            finish = _raising(error)
+        return Pending(self.session, self._lane.submit(finish))
+
+    def reduce(self, runs: Sequence[Run], length: int, commit: Commit) -> Pending:
+        row, column = self.mesh.row, self.mesh.column
+        tags = self._tag(), self._tag(), self._tag()
+        if len(column) == 1:
+            return self._submit(lambda: self._scatter(runs, length, row, tags[0], commit))
+        start, dtype = self.mesh.position * length, torch.promote_types(runs[0][1].dtype, torch.float32)
+        summed, each = self.pool.take(length, dtype), -(-length // len(column))
+        mine = [(offset - start, values) for offset, values in overlaps(runs, start, start + length)]
+        local = [(offset, summed[offset : offset + values.numel()]) for offset, values in mine]
+
+        def across_replicas() -> None:
+            self._scatter(local, each, column, tags[1], _into(summed, 0))()
+            gather()
+
+        def gather() -> None:
+            self._all_gather(summed, Split(0, length, each), column, tags[2])()
+            for offset, values in local:
+                commit(start + offset, [values])
+
+        if len(row) == 1:
+            return self._submit(lambda: _then(self._scatter(runs, each, column, tags[1], _into(summed, 0)), gather))
+        return self._submit(
+            lambda: _then(self._scatter(runs, length, row, tags[0], _into(summed, start)), across_replicas)
+        )
+
+    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, tag: int, commit: Commit) -> Finish:
+        """Send each rank its `length` of the runs. The terms of a sum stand in rank order, so results repeat."""
+        start = ranks.index(self.mesh.rank) * length
+        mine = overlaps(runs, start, start + length)
+        terms, receipts = {self.mesh.rank: [values for _, values in mine]}, []
+        for _, peer in self._others(ranks):
+            terms[peer] = self._inbox(mine)
+            receipts.append(self._wire.expect(peer, terms[peer], tag))
+        deliveries = [
+            self._wire.deliver(peer, [values for _, values in overlaps(runs, at * length, (at + 1) * length)], tag)
+            for at, peer in self._others(ranks)
+        ]
+
+        def finish() -> None:
+            finish_all([*deliveries, *receipts])
+            for index, (offset, _) in enumerate(mine):
+                commit(offset, [terms[rank][index] for rank in ranks])
+
+        return finish
+
+    def _inbox(self, runs: Sequence[Run]) -> list[torch.Tensor]:
+        sizes = [values.numel() for _, values in runs]
+        return list(self.pool.take(sum(sizes), runs[0][1].dtype).split(sizes)) if runs else []
+
+    def share(self, whole: torch.Tensor, split: Split) -> Pending:
+        tag = self._tag()
+        return self._submit(lambda: self._all_gather(whole, split, self.mesh.row, tag))
+
+    def _all_gather(self, whole: torch.Tensor, split: Split, ranks: range, tag: int) -> Finish:
+        def part(position: int) -> list[torch.Tensor]:
+            start, stop = split.span(position)
+            return [whole[start:stop]] if start < stop else []
+
+        receipts = [self._wire.expect(peer, part(at), tag) for at, peer in self._others(ranks)]
+        own = part(ranks.index(self.mesh.rank))
+        deliveries = [self._wire.deliver(peer, own, tag) for _, peer in self._others(ranks)]
+        return lambda: finish_all([*deliveries, *receipts])
+
+    def _others(self, ranks: range) -> list[tuple[int, int]]:
+        """Each other rank with its position, starting after this one, so that not all ranks send to one at once."""
+        own = ranks.index(self.mesh.rank)
+        return [(at % len(ranks), ranks[at % len(ranks)]) for at in range(own + 1, own + len(ranks))]
+
+    def fetch(self, shard: Shard, whole: torch.Tensor) -> Pending:
+        return self.link.server.read(shard, self.mesh.row, 0, whole)
+
+    def broadcast(self, values: torch.Tensor) -> Pending:
+        tag, session = self._tag(), self.session
+
+        def relay() -> None:
+            if session.parent is not None:
+                self._wire.expect(session.parent, [values], tag)()
+            finish_all([self._wire.deliver(child, [values], tag) for child in session.children])
+
+        return self._submit(lambda: relay)
+
+    def total(self, vector: torch.Tensor, doing: str) -> list[float]:
+        # Every row has the same sums, so the first speaks for all, and all ranks get the very same numbers.
+        sums = vector.tolist() if 0 in self.mesh.row else []
+        if self.mesh.shards > 1:
+            sums = self.session.meet(doing, sums, _add)
+        return [math.sqrt(value) for value in sums or vector.tolist()]
+
+
+def _add(ours: list[float], theirs: list[float]) -> list[float]:
+    return [a + b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0.0)]
+
+
+def _into(summed: torch.Tensor, start: int) -> Commit:
+    def commit(offset: int, terms: Sequence[torch.Tensor]) -> None:
+        into = summed[offset - start :][: terms[0].numel()]
+        own = next((term for term in terms if term.data_ptr() == into.data_ptr()), None)
+        if own is None:
+            own = terms[0]
+            into.copy_(own)
+        for term in terms:
+            if term is not own:
+                into.add_(term)
+
+    return commit
+
+
+def _then(first: Finish, second: Finish) -> Finish:
+    return lambda: finish_all([first, second])
+
+
+def _raising(error: Exception) -> Finish:
+    def finish() -> None:
+        raise error
+
+    return finish

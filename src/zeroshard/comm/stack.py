@@ -1,0 +1,87 @@
+"""What the training thread is doing, seen from another thread; and how to get it out of a wait that cannot end."""
+
+from __future__ import annotations
+
+import ctypes
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zeroshard import _compat
+from zeroshard.comm.mailbox import hang_up
+from zeroshard.errors import ZeroshardError
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame that is neither torch's, nor ours, nor the standard library's plumbing."""
+    plumbing = ("contextlib", "threading", "copy", "weakref")
+    return next(
+        (
+            outer
+            for outer in frames(frame)
+            if not outer.f_code.co_filename.startswith(_LIBRARIES) and outer.f_globals.get("__name__") not in plumbing
+        ),
+        None,
+    )
+
+
+def line_of(frame: FrameType | None) -> str:
+    frame = users_frame(frame)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def users_collective(thread: int, fallback: dist.ProcessGroup) -> dict[str, Any] | None:
+    """The collective of the user's own in which `thread` waits, if it does."""
+    top = sys._current_frames().get(thread)
+    if top is None:
+        return None
+    name, group, partner = "a collective", fallback, None
+    if top.f_globals.get("__name__") == dist.distributed_c10d.__name__:
+        name, variables = f"torch.distributed.{top.f_code.co_name}()", top.f_locals
+        group = variables.get("group") or dist.group.WORLD or fallback
+        if top.f_code.co_name in ("send", "recv"):
+            partner = variables.get("src", variables.get("dst"))
+            if partner is None:
+                return None
+    elif ".wait(" not in linecache.getline(top.f_code.co_filename, top.f_lineno) and _compat.gloo_backend(group):
+        return None  # on NCCL, by contrast, any later line may be the one that blocks
+    elif top.f_globals.get("__name__") == "threading":
+        return None
+    return {
+        "text": f"{name} at {line_of(top)}",
+        "place": [id(top), top.f_lasti],
+        "group": group.group_name,
+        "issued": _compat.collectives_issued(group),
+        "partner": partner,
+    }
+
+
+def interrupt(thread: int, group: dist.ProcessGroup | None, message: str) -> None:
+    """Make `thread`, which waits in a collective on `group`, raise ZeroshardError(message)."""
+
+    # Python can only be asked to raise a class in another thread, so the class carries the message.
+    def with_message(self: ZeroshardError, *_: Any) -> None:
+        ZeroshardError.__init__(self, message)
+
+    namespace = {"__init__": with_message, "__reduce__": lambda _: (ZeroshardError, (message,))}
+    error = type("ZeroshardError", (ZeroshardError,), namespace | {"__module__": ZeroshardError.__module__})
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
+    if group is not None:
+        if (backend := _compat.gloo_backend(group)) is not None:
+            hang_up(backend)
+        if "nccl" in dist.get_backend(group):
+            group.abort()

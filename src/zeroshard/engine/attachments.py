@@ -1,0 +1,40 @@
+"""What the engine hangs on a model, in a form that a copy or a pickle of the model leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class Attachment:
+    """Calls `function`. A copy of the model is a plain one, so a copy of this is `plain` instead."""
+
+    def __init__(self, function: Callable[..., Any], plain: tuple[Any, ...]) -> None:
+        self._function, self._plain = function, plain
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._plain
+
+
+class Inert:
+    """A hook that does nothing. Pickled models name this class, so it must keep its name and place."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def hook(function: Callable[..., Any]) -> Attachment:
+    return Attachment(function, (Inert, ()))
+
+
+def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Attachment) -> None:
+    """Give one module a method, until `undo` closes."""
+    earlier = module.__dict__.get(name)
+    module.__dict__[name] = method
+    undo.callback(lambda: module.__dict__.update({name: earlier}) if earlier else module.__dict__.pop(name, None))

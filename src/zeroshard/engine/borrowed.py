@@ -1,0 +1,90 @@
+"""The plain tensors that a module computes with, in place of its sharded parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.engine.slot import Slot
+from zeroshard.tensor.backing import editing
+from zeroshard.tensor.sharded import flatten_like
+
+
+class Borrowed(torch.Tensor):
+    """A view of a gathered bucket. Operations on it run at full speed, since it intercepts none.
+
+    An edit through `.data` leaves no trace on a tensor, so `.data` is the sharded parameter's own.
+    """
+
+    __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
+    _lender: weakref.ref[Any]  # the parameter
+
+    @property  # type: ignore[override]
+    def data(self) -> Any:
+        return self._lender().data  # type: ignore[union-attr]
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        param: Any = self._lender()
+        with _compat.no_torch_function():
+            param.data = values.to(param.dtype) if values.dtype == self.dtype else values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._lender(), name)  # what the user attached to the parameter
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+class _Lend(torch.autograd.Function):
+    """Ties gathered copies to their parameters in the graph. Gradients pass through unchanged."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: list[torch.Tensor], *params: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *grads
+
+
+def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of the slots' gathered buckets, which share the parameters' gradients and version counters."""
+    copies, together = [], []
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        for slot, flat in zip(slots, flats, strict=True):
+            copy = _compat.with_version_of(slot.witness, slot.view(flat))
+            copy.__class__ = Borrowed
+            copy._lender = weakref.ref(slot.param)  # type: ignore[attr-defined]
+            copies.append(copy)
+    if torch.is_grad_enabled():
+        for index, slot in enumerate(slots):
+            if slot.param.requires_grad and slot.param._backward_hooks:  # such a hook must not hear of an unused weight
+                (copies[index],) = _Lend.apply([copies[index]], slot.param)
+            elif slot.param.requires_grad:
+                together.append(index)
+    if together:
+        tied = _Lend.apply([copies[index] for index in together], *[slots[index].param for index in together])
+        for index, copy in zip(together, tied, strict=True):
+            copies[index] = copy
+    return copies
+
+
+def write_back(slot: Slot, copy: torch.Tensor) -> None:
+    """Carry an in-place edit of a borrowed tensor to the master, which keeps its precision where nothing changed."""
+    with torch.no_grad():
+        values = flatten_like(copy.detach(), slot.like)
+        with editing([slot.param._backing], "edit within forward", [values]):
+            own, master = values[slice(*slot.master.span)], slot.master.read().to(values.device)
+            slot.master.write(torch.where(own == master.to(own.dtype), master, own.to(master.dtype)))

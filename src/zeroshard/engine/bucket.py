@@ -1,0 +1,133 @@
+"""A flat run of parameters that is sharded, gathered and reduced as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.profiler import record_function
+
+from zeroshard.comm.session import Pending
+from zeroshard.comm.shard import Shard
+from zeroshard.layout import Split, lay_out
+from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
+from zeroshard.tensor.backing import READING, Home
+
+
+class Bucket:
+    """Holds this rank's masters and gradients, and `copy`: all the parameters, whole, in the compute dtype.
+
+    A `resident` bucket (stages 0 to 2) always has its copy. Otherwise it is fetched for use and then evicted.
+    It never refers to a parameter, since a cycle through a tensor's gradient is one that Python cannot collect.
+    """
+
+    def __init__(
+        self, name: str, home: Home, numels: Sequence[int], dtype: torch.dtype, compute: torch.dtype, resident: bool
+    ) -> None:
+        self.name, self.home, self.dtype, self.compute, self.resident = name, home, dtype, compute, resident
+        self.splits = lay_out(numels, home.mesh.shards)
+        self.length = self.splits[0].length
+        self.numel = self.length * home.mesh.shards
+        self.start = home.mesh.position * self.length
+        self.nbytes = self.numel * compute.itemsize
+        self.copy: torch.Tensor | None = home.tiers.pool.keep(self.numel, compute) if resident else None
+        self.pins = 0  # units that are using the copy
+        self._arriving: Pending | None = None
+
+        kind = Kind.MASTERS if resident else Kind.PARAMETERS
+        self.separate = not (resident and dtype == compute and home.tiers.default.get(kind) in (None, Tier.DEVICE))
+        if self.separate:
+            self.master_buffer = Buffer(home.tiers, kind, self.length, dtype)
+        else:
+            self.master_buffer = Buffer.over(home.tiers, kind, self.own_copy, borrowed=True)
+        self.grad_buffer = Buffer(home.tiers, Kind.GRADIENTS, self.length, dtype)
+        self._shelve()
+
+    def _shelve(self) -> None:
+        serial, position, shards = self.home.session.serial(), self.home.mesh.position, []
+
+        def shard(split: Split, buffer: Buffer) -> Shard:
+            start = min(max(split.offset - self.start, 0), self.length)
+            shards.append(Shard((serial, len(shards)), split, position, buffer, start))
+            return shards[-1]
+
+        self.master = shard(Split(0, self.numel, self.length), self.master_buffer)
+        self.master.compute_dtype = self.compute
+        self.masters = [shard(split, self.master_buffer) for split in self.splits]
+        self.grads = [shard(split, self.grad_buffer) for split in self.splits]
+        if self.home.mesh.shards > 1:
+            self.home.server.publish(serial, shards, self)
+
+    @property
+    def own_copy(self) -> torch.Tensor:
+        assert self.copy is not None
+        return self.copy[self.start : self.start + self.length]
+
+    def fill(self, values: torch.Tensor) -> None:
+        """Take the initial values of the whole bucket."""
+        self.master_buffer.store(0, values[self.start : self.start + self.length])
+        if self.copy is not None:
+            self.copy.copy_(values)
+
+    def prefetch(self) -> None:
+        if self.copy is not None:
+            return
+        if self.home.mesh.shards == 1:
+            self.copy = self.master.read().to(self.home.device, self.compute)
+            return
+        with record_function(f"zeroshard gather {self.name}"):
+            copy = self.home.tiers.pool.take(self.numel, self.compute)
+            self._arriving, self.copy = self.home.transport.fetch(self.master, copy), copy
+            self.master.copy = self.own_copy
+
+    def values(self) -> torch.Tensor:
+        self.prefetch()
+        self._await()
+        assert self.copy is not None
+        return self.copy
+
+    def evict(self) -> None:
+        if not self.resident and not self.pins:
+            self._await()
+            self.copy = self.master.copy = None
+
+    def _await(self) -> None:
+        arriving, self._arriving = self._arriving, None
+        if arriving is not None:
+            try:
+                with record_function(f"zeroshard wait {self.name}"):
+                    arriving.wait(f"the gathering of {self.name}")
+            except BaseException:
+                self._arriving = arriving
+                raise
+
+    def announce(self) -> None:
+        """The masters have changed on every rank, and so has this rank's part of a resident copy."""
+        if not self.resident:
+            self.evict()
+            if self.copy is not None:
+                self.refresh(self.master)
+        elif self.home.mesh.shards > 1:
+            with record_function(f"zeroshard share {self.name}"):
+                self._await()
+                self._arriving = self.home.transport.share(self.values(), self.master.split).tracked()
+
+    # The Copies protocol
+
+    def current(self, shard: Shard) -> torch.Tensor | None:
+        if self.copy is None or self.compute != self.dtype:
+            return None
+        return self.values()[shard.split.offset :][: shard.split.numel]
+
+    def refresh(self, shard: Shard) -> None:
+        self.evict()
+        if self.copy is not None:
+            part = self.values()[shard.split.offset :][: shard.split.numel]
+            fresh = torch.empty(part.numel(), dtype=self.dtype, device=HOST)
+            self.home.server.read(shard, self.home.mesh.row, 0, fresh).wait(READING)
+            part.copy_(fresh)
+
+    def refresh_all(self) -> None:
+        if self.resident and self.separate:
+            self.own_copy.copy_(self.master.read())
+        self.announce()

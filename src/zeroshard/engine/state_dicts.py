@@ -1,0 +1,62 @@
+"""Makes `model.state_dict()` give whole, plain tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.engine import attachments
+from zeroshard.errors import ZeroshardError
+from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
+
+
+class StateDicts:
+    """The tensors are copies, where plain PyTorch gives aliases. So an edit of one is noticed, and refused."""
+
+    def __init__(self, roots: Sequence[nn.Module], undo: contextlib.ExitStack) -> None:
+        self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
+        self._handed_out: dict[str, torch.Tensor] = {}
+        for module in dict.fromkeys(module for root in roots for module in root.modules()):
+            if module in roots or module._parameters:
+                gather = self._gather_all if module in roots else self._gather_own
+                undo.enter_context(module._register_state_dict_hook(attachments.hook(gather)))
+                undo.enter_context(module.register_load_state_dict_post_hook(attachments.hook(self._loaded)))
+
+    def _gather_own(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        self._gather(state, [prefix + name for name in module._parameters])
+
+    def _gather_all(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        self._gather(state, [key for key in state if key.startswith(prefix)])
+
+    def _gather(self, state: dict[str, Any], keys: list[str]) -> None:
+        for key in keys:
+            tensor = state.get(key)
+            if not isinstance(tensor, ShardedTensor) or isinstance(tensor, ShardedParameter):  # or keep_vars=True
+                continue
+            place = tensor._backing.shard.key, tensor.shape, tensor.stride(), tensor.storage_offset()
+            tied_key, earlier = self._last.get(place, ("", lambda: None))
+            if tied_key != key and earlier() is not None and state.get(tied_key) is earlier():
+                state[key] = state[tied_key].detach()
+                continue
+            with torch.inference_mode(False):
+                state[key] = whole(tensor)
+                self._handed_out[tensor._backing.name] = _compat.witness(state[key])
+            self._last[place] = key, weakref.ref(state[key])
+
+    def _loaded(self, module: nn.Module, incompatible: Any) -> None:
+        self._handed_out.clear()
+
+    def refuse_edits(self) -> None:
+        edited = next((name for name, witness in self._handed_out.items() if witness._version), None)
+        if edited is not None:
+            self._handed_out.clear()
+            raise ZeroshardError(
+                f"state_dict()'s tensor for {edited} was edited in place, but it is a copy, so the model did not "
+                "change. Pass the dict to load_state_dict(), edit the parameter itself, or clone the tensor first."
+            )

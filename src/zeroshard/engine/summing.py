@@ -1,0 +1,107 @@
+"""One reduction of one bucket: packing the gradients, and summing them into the shard."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from zeroshard.comm.transport import Run
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.slot import Slot
+
+_LARGE = 1 << 15  # elements: a gradient this large is sent from where autograd left it, and summed by the kernel
+
+
+class Packing:
+    """A bucket's slots in runs: each large one alone, and neighbouring small ones together."""
+
+    def __init__(self, bucket: Bucket, slots: Sequence[Slot]) -> None:
+        self.bucket, self.slots = bucket, slots
+        self.offsets = [slot.split.offset for slot in slots]
+        self._groups: list[list[Slot]] = []
+        for slot in slots:
+            if not self._groups or max(slot.split.numel, self._groups[-1][-1].split.numel) >= _LARGE:
+                self._groups.append([])
+            self._groups[-1].append(slot)
+
+    def runs(self, grads: Mapping[Slot, torch.Tensor], dtype: torch.dtype) -> list[Run]:
+        """The flat gradients as runs of `dtype`, with zeros for the slots that have none."""
+        return [(group[0].split.offset, self._pack(group, grads, dtype)) for group in self._groups]
+
+    def _pack(self, group: list[Slot], grads: Mapping[Slot, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        if len(group) == 1 and group[0] in grads:
+            return grads[group[0]].to(dtype)
+        start, last = group[0].split.offset, group[-1].split
+        flat = self.bucket.home.tiers.pool.take(last.offset + last.numel - start, dtype)
+        present = [slot for slot in group if slot in grads]
+        if sum(slot.split.numel for slot in present) == flat.numel() and present:
+            return torch.cat([grads[slot] for slot in present], out=flat)
+        flat.zero_()
+        if present:
+            places = [flat.narrow(0, slot.split.offset - start, slot.split.numel) for slot in present]
+            torch._foreach_copy_(places, [grads[slot] for slot in present])
+        return flat
+
+
+class Sum:
+    """Writes the ranks' sum, times `factor`, to the gradient shards, on top of the gradients in `kept`.
+
+    It runs in the background once every rank's terms are here; until then a rank may still be reading the old values.
+    It also leaves each shard's sum of squares in `squares`, while the values are in the cache.
+    """
+
+    def __init__(self, packing: Packing, kept: set[Slot], factor: float, squares: torch.Tensor) -> None:
+        self._packing, self._kept, self._factor, self._squares = packing, kept, factor, squares
+        self._begun = False
+
+    def __call__(self, offset: int, terms: Sequence[torch.Tensor]) -> None:
+        if not self._begun:
+            self._begin()
+        bucket, numel, device, add = self._packing.bucket, terms[0].numel(), terms[0].device, bool(self._kept)
+        start = offset - bucket.start
+        total = (bucket.grad_buffer.load if add else bucket.grad_buffer.blank)(start, start + numel)
+        if total.device != device:
+            total = total.to(device) if add else torch.empty_like(total, device=device)
+        squares = _combine(total, terms, self._factor, add)
+        bucket.grad_buffer.store(start, total)
+        offsets = self._packing.offsets
+        slots = self._packing.slots[
+            bisect.bisect_right(offsets, offset) - 1 : bisect.bisect_left(offsets, offset + numel)
+        ]
+        if squares is None or len(slots) > 1:
+            parts = [total[max(slot.grad.start - start, 0) :][: slot.grad.numel] for slot in slots]
+            wide = torch.promote_types(total.dtype, torch.float32)
+            squares = torch.stack(torch._foreach_norm(parts, 2, dtype=wide)).double().square_()
+        self._squares[slots[0].index : slots[-1].index + 1] = squares
+
+    def _begin(self) -> None:
+        self._begun = True
+        for slot in self._packing.slots:
+            if slot in self._kept:
+                slot.grad.fold()
+            elif self._kept:
+                slot.grad.write(slot.grad.stored().zero_())
+            slot.grad.factor = 1.0
+
+
+def _combine(
+    total: torch.Tensor, terms: Sequence[torch.Tensor], factor: float, add: bool
+) -> torch.Tensor | float | None:
+    """total (+)= factor * sum(terms). Returns the sum of its squares, where that comes free."""
+    dtype = terms[0].dtype
+    if total.is_cpu and total.numel() >= _LARGE and total.dtype == torch.float32 and dtype != torch.float16:
+        from zeroshard import kernels  # Numba takes a while to load, and small models never need it
+
+        sources = np.array([term.data_ptr() for term in terms], np.int64)
+        return kernels.combine(total.data_ptr(), sources, total.numel(), dtype == torch.bfloat16, factor, add)
+    summed = terms[0].to(torch.promote_types(total.dtype, torch.float32), copy=len(terms) > 1)
+    for term in terms[1:]:
+        summed.add_(term)
+    if add:
+        total.add_(summed, alpha=factor)
+    else:
+        torch.mul(summed, factor, out=total)
+    return None

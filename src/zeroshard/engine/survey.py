@@ -1,0 +1,142 @@
+"""Looks at a model, without changing it: its parameters, their dtypes, and its units and buckets."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from zeroshard import layout
+from zeroshard.config import Config
+from zeroshard.errors import ZeroshardError
+from zeroshard.tensor.sharded import ShardedTensor, is_dense
+
+COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+# The size of bucket whose transfer takes as long as the fixed cost of moving any bucket.
+_MESSAGE_BYTES = {"cpu": 1 << 20}
+_ACCELERATOR_MESSAGE_BYTES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter that will be sharded. `dtype` is its master's."""
+
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    compute: torch.dtype
+
+    def like(self) -> torch.Tensor:
+        """A meta tensor with the sizes and strides that the sharded parameter will have."""
+        if is_dense(self.param) and not self.param.is_contiguous():
+            return torch.empty_strided(self.param.shape, self.param.stride(), device="meta")
+        return torch.empty(self.param.shape, device="meta")
+
+
+@dataclass(frozen=True)
+class Survey:
+    entries: list[Entry]
+    units: list[tuple[str, nn.Module, bool]]  # a module, and whether it is lent its children's parameters too
+    buckets: list[list[int]]  # indices of entries
+
+
+def survey(model: nn.Module, config: Config, device: torch.device) -> Survey:
+    precision = COMPUTE_DTYPES[config.precision]
+    in_norms = {param for module in model.modules() if isinstance(module, _NORMS) for param in module.parameters(False)}
+    entries = [
+        Entry(name, param, *_dtypes(param, precision, param in in_norms))
+        for name, param in model.named_parameters()
+        if _shardable(name, param)
+    ]
+    _refuse_shared_memory(entries)
+    modules: dict[str, nn.Module] = {}
+    indices = {entry.param: index for index, entry in enumerate(entries)}
+    root = _node("", model, indices, tuple(config.units or ()), modules, set())
+    if config.units and not (root.chosen or root.holds_chosen):
+        known = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
+        raise ZeroshardError(f"`units` matches no module that has parameters. The model's classes are: {known}.")
+    weights = [
+        layout.Weight(e.param.numel() * e.compute.itemsize, (e.dtype, e.compute, e.param.requires_grad))
+        for e in entries
+    ]
+    cuts, buckets = layout.search(root, weights, _MESSAGE_BYTES.get(device.type, _ACCELERATOR_MESSAGE_BYTES))
+    units = [(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
+    return Survey(entries, units, buckets)
+
+
+def widen_norm_buffers(model: nn.Module) -> None:
+    """A norm's statistics must have its parameters' dtype, which in mixed precision is fp32."""
+    for module in model.modules():
+        if isinstance(module, _NORMS):
+            for buffer in module.buffers(recurse=False):
+                if buffer.dtype in (torch.bfloat16, torch.float16):
+                    buffer.data = buffer.float()
+
+
+def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_norm: bool) -> tuple[torch.dtype, torch.dtype]:
+    if precision is None or param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return param.dtype, param.dtype
+    if in_norm or param.ndim < 2:  # small, and often added to or multiplied with fp32 values
+        return torch.float32, torch.float32
+    return torch.float32 if param.requires_grad else param.dtype, precision
+
+
+def _shardable(name: str, param: nn.Parameter) -> bool:
+    """Frozen parameters of unusual kinds, such as quantized ones, are left whole, as buffers are."""
+    if isinstance(param, ShardedTensor):
+        raise ZeroshardError(
+            f"{name} is already prepared. Call prepare() once for each model, or zeroshard.release(model) first; "
+            "an optimizer built after prepare() needs no second call."
+        )
+    if nn.parameter.is_lazy(param):
+        raise ZeroshardError(f"{name} belongs to a lazy module and has no shape yet. Run one batch before prepare().")
+    ordinary = (
+        (param.is_floating_point() or param.is_complex())
+        and param.dtype.itemsize > 1
+        and param.layout == torch.strided
+        and type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and type(param).__torch_function__ is nn.Parameter.__torch_function__
+    )
+    if not ordinary and param.requires_grad:
+        raise ZeroshardError(
+            f"{name} is a {type(param).__name__} of {param.dtype} with layout {param.layout}, which cannot be sharded. "
+            "Make it a dense nn.Parameter or freeze it; do not combine zeroshard with FSDP or DTensor."
+        )
+    return ordinary
+
+
+def _refuse_shared_memory(entries: list[Entry]) -> None:
+    spans = sorted(
+        (entry.param.data_ptr(), entry.param.nbytes, entry.name)
+        for entry in entries
+        if entry.param.numel() and not entry.param.is_meta and is_dense(entry.param)
+    )
+    for (start, nbytes, first), (next_start, _, second) in itertools.pairwise(spans):
+        if next_start < start + nbytes:
+            raise ZeroshardError(
+                f"{first} and {second} are two parameters over the same memory, which sharding would part. "
+                "Tie them as one (`b.weight = a.weight`), or clone one."
+            )
+
+
+def _node(
+    name: str,
+    module: nn.Module,
+    indices: dict[nn.Parameter, int],
+    chosen: tuple[type, ...],
+    modules: dict[str, nn.Module],
+    seen: set[nn.Module],
+) -> layout.Node:
+    modules[name] = module
+    seen.add(module)
+    children = []
+    for child_name, child in module.named_children():
+        if child not in seen:
+            children.append(_node(f"{name}.{child_name}".lstrip("."), child, indices, chosen, modules, seen))
+    own = [indices[param] for param in module.parameters(recurse=False) if param in indices]
+    has_forward = type(module).forward is not nn.Module.forward or "forward" in module.__dict__
+    has_weights = bool(own) or any(child.weights for child in children)
+    return layout.Node(name, own, children, has_forward, has_forward and has_weights and isinstance(module, chosen))

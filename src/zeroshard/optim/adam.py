@@ -1,0 +1,244 @@
+"""Adam and AdamW in one pass over each shard, wherever it lives."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.optim import Adam, Optimizer
+
+from zeroshard import _compat
+from zeroshard.comm.shard import Shard
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.slot import Slot
+from zeroshard.memory.buffer import HOST, Tier
+from zeroshard.optim import state as sharded_state
+from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
+
+PIECE = 1 << 20  # elements loaded at a time from another tier
+_PER_THREAD = 1 << 16  # elements: fewer are not worth waking a thread for
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class HybridAdam(Adam):
+    """`torch.optim.AdamW`, or `Adam` without `adamw_mode`, with their defaults and always in one pass.
+
+    After `prepare`, each shard is updated on the tier where it lives.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        adamw_mode: bool = True,
+    ) -> None:
+        decay = (1e-2 if adamw_mode else 0.0) if weight_decay is None else weight_decay
+        super().__init__(params, lr, betas, eps, decay, fused=True, decoupled_weight_decay=adamw_mode)
+
+
+class _Settings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    decay: float
+    decoupled: bool
+    step: float
+    factor: float  # still to be applied to the gradient
+
+
+class _Run(NamedTuple):
+    """Flat tensors of one length, on one device."""
+
+    master: torch.Tensor
+    grad: torch.Tensor
+    mean: torch.Tensor
+    square: torch.Tensor
+    copy: torch.Tensor | None  # gets the new weights too
+    settings: _Settings
+
+
+def applies(optimizer: Optimizer, cls: type) -> bool:
+    """Whether the optimizer is stock Adam, with options and dtypes that the kernels have."""
+    return (
+        _compat.unhooked_step(cls) is _compat.unhooked_step(Adam)
+        and cls._init_group is Adam._init_group  # type: ignore[attr-defined]
+        and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
+        and all(s.bucket.dtype == torch.float32 or s.param.grad is None for _, s in sharded_state.slots_of(optimizer))
+    )
+
+
+def gather_work(optimizer: Optimizer) -> dict[Bucket, list[tuple[dict[str, Any], Slot]]]:
+    """The parameters to update, by bucket in forward order. Their state exists, and has room, once this returns."""
+    work: dict[Bucket, list[tuple[dict[str, Any], Slot]]] = {}
+    entries = sorted(sharded_state.slots_of(optimizer), key=lambda entry: (entry[1].engine.serial, entry[1].index))
+    for group, slot in entries:
+        if slot.param.grad is not None:
+            _complete_state(optimizer.state[slot.param], slot)
+            work.setdefault(slot.bucket, []).append((group, slot))
+    return work
+
+
+def update(optimizer: Optimizer, work: dict[Bucket, list[tuple[dict[str, Any], Slot]]]) -> None:
+    """Update bucket by bucket, so that each travels while the next is computed."""
+    states = [optimizer.state[slot.param] for entries in work.values() for _, slot in entries]
+    if states:
+        torch._foreach_add_([state["step"] for state in states], 1)
+    upcoming = iter(states[1:])
+    for bucket, entries in work.items():
+        runs = []
+        for group, slot in entries:
+            state = optimizer.state[slot.param]
+            shards = [slot.master, slot.grad, *(state[key]._backing.shard for key in _MOMENTS)]
+            later = next(upcoming, None)
+            settings = _settings(group, float(state["step"]), slot.grad.factor)
+            copy = bucket.own_copy[slot.master.start :] if bucket.resident and bucket.separate else None
+            slot.master.norm = shards[2].norm = shards[3].norm = None
+            if all(shard.buffer.tier is Tier.DEVICE for shard in shards):
+                master, grad, mean, square = (shard.stored() for shard in shards)
+                runs.append(_Run(master, grad, mean, square, None if copy is None else copy[: len(master)], settings))
+            else:
+                for key in _MOMENTS if later else ():
+                    later[key]._backing.shard.read_ahead()  # type: ignore[index]
+                _update_offloaded(shards, copy, settings)
+        _launch([run for run in runs if len(run.master)])
+        bucket.announce()
+
+
+def _complete_state(state: dict[str, Any], slot: Slot) -> None:
+    step = state.get("step", 0.0)
+    if not isinstance(step, torch.Tensor) or not step.is_cpu:  # on the host, reading it stalls nothing
+        state["step"] = torch.tensor(float(step), dtype=torch.float32, device=HOST)
+    for key in _MOMENTS:
+        earlier = state.get(key)
+        if not sharded_state.lines_up(earlier, slot) or earlier.dtype != torch.float32:  # type: ignore[union-attr]
+            state[key] = sharded_state.zeros(slot, key, torch.float32)
+            if earlier is not None:
+                values = whole(earlier) if isinstance(earlier, ShardedTensor) else earlier
+                state[key]._backing.shard.write(flatten_like(values, slot.like)[slice(*slot.master.span)])
+        state[key]._backing.shard.buffer.allocate()
+
+
+def _settings(group: dict[str, Any], step: float, factor: float) -> _Settings:
+    beta1, beta2 = group["betas"]
+    return _Settings(
+        float(group["lr"]),
+        float(beta1),
+        float(beta2),
+        float(group["eps"]),
+        float(group["weight_decay"]),
+        bool(group.get("decoupled_weight_decay")),
+        step,
+        -factor if group["maximize"] else factor,
+    )
+
+
+def _update_offloaded(shards: Sequence[Shard], copy: torch.Tensor | None, settings: _Settings) -> None:
+    """The moments are the most to move, so the rest goes to where they are, a piece at a time."""
+    first, last = shards[0].span
+    device = shards[2].buffer.tiers.device if shards[2].buffer.tier is Tier.DEVICE else HOST
+    for shard in shards[:2]:
+        shard.read_ahead()
+    for start in range(first, last, PIECE):
+        stop = min(start + PIECE, last)
+        master, grad, mean, square = (shard.stored(start, stop).to(device) for shard in shards)
+        _launch(
+            [_Run(master, grad, mean, square, None if copy is None else copy[start - first : stop - first], settings)]
+        )
+        for shard, values in ((shards[0], master), (shards[2], mean), (shards[3], square)):
+            shard.write(values, start)
+
+
+def _launch(runs: Sequence[_Run]) -> None:
+    if not runs:
+        return
+    on_host = runs[0].master.is_cpu
+    (_on_host if on_host else on_accelerator)(runs)
+    for run in runs:
+        if run.copy is not None and not (on_host and _kernel_casts(run.copy)):
+            run.copy.copy_(run.master)
+
+
+def _kernel_casts(copy: torch.Tensor | None) -> bool:
+    return copy is not None and copy.is_cpu and copy.dtype == torch.bfloat16
+
+
+def _on_host(runs: Sequence[_Run]) -> None:
+    from zeroshard import kernels  # Numba takes a while to load
+
+    table = np.array(
+        [
+            [
+                len(run.master),
+                *(tensor.data_ptr() for tensor in run[:4]),
+                _kernel_casts(run.copy) and run.copy.data_ptr(),
+            ]  # type: ignore[union-attr]
+            for run in runs
+        ],
+        np.int64,
+    )
+    settings = np.array([_kernel_settings(run.settings) for run in runs], np.float32)
+    threads = min(torch.get_num_threads(), int(table[:, 0].sum()) // _PER_THREAD)
+    if threads <= 1:
+        return kernels.adam(table, settings)
+    jobs = [
+        _threads(threads - 1).submit(kernels.adam, _share(table, at, threads), settings) for at in range(1, threads)
+    ]
+    kernels.adam(_share(table, 0, threads), settings)
+    for job in jobs:
+        job.result()
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel_settings(s: _Settings) -> tuple[float, ...]:
+    l2, keep = (0.0, 1 - s.lr * s.decay) if s.decoupled else (s.decay, 1.0)
+    step_size, inverse_root = s.lr / (1 - s.beta1**s.step), 1 / math.sqrt(1 - s.beta2**s.step)
+    return s.factor, l2, keep, 1 - s.beta1, s.beta2, 1 - s.beta2, step_size, inverse_root, s.eps
+
+
+def _share(table: np.ndarray, at: int, threads: int) -> np.ndarray:
+    """One thread's part of every run."""
+    start, stop = table[:, :1] * at // threads, table[:, :1] * (at + 1) // threads
+    return np.hstack([stop - start, table[:, 1:5] + 4 * start, (table[:, 5:] + 2 * start) * (table[:, 5:] != 0)])
+
+
+def _threads(count: int) -> ThreadPoolExecutor:
+    return _executor(max(count, torch.get_num_threads() - 1))
+
+
+@functools.lru_cache(maxsize=1)
+def _executor(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix="zeroshard-adam")
+
+
+def on_accelerator(runs: Sequence[_Run]) -> None:
+    """torch's fused kernel, once for each distinct setting."""
+    batches: dict[_Settings, list[_Run]] = {}
+    for run in runs:
+        batches.setdefault(run.settings, []).append(run)
+    for s, batch in batches.items():
+        masters, grads, means, squares = (list(column) for column in zip(*(run[:4] for run in batch), strict=True))
+        step = torch.full((), s.step, dtype=torch.float32, device=masters[0].device)
+        (torch._fused_adamw_ if s.decoupled else torch._fused_adam_)(
+            masters,
+            grads if s.factor == 1 else torch._foreach_mul(grads, s.factor),
+            means,
+            squares,
+            [],
+            [step] * len(batch),
+            lr=s.lr,
+            beta1=s.beta1,
+            beta2=s.beta2,
+            weight_decay=s.decay,
+            eps=s.eps,
+            amsgrad=False,
+            maximize=False,
+        )

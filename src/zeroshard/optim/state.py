@@ -1,0 +1,75 @@
+"""Keeps an optimizer's state sharded as its parameters are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroshard import _compat
+from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.memory.buffer import Kind, Tier
+from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
+
+
+def slots_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Slot]]:
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if (slot := slot_of(param)) is not None:
+                yield group, slot
+
+
+def zeros(slot: Slot, key: str, dtype: torch.dtype) -> ShardedTensor:
+    """New state in the parameter's shape. All ranks make it at the same point."""
+    backing = slot.bucket.home.zeros(slot.split, dtype, f"the optimizer's {key} for {slot.name}")
+    return ShardedTensor.over(backing, slot.shape, slot.stride)
+
+
+def lines_up(value: Any, slot: Slot) -> bool:
+    return (
+        isinstance(value, ShardedTensor)
+        and value._backing.shard.split == slot.split
+        and (value.shape, value.stride()) == (slot.shape, slot.stride)
+        and covers(value)
+    )
+
+
+def shard(optimizer: Optimizer) -> None:
+    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one."""
+    with _compat.no_torch_function(), torch.no_grad():
+        for _, slot in slots_of(optimizer):
+            state = optimizer.state.get(slot.param)
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor) and _wants_sharding(key, value, slot):
+                    state[key] = _sharded(value, slot, key)  # type: ignore[index]
+                elif isinstance(value, ShardedTensor):
+                    _place(value)
+
+
+def _wants_sharding(key: str, value: torch.Tensor, slot: Slot) -> bool:
+    # For a scalar parameter, a count of steps cannot be told from a moment by its shape. Both stay whole.
+    plain = not isinstance(value, ShardedTensor) and value.layout == torch.strided
+    return plain and value.shape == slot.shape and value.ndim > 0 and key != "step"
+
+
+def _sharded(value: torch.Tensor, slot: Slot, key: str) -> ShardedTensor:
+    widen = value.is_floating_point() and value.dtype.itemsize < slot.bucket.dtype.itemsize
+    sharded = zeros(slot, key, slot.bucket.dtype if widen and slot.widened else value.dtype)
+    sharded._backing.shard.write(flatten_like(value, slot.like)[slice(*slot.master.span)])
+    return sharded
+
+
+def _place(value: ShardedTensor) -> None:
+    """State that an optimizer made with `zeros_like` starts on the device."""
+    buffer = value._backing.shard.buffer
+    if buffer.kind is Kind.STATE and not buffer.placed:
+        buffer.placed = True
+        if (tier := buffer.tiers.place(Kind.STATE, buffer.nbytes)) is not Tier.DEVICE:
+            buffer.move(tier)
+
+
+def unsharded(state: Any) -> Any:
+    """The same containers, with whole plain tensors."""
+    return _compat.tree_map_only(ShardedTensor, whole, state)

@@ -1,0 +1,192 @@
+"""Chooses how an operation on a sharded tensor runs. Every operation is right by default; the common ones are fast."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.comm.stack import frames
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory.buffer import Kind
+from zeroshard.tensor import norms, pointwise
+from zeroshard.tensor.backing import editing
+from zeroshard.tensor.fallback import Call, run_gathered
+from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, covers
+
+aten = torch.ops.aten
+Rule = Callable[[Call], Any]
+_SHAPE_ONLY = {
+    f"aten::{name}"
+    for name in (
+        *(f"new_{fill}" for fill in ("zeros", "ones", "full", "empty", "empty_strided")),
+        *(f"{fill}_like" for fill in ("zeros", "ones", "full", "empty", "rand", "randn", "randint")),
+    )
+}
+
+
+def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op is aten.detach.default or op is aten.alias.default:
+        return _alias(args[0], args[0])
+    call = Call(op, args, kwargs)
+    for backing in call.backings_written:
+        if backing.unsynced is not None and op not in (aten.zero_.default, aten._foreach_zero_.default):
+            raise ZeroshardError(
+                f"{backing.name} holds a part from under no_sync() that is not averaged yet, so {call.name} cannot "
+                "edit it. Run the last backward pass outside no_sync()."
+            )
+        backing.unsynced = None
+    return _rule(op)(call)
+
+
+ShardedTensor.rules = staticmethod(dispatch)  # type: ignore[assignment]
+
+
+@functools.cache
+def _rule(op: _compat.Op) -> Rule:
+    special: dict[Any, Rule] = {
+        aten.linalg_vector_norm.default: _norm,
+        aten._foreach_norm.Scalar: _foreach_norm,
+        aten._foreach_mul_.Tensor: _scale,
+        aten._foreach_mul_.Scalar: _scale,
+        aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+        aten.is_same_size.default: lambda call: call.args[0].shape == call.args[1].shape,
+        aten.record_stream.default: lambda call: None,
+    }
+    if op in special:
+        return special[op]
+    if torch.Tag.inplace_view in op.tags:
+        return _reshape_in_place
+    if op.is_view and op not in (aten._conj.default, aten._neg_view.default):  # a wrapper cannot carry their flags
+        return _view
+    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return lambda call: op.decompose(*call.args, **call.kwargs)  # arrives whole under inference_mode
+    if pointwise.takes_lists(op):
+        return _foreach
+    return _pointwise if pointwise.is_pointwise(op) else _general
+
+
+def _alias(tensor: ShardedTensor, like: torch.Tensor) -> ShardedTensor:
+    with torch.inference_mode(tensor.is_inference()):  # a view must be of its base's kind
+        return ShardedTensor.over(tensor._backing, like.shape, like.stride(), int(like.storage_offset()), like.dtype)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    flat = torch.empty(tensor._backing.numel, dtype=tensor._backing.shard.buffer.dtype, device="meta")
+    return flat.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _view(call: Call) -> Any:
+    if call.op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return call.op.decompose(*call.args, **call.kwargs)
+    args, kwargs = call.map(_on_meta)
+    return _compat.tree_map_only(torch.Tensor, functools.partial(_alias, call.args[0]), call.op(*args, **kwargs))
+
+
+def _reshape_in_place(call: Call) -> Any:
+    if isinstance(call.args[0], ShardedParameter) or call.name.startswith(("resize", "set_")):
+        raise ZeroshardError(
+            f"{call.name} would change the shape or the memory of {call.sharded[0]._backing.name}, which is sharded. "
+            "Do it before prepare(), or use `.copy_()` to change the values."
+        )
+    _compat.edit_geometry(call.op, call.args, call.kwargs)
+    return call.args[0]
+
+
+def _general(call: Call) -> Any:
+    if call.op._schema.name not in _SHAPE_ONLY:
+        return run_gathered(call)
+    like = call.args[0]
+    blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    return call.op(blank, *call.args[1:], **call.kwargs)
+
+
+def _pointwise(call: Call) -> Any:
+    local = pointwise.Local.of(call)
+    return _general(call) if local is None else pointwise.run_one(local)
+
+
+def _foreach(call: Call) -> Any:
+    columns = call.columns()
+    locals_ = [pointwise.Local.of(column) for column in columns]
+    if all(locals_) and not any(argument.name == "scalars" for argument in call.op._schema.arguments):
+        result = pointwise.run_many(call, locals_)  # type: ignore[arg-type]
+    else:
+        results = [
+            run_gathered(column) if local is None else pointwise.run_many(column, [local])
+            for column, local in zip(columns, locals_, strict=True)
+        ]
+        result = None if call.written else [outputs[0] for outputs in results]
+    torch.autograd.graph.increment_version([tensor for tensor in call.written if isinstance(tensor, ShardedTensor)])
+    return result
+
+
+def _scale(call: Call) -> None:
+    """Clipping's multiplication. Gradients only note the factor, and keep knowing their norms."""
+    tensors, factor = call.args
+    if not all(isinstance(tensor, ShardedTensor) and covers(tensor) and _is_gradient(tensor) for tensor in tensors):
+        return _foreach(call)
+    if isinstance(factor, ShardedTensor | complex):
+        return _foreach(call)
+    shards = [tensor._backing.shard for tensor in tensors]
+    if isinstance(factor, torch.Tensor) and not factor.is_cpu:  # reading it would stall the accelerator
+        known = [shard.norm for shard in shards]
+        _foreach(call)
+        if all(isinstance(norm, torch.Tensor) for norm in known):
+            for shard, norm in zip(shards, torch._foreach_mul(known, factor.abs()), strict=True):  # type: ignore
+                shard.norm = norm
+        return None
+    value = float(factor)
+    with editing(call.backings_written, call.name, [value]):
+        for shard in shards if value != 1 else ():
+            shard.scale(value)
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _is_gradient(tensor: ShardedTensor) -> bool:
+    return tensor._backing.shard.buffer.kind is Kind.GRADIENTS and tensor.is_floating_point()
+
+
+def _unscale(call: Call) -> None:
+    """GradScaler's check: a non-finite value in any rank's shard counts for all."""
+    _foreach(call)
+    found, home = call.args[1], call.sharded[0]._backing.home
+    overflowed = home.session.meet("GradScaler's unscale_()", bool(found), max)
+    found.fill_(float(home.any_partner(overflowed, "GradScaler's unscale_()")))
+
+
+def _norm(call: Call) -> Any:
+    tensor, order, dim, keepdim = (*call.args, *(2, None, False)[len(call.args) - 1 :])
+    if keepdim or not covers(tensor) or (dim and len({axis % max(1, tensor.ndim) for axis in dim}) < tensor.ndim):
+        return run_gathered(call)
+    if tensor._backing.home.partners is not None and _in_stock_clipping():
+        raise ZeroshardError("With a model_parallel_group, clip with `optimizer.clip_grad_norm`, or drop `foreach`.")
+    return _as_tensors(norms.norms([tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
+
+
+def _foreach_norm(call: Call) -> Any:
+    tensors, order, dtype = (*call.args, *(2, call.kwargs.get("dtype"))[len(call.args) - 1 :])
+    values, partners = norms.norms(tensors, float(order)), call.sharded[0]._backing.home.partners
+    if partners is not None and _in_stock_clipping():
+        # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.
+        own = float(torch.linalg.vector_norm(norms.stack(values, tensors[0].device), float(order)))
+        values = [norms.across(partners, own, float(order)), *[0.0] * (len(values) - 1)]
+    if len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
+        return _as_tensors(values, tensors[0], dtype)
+    return [_as_tensors([value], tensor, dtype)[0] for value, tensor in zip(values, tensors, strict=True)]
+
+
+def _as_tensors(
+    values: list[torch.Tensor | float], like: torch.Tensor, dtype: torch.dtype | None
+) -> list[torch.Tensor]:
+    return [norm.data for norm in norms.stack(values, like.device).to((dtype or like.dtype).to_real()).unbind()]
+
+
+def _in_stock_clipping() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad" for frame in frames(sys._getframe()))

@@ -1,0 +1,53 @@
+"""Norms of sharded tensors, from each rank's part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from zeroshard.comm.session import Session
+from zeroshard.comm.shard import finish_norm, merge_norms
+from zeroshard.tensor.backing import Home
+from zeroshard.tensor.fallback import read
+from zeroshard.tensor.sharded import ShardedTensor, covers
+
+
+def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | float]:
+    """The norm of each whole tensor, with one exchange for the whole list. A gradient's 2-norm needs none."""
+    results: list[torch.Tensor | float] = [0.0] * len(tensors)
+    unknown: dict[Home, list[tuple[int, ShardedTensor]]] = {}
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, ShardedTensor):
+            results[index] = torch.linalg.vector_norm(tensor, order) if tensor.numel() else 0.0
+            continue
+        tensor._backing.home.session.settle()
+        if not covers(tensor):
+            results[index] = torch.linalg.vector_norm(read(tensor), order) if tensor.numel() else 0.0
+        elif order == 2 and tensor._backing.shard.norm is not None:
+            results[index] = tensor._backing.shard.norm
+        else:
+            unknown.setdefault(tensor._backing.home, []).append((index, tensor))
+    for home, entries in unknown.items():
+        measured = home.norms([tensor._backing.shard for _, tensor in entries], order)
+        for (index, _), norm in zip(entries, measured, strict=True):
+            results[index] = norm
+    return results
+
+
+def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch.Tensor:
+    if not any(isinstance(value, torch.Tensor) for value in values):
+        return torch.tensor(values, dtype=torch.float64, device=device)
+    return torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
+
+
+def total_norm(tensors: Sequence[torch.Tensor], order: float, home: Home) -> torch.Tensor:
+    """The norm of all the tensors as one vector, with those of the model-parallel ranks."""
+    total = torch.linalg.vector_norm(stack(norms(tensors, order) or [0.0], home.device), order)
+    return total if home.partners is None else total.new_tensor(across(home.partners, float(total), order))
+
+
+def across(partners: Session, norm: float, order: float) -> float:
+    part = norm if order == 0 or math.isinf(order) else float(torch.tensor(norm, dtype=torch.float64) ** order)
+    return finish_norm(order, partners.meet("a gradient norm", part, lambda a, b: merge_norms(order, a, b)))
