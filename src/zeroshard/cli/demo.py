@@ -19,7 +19,7 @@ from zeroshard.hardware import computes_natively
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     summary = "train a small byte-level GPT, sharded over ranks on this machine"
     parser = subparsers.add_parser("demo", help=summary, description=summary)
-    parser.add_argument("--steps", type=_count, default=500, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=_count, default=300, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--stage", type=int, choices=range(4), default=3, help="ZeRO stage (default: %(default)s)")
     parser.add_argument("--ranks", type=_count, help="processes (default: one for each GPU, or 2 on the CPU)")
     parser.add_argument(

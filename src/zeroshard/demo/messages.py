@@ -23,12 +23,20 @@ class Step:
 
 
 @dataclass(frozen=True)
+class RankMemory:
+    rank: int
+    model_state_bytes: int
+    # Buffers for the few units that are being gathered or reduced. They don't grow with the model's depth.
+    in_flight_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
 class Finished:
     """One rank's last message."""
 
     parameters: int
-    model_state_bytes: int
-    peak_bytes: int
+    memory: RankMemory
     sample: str
 
 

@@ -7,20 +7,13 @@ from statistics import fmean, median
 
 from tqdm import tqdm
 
-from zeroshard.demo.messages import Finished, Job, Step
+from zeroshard.demo.messages import Finished, Job, RankMemory, Step
 from zeroshard.demo.text import BATCH_SIZE, CONTEXT
 from zeroshard.sizes import format_bytes
 
 # An fp32 weight, its gradient, and Adam's two moments.
 UNSHARDED_BYTES_A_PARAMETER = 16
 SMOOTHING_STEPS = 10
-
-
-@dataclass(frozen=True)
-class RankMemory:
-    rank: int
-    model_state_bytes: int
-    peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,7 @@ def collect(job: Job, messages: Iterable[tuple[int, Step | Finished]], *, show_p
         losses=losses,
         tokens_per_second=median(speeds),
         sample=finished[0].sample,
-        memory=[RankMemory(rank, end.model_state_bytes, end.peak_bytes) for rank, end in sorted(finished.items())],
+        memory=[finished[rank].memory for rank in range(job.ranks)],
         unsharded_model_state_bytes=UNSHARDED_BYTES_A_PARAMETER * finished[0].parameters,
     )
 
@@ -96,10 +89,11 @@ def describe(result: Result) -> str:
 def _memory_table(result: Result) -> list[str]:
     whole = result.unsharded_model_state_bytes
     peak = "peak on the GPU" if result.device == "cuda" else "peak of the process, with PyTorch"
-    rows = [("", "model state", "share", peak), ("unsharded", format_bytes(whole), "100%", "")]
+    rows: list[tuple[str, ...]] = [
+        ("", "model state", "share", "in flight", peak),
+        ("unsharded", format_bytes(whole), "100%", "", ""),
+    ]
     for memory in result.memory:
-        state = memory.model_state_bytes
-        rows.append(
-            (f"rank {memory.rank}", format_bytes(state), f"{state / whole:.0%}", format_bytes(memory.peak_bytes))
-        )
-    return [f"{name:<10}{state:>12}{share:>8}   {rest}".rstrip() for name, state, share, rest in rows]
+        state, *others = map(format_bytes, (memory.model_state_bytes, memory.in_flight_bytes, memory.peak_bytes))
+        rows.append((f"rank {memory.rank}", state, f"{memory.model_state_bytes / whole:.0%}", *others))
+    return ["{:<10}{:>12}{:>8}{:>12}   {}".format(*row).rstrip() for row in rows]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import zeroshard
-from zeroshard.demo.messages import Finished, Job, Step
+from zeroshard.demo.messages import Finished, Job, RankMemory, Step
 from zeroshard.demo.model import GPT
 from zeroshard.demo.text import BATCH_SIZE, CONTEXT, batch
 
@@ -26,11 +26,10 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
     torch.manual_seed(0)
     tokens = torch.frombuffer(bytearray(job.text), dtype=torch.uint8)
     model = GPT(width=128, depth=4, heads=4, context=CONTEXT).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
     model, optimizer = zeroshard.prepare(model, optimizer, stage=job.stage, precision=job.precision)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
 
-    model_state_bytes = 0
     for step in range(job.steps):
         started = time.perf_counter()
         inputs, targets = (tensor.to(device) for tensor in batch(tokens, step, rank, job.ranks))
@@ -41,14 +40,15 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step == job.steps - 1:  # Here the gradients and the optimizer's state both exist.
-            model_state_bytes = zeroshard.memory_report(model).total
+            held = zeroshard.memory_report(model)
         optimizer.zero_grad()
         scheduler.step()
         yield Step(step, share.item(), time.perf_counter() - started)
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     sample = _generate(model, tokens[:PROMPT_BYTES].long().to(device))
-    yield Finished(parameters, model_state_bytes, _peak_bytes(device), sample)
+    memory = RankMemory(rank, held.model_state, held.total - held.model_state, _peak_bytes(device))
+    yield Finished(parameters, memory, sample)
 
 
 def _schedule(step: int) -> float:
