@@ -26,8 +26,8 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
     torch.manual_seed(0)
     tokens = torch.frombuffer(bytearray(job.text), dtype=torch.uint8)
     model = GPT(width=128, depth=4, heads=4, context=CONTEXT).to(device)
-    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
-    model, optimizer = zeroshard.prepare(model, optimizer, stage=job.stage, precision=job.precision)
+    adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
+    model, optimizer = zeroshard.prepare(model, adamw, stage=job.stage, precision=job.precision)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
 
     for step in range(job.steps):
@@ -36,7 +36,7 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
         # Summed, not averaged: the ranks' batches differ in size when their number doesn't divide the whole.
         share = F.cross_entropy(model(inputs).float().flatten(0, 1), targets.flatten(), reduction="sum")
         share = share / (BATCH_SIZE * CONTEXT)
-        (share * job.ranks).backward()
+        optimizer.backward(share * job.ranks)  # The same as `.backward()`, with the loss scale that fp16 needs.
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step == job.steps - 1:  # Here the gradients and the optimizer's state both exist.
