@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _compat, agreement, hardware
+from zeroshard import _compat, agreement, configfile, hardware
 from zeroshard.comm import joining
 from zeroshard.comm.native import Native
 from zeroshard.comm.pairwise import Pairwise
@@ -54,6 +54,7 @@ def prepare(model: Any, optimizer: Any = None, config: ConfigSource = None, **op
     with session.all_or_none(PREPARING):  # nothing changes until every rank has passed every check
         settings = resolve(config, options)
         _check_arguments(model, optimizer)
+        optimizer = configfile.honour(settings.file, model, optimizer, session.size)
         device = _device_of(model)
         mesh = _mesh(settings, session.rank, session.size)
         plan = survey(model, settings, device)

@@ -79,8 +79,7 @@ def release(model: nn.Module) -> None:
         optimizers = list(engine.optimizers)
         for slot in engine.slots:
             for optimizer in optimizers:
-                if slot.param in optimizer.state:
-                    optimizer.state[slot.param] = state.unsharded(optimizer.state[slot.param])
+                state.make_whole(optimizer.state.get(slot.param))
             grad, plain = slot.param.grad, slot.param._unsharded()
             grad = whole(grad) if isinstance(grad, ShardedTensor) else grad
             slot.become(plain)

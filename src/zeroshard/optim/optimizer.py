@@ -104,7 +104,7 @@ class PreparedOptimizer(Optimizer):
             return self._unprepared.load_state_dict(self, state_dict)  # type: ignore[attr-defined]
         with session.writing(doing):
             self._unprepared.load_state_dict(self, state_dict)  # type: ignore[attr-defined]
-            state.shard(self)
+            state.shard(self, in_place=True)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is a plain optimizer."""

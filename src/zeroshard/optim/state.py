@@ -30,20 +30,29 @@ def zeros(slot: Slot, key: str, dtype: torch.dtype) -> ShardedTensor:
 def lines_up(value: Any, slot: Slot) -> bool:
     return (
         isinstance(value, ShardedTensor)
+        and value._backing.home is slot.bucket.home
         and value._backing.shard.split == slot.split
         and (value.shape, value.stride()) == (slot.shape, slot.stride)
         and covers(value)
     )
 
 
-def shard(optimizer: Optimizer) -> None:
-    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one."""
+def shard(optimizer: Optimizer, in_place: bool = False) -> None:
+    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one.
+
+    torch's `load_state_dict` makes the given tensors themselves the state. With `in_place` they stay so, and the
+    caller's dict no longer holds whole copies.
+    """
     with _compat.no_torch_function(), torch.no_grad():
         for _, slot in slots_of(optimizer):
             state = optimizer.state.get(slot.param)
             for key, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and _wants_sharding(key, value, slot):
-                    state[key] = _sharded(value, slot, key)  # type: ignore[index]
+                    sharded = _sharded(value, slot, key)
+                    if in_place and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
+                        _compat.swap(value, sharded)
+                    else:
+                        state[key] = sharded  # type: ignore[index]
                 elif isinstance(value, ShardedTensor):
                     _place(value)
 
@@ -68,6 +77,12 @@ def _place(value: ShardedTensor) -> None:
         buffer.placed = True
         if (tier := buffer.tiers.place(Kind.STATE, buffer.nbytes)) is not Tier.DEVICE:
             buffer.move(tier)
+
+
+def make_whole(state: Any) -> None:
+    for tensor in _compat.tree_leaves(state):
+        if type(tensor) is ShardedTensor:
+            _compat.swap(tensor, whole(tensor))
 
 
 def unsharded(state: Any) -> Any:
