@@ -1,0 +1,118 @@
+"""A transport that is as late as it may be, as a GPU stream is. On the CPU everything is prompt, which hides races.
+
+    with late(Native):
+        matches_oracle(loop, stage=3)
+"""
+
+import contextlib
+import random
+import time
+from unittest import mock
+
+import torch
+
+from zeroshard import _compat, preparing
+from zeroshard.comm.lane import Lane
+from zeroshard.comm.pairwise import Pairwise
+from zeroshard.comm.session import Pending
+from zeroshard.memory.pool import Pool
+
+
+@contextlib.contextmanager
+def late(transport=Pairwise, seed=0, jitter=0.002):
+    """On a rank: models prepared within it use `transport`, made late.
+
+    - Results arrive only when they are waited for; until then their buffers hold NaN.
+    - An input that changes before then is an error.
+    - Buffers from the pool hold NaN when they are handed out, and again once they are free.
+    - Background jobs start up to `jitter` seconds late.
+    """
+    chance, submit, take = random.Random(f"{seed} {torch.distributed.get_rank()}"), Lane.submit, Pool.take
+
+    def slow_submit(lane, job):
+        pause = jitter * chance.random() ** 3
+        return submit(lane, lambda: (time.sleep(pause), job())[1])
+
+    def poisoned_take(pool, *args, **kwargs):
+        _poison_free(pool)
+        return _poison(take(pool, *args, **kwargs))
+
+    cls = type(f"Late{transport.__name__}", (_Late, transport), {})
+    with (
+        mock.patch.object(preparing, "transport_for", lambda *_: cls),
+        mock.patch.object(Lane, "submit", slow_submit),
+        mock.patch.object(Pool, "take", poisoned_take),
+    ):
+        yield
+
+
+class _Late:
+    """Runs the real transport on buffers of its own."""
+
+    def reduce(self, runs, length, commit):
+        arrived = []
+
+        def deliver():
+            for offset, terms in arrived:
+                commit(offset, terms)
+
+        inner = super().reduce(runs, length, lambda offset, terms: arrived.append((offset, [t.clone() for t in terms])))
+        return _Delivery(self.pool, inner, [values for _, values in runs], deliver)
+
+    def share(self, whole, split):
+        start, stop = split.span(self.mesh.position)
+        private = self.pool.take(whole.numel(), whole.dtype).copy_(whole)
+        _poison(whole[:start]), _poison(whole[stop:])
+        return _Delivery(self.pool, super().share(private, split), [whole[start:stop]], lambda: whole.copy_(private))
+
+    def fetch(self, shard, whole):
+        private = self.pool.take(whole.numel(), whole.dtype)
+        inner = super().fetch(shard, private)
+        _poison(whole)
+        if isinstance(self, Pairwise):  # it fills in this rank's own part before it returns
+            whole[slice(*shard.span)] = private[slice(*shard.span)]
+        return _Delivery(self.pool, inner, [], lambda: whole.copy_(private))
+
+    def broadcast(self, values):
+        private = values.clone()
+        if self.mesh.rank:
+            _poison(values)
+        return _Delivery(self.pool, super().broadcast(private), [values], lambda: values.copy_(private))
+
+
+class _Delivery(Pending):
+    def __init__(self, pool, inner, inputs, deliver):
+        super().__init__(inner.session, inner.future, inner.peers, inner.alone)
+        self._work = pool, inner, [(tensor, _bytes(tensor).clone()) for tensor in inputs], deliver
+
+    def wait(self, doing):
+        if self._work is None:
+            return
+        pool, inner, inputs, deliver = self._work
+        try:
+            inner.wait(doing)
+        finally:
+            self.session.pending.discard(self)
+        self._work = None
+        for tensor, before in inputs:
+            assert torch.equal(_bytes(tensor), before), f"a buffer changed while it was being sent, before {doing}"
+        with torch.no_grad(), _compat.no_torch_function():
+            deliver()
+        _poison_free(pool)
+
+
+def _bytes(flat):
+    return flat.data.view(torch.uint8) if flat.numel() else flat.data
+
+
+def _poison(flat):
+    """All bits set is NaN in every floating dtype."""
+    _bytes(flat).fill_(255)
+    return flat
+
+
+def _poison_free(pool):
+    with pool._lock:
+        for block, users_when_free, *_ in pool._blocks:
+            if _compat.storage_users(block) <= users_when_free:
+                block.fill_(255)
