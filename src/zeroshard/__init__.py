@@ -4,7 +4,7 @@ from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.optim.adam import HybridAdam
 from zeroshard.optim.scaler import DynamicGradScaler
-from zeroshard.preparing import prepare
+from zeroshard.preparing import prepare, sharded_init
 from zeroshard.report import memory_report
 from zeroshard.unsharding import gathered, release
 
@@ -18,4 +18,5 @@ __all__ = [
     "memory_report",
     "prepare",
     "release",
+    "sharded_init",
 ]

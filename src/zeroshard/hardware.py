@@ -2,11 +2,8 @@
 
 import functools
 import os
-import time
 
 import torch
-
-_MUCH_SLOWER = 3.0
 
 
 def local_device() -> torch.device:
@@ -27,15 +24,10 @@ def computes_natively(device: torch.device | str, dtype: torch.dtype) -> bool:
         return dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu":
         return True
-    # Feature flags differ by vendor and say nothing of the kernels that this build of torch has, so measure.
-    return _product_seconds(dtype) < _MUCH_SLOWER * _product_seconds(torch.float32)
-
-
-def _product_seconds(dtype: torch.dtype) -> float:
-    matrix, times = torch.ones(192, 192, dtype=dtype, device="cpu"), []
-    with torch.autocast("cpu", enabled=False):
-        for _ in range(4):
-            start = time.perf_counter()
-            torch.mm(matrix, matrix)
-            times.append(time.perf_counter() - start)
-    return min(times)
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also claims bf16 where it only emulates it with AVX-512.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated

@@ -1,10 +1,14 @@
-"""`prepare`: the one added line."""
+"""`prepare`, the one added line, and `sharded_init`, which may come before it."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import os
 import warnings
-from typing import Any, TypeVar, overload
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,22 +16,25 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _compat, agreement, configfile, hardware
+from zeroshard import _compat, agreement, building, configfile, hardware
 from zeroshard.comm import joining
 from zeroshard.comm.native import Native
 from zeroshard.comm.pairwise import Pairwise
+from zeroshard.comm.server import dropped_by_all
 from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.config import Config, resolve
 from zeroshard.engine import initial
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.initial import PREPARING
 from zeroshard.engine.slot import slot_of
-from zeroshard.engine.survey import COMPUTE_DTYPES, survey, widen_norm_buffers
+from zeroshard.engine.staging import BUILDING, Staging, staging_of
+from zeroshard.engine.survey import COMPUTE_DTYPES, Survey, survey, widen_norm_buffers
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
-from zeroshard.memory import raw
-from zeroshard.memory.placement import tiers_for
+from zeroshard.estimate import estimate
+from zeroshard.memory import meter, placement, raw
+from zeroshard.memory.buffer import HOST
 from zeroshard.optim import state
-from zeroshard.optim.optimizer import PreparedOptimizer, adopt, adopt_later_optimizers
+from zeroshard.optim.optimizer import adopt, adopt_later_optimizers
 from zeroshard.optim.scaler import DynamicGradScaler
 from zeroshard.tensor.backing import Home
 
@@ -36,44 +43,51 @@ ConfigSource = Config | str | os.PathLike[str] | None
 _warned_slow: set[tuple[torch.device, torch.dtype]] = set()
 
 
-@overload
 def prepare(
-    model: Model, optimizer: None = None, config: ConfigSource = None, **options: Any
-) -> tuple[Model, None]: ...
-@overload
-def prepare(
-    model: Model, optimizer: Optimizer, config: ConfigSource = None, **options: Any
-) -> tuple[Model, PreparedOptimizer]: ...
-def prepare(model: Any, optimizer: Any = None, config: ConfigSource = None, **options: Any) -> tuple[Any, Any]:
+    model: Model, optimizer: Optimizer | None = None, config: ConfigSource = None, **options: Any
+) -> tuple[Model, Any]:
     """Shard a model and its optimizer over the ranks, in place, and return both. Every rank calls this.
 
-    `config` is a `Config` or the path of a DeepSpeed or Accelerate file. Keywords override it.
+    `config` is a `Config` or the path of a DeepSpeed or Accelerate file. Keywords override it. After `sharded_init`,
+    it defaults to the options given there.
     """
-    link = _join(model, config, options)
+    is_module = isinstance(model, nn.Module)
+    staging = staging_of(model) if is_module else None
+    config = staging.config if staging and config is None else config
+    devices = [param.device for param in model.parameters() if not param.is_meta] if is_module else []
+    device = devices[0] if devices else hardware.local_device()
+    link = _join(config, options, device, model.process_group if isinstance(model, DistributedDataParallel) else None)
     session = link.session
+
     with session.all_or_none(PREPARING):  # nothing changes until every rank has passed every check
         settings = resolve(config, options)
         _check_arguments(model, optimizer)
+        _check_devices(model)
         optimizer = configfile.honour(settings.file, model, optimizer, session.size)
-        device = _device_of(model)
-        mesh = _mesh(settings, session.rank, session.size)
+        _mesh(settings, link)
         plan = survey(model, settings, device)
-        tiers = tiers_for(settings, device, link.wire.pool(device))
+        building.initialisers(model)
         description = agreement.describe(model, optimizer, settings, device.type)
+        limit = placement.budget_bytes(settings, device)
     first = session.meet(PREPARING, description if session.rank == 0 else None)
     with session.all_or_none(PREPARING):
         agreement.compare(description, first or description, session.name(session.rank), session.name(0))
-    link.server.clear(session.meet(PREPARING, link.server.dropped(), lambda a, b: sorted({*a} & {*b})))
+    link.server.clear(session.meet(PREPARING, link.server.dropped(), dropped_by_all))
 
-    if session.watch is not None:
-        session.watch.timeout = settings.timeout
-    partners = settings.model_parallel_group
-    home = Home(
-        transport_for(device)(link, mesh, tiers.pool),
-        tiers,
-        joining.join(partners, settings.timeout).session if partners and partners.size() > 1 else None,
-    )
-    with session.writing(PREPARING), torch.no_grad():
+    mesh, baseline = _mesh(settings, link), staging.baseline if staging else _baseline(model, device)
+    needs = functools.partial(estimate, plan.shapes(), ranks=mesh.size, shards=mesh.shards, moments=_moments(optimizer))
+    limit = limit and session.meet(PREPARING, limit, min)
+    with session.all_or_none(PREPARING):
+        if limit:
+            settings = dataclasses.replace(settings, stage=placement.stage_within(limit, settings, device, needs))
+        tiers = placement.tiers_for(settings, device, link.wire.pool(device), limit, baseline, needs(settings.stage))
+    if building.on_meta(model):
+        building.materialise(model, _staging(settings, link, device))
+    if staging:
+        model.to(device)  # its buffers
+
+    home = Home(transport_for(device)(link, mesh, tiers.pool), tiers, _partners(settings))
+    with session.failing_together(PREPARING), torch.no_grad():
         _shard(model, optimizer, settings, plan, home)
     tiers.pool.clear()
     raw.trim()
@@ -81,38 +95,81 @@ def prepare(model: Any, optimizer: Any = None, config: ConfigSource = None, **op
     return model, optimizer
 
 
+@contextlib.contextmanager
+def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
+    """Within it, a model is sharded as it is built, and is never whole on any rank. `prepare` follows.
+
+    It takes `prepare`'s options, with stage 3 as the default, and hands them on. Every rank builds the same model, and
+    gets the weights that the first rank's seed would give without it.
+    """
+    device = hardware.local_device()
+    link = _join(config, options, device)
+    with link.session.all_or_none(BUILDING):
+        from_scratch = config is None and configfile.handed_on() is None
+        settings = resolve(config, {"stage": 3} | options if from_scratch else options)
+    with building.building(_staging(settings, link, device)):
+        yield
+
+
 def transport_for(device: torch.device) -> type[Transport]:
     return Pairwise if device.type == "cpu" else Native
 
 
-def _shard(model: nn.Module, optimizer: Optimizer | None, config: Config, plan: Any, home: Home) -> None:
+def _staging(config: Config, link: joining.Link, device: torch.device) -> Staging:
+    baseline = meter.in_use(device) if device == HOST else 0
+    with link.session.all_or_none(BUILDING):
+        mesh, limit = _mesh(config, link), placement.budget_bytes(config, device)
+        tiers = placement.tiers_for(config, device, link.wire.pool(device), limit, baseline, None)
+    return Staging(config, Home(transport_for(device)(link, mesh, tiers.pool), tiers, None), baseline)
+
+
+def _shard(model: nn.Module, optimizer: Optimizer | None, config: Config, plan: Survey, home: Home) -> None:
+    if home.session.watch is not None:
+        home.session.watch.timeout = config.timeout
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _compat.disarm_ddp(module)
     if config.precision != "fp32":
         widen_norm_buffers(model)
-    engine = Engine(model, config, plan, home, initial.broadcast_bucket)
+    engine = Engine(model, config, plan, home, initial.fill)
     initial.broadcast_rest(model, home)
     engine.scaler = config.loss_scale or (DynamicGradScaler() if config.precision == "fp16" else None)
     adopt_later_optimizers()
     if optimizer is not None:
         adopt(optimizer)
         state.shard(optimizer)
+    # Past this meeting, every rank has the shards that another may ask for.
+    with home.session.writing(PREPARING, home.server.dropped(), dropped_by_all) as dropped:
+        home.server.clear(dropped)
 
 
-def _join(model: Any, config: ConfigSource, options: dict[str, Any]) -> joining.Link:
+def _join(config: ConfigSource, options: dict[str, Any], device: torch.device, default: Any = None) -> joining.Link:
     """Reach the other ranks before checking anything, so that they hear of an error on this one."""
-    group = options.get("process_group", getattr(config, "process_group", None))
-    if group is None and isinstance(model, DistributedDataParallel):
-        group = model.process_group
+    group = options.get("process_group", getattr(config, "process_group", None)) or default
     if not isinstance(group, dist.ProcessGroup | None):
         Config(process_group=group)  # raises; there is no telling which ranks to tell
-    params = list(model.parameters()) if isinstance(model, nn.Module) else []
-    device = params[0].device if params and not params[0].is_meta else hardware.local_device()
     if device.type not in ("cpu", "mps"):
         torch.accelerator.set_device_index(device)
     joining.start_process_group(device)
     return joining.join(group or _compat.world(), Config.timeout)
+
+
+def _partners(config: Config) -> Any:
+    group = config.model_parallel_group
+    return joining.join(group, config.timeout).session if group and group.size() > 1 else None
+
+
+def _baseline(model: nn.Module, device: torch.device) -> int:
+    """The memory that a budget does not count: on the CPU, all that the process holds but the model."""
+    weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
+    return meter.in_use(device) - weights if device == HOST else 0
+
+
+def _moments(optimizer: Optimizer | None) -> int:
+    """How many tensors of each parameter's size the optimizer will keep, or a guess."""
+    if isinstance(optimizer, torch.optim.SGD):
+        return int(any(group["momentum"] for group in optimizer.param_groups))
+    return 0 if optimizer is None else 2
 
 
 def _check_arguments(model: Any, optimizer: Any) -> None:
@@ -141,17 +198,17 @@ def _check_arguments(model: Any, optimizer: Any) -> None:
         )
 
 
-def _device_of(model: nn.Module) -> torch.device:
+def _check_devices(model: nn.Module) -> None:
     devices = {param.device: name for name, param in model.named_parameters() if not param.is_meta}
     if len(devices) > 1:
         (one, first), (other, second) = list(devices.items())[:2]
         raise ZeroshardError(
             f"{first} is on {one} but {second} is on {other}. Move the model to this rank's one device."
         )
-    return next(iter(devices), None) or hardware.local_device()
 
 
-def _mesh(config: Config, rank: int, size: int) -> Mesh:
+def _mesh(config: Config, link: joining.Link) -> Mesh:
+    rank, size = link.session.rank, link.session.size
     shards = 1 if config.stage == 0 else config.shard_size or size
     if size % shards:
         raise ZeroshardError(f"shard_size={shards} does not divide the group's {size} ranks. Choose one that does.")

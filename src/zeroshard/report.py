@@ -9,6 +9,7 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine.engine import Engine, engine_of
+from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import Kind, Tier
 from zeroshard.sizes import format_bytes
 from zeroshard.tensor.sharded import ShardedTensor
@@ -25,6 +26,11 @@ class MemoryReport:
     """
 
     bytes: dict[str, dict[str, int]]
+    stage: int
+    """The stage in force, which a memory budget may have raised."""
+    budget: int | None = None
+    reserved: int | None = None
+    """Of the budget, what was measured to go to activations and all else that cannot move."""
 
     @property
     def total(self) -> int:
@@ -40,6 +46,11 @@ class MemoryReport:
         rows = self.bytes | {"total": {tier: sum(row[tier] for row in self.bytes.values()) for tier in tiers}}
         lines = [f"{'':<12}" + "".join(f"{tier:>11}" for tier in tiers)]
         lines += [f"{kind:<12}" + "".join(f"{format_bytes(row[t]):>11}" for t in tiers) for kind, row in rows.items()]
+        if self.budget is not None:
+            reserved = format_bytes(self.reserved or 0)
+            lines.append(
+                f"Stage {self.stage}, in a budget of {format_bytes(self.budget)}; {reserved} is kept for the rest."
+            )
         return "\n".join(lines)
 
 
@@ -58,7 +69,9 @@ def memory_report(model: nn.Module) -> MemoryReport:
     for optimizer in engine.optimizers:
         states = [optimizer.state.get(slot.param) for slot in engine.slots]
         rows[Kind.STATE.value][device] += sum(map(_whole_bytes, _compat.tree_leaves(states)))
-    return MemoryReport(rows)
+    tiers = engine.home.tiers
+    budget = (tiers.limit, tiers.reserve) if isinstance(tiers, Budget) else (None, None)
+    return MemoryReport(rows, engine.config.stage, *budget)
 
 
 def _local_gradients(engine: Engine) -> int:

@@ -13,6 +13,7 @@ from zeroshard.errors import ZeroshardError
 SUBCOMMANDS: tuple[str, ...] = (
     "demo",
     "launch",
+    "plan",
 )
 
 

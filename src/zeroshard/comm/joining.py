@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat
+from zeroshard.comm import nearby
 from zeroshard.comm.server import Server
 from zeroshard.comm.session import Session
-from zeroshard.comm.wire import Wire, connect
+from zeroshard.comm.wire import Wire
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
 _LONG_WAIT = 60.0  # seconds
@@ -67,10 +68,7 @@ def join(group: dist.ProcessGroup, timeout: float) -> Link:
     if group not in _links:
         _links[group] = _new_link(group, timeout)
         _leave_at_exit()
-    link = _links[group]
-    if link.session.watch:
-        link.session.watch.timeout = timeout
-    return link
+    return _links[group]
 
 
 def leave(link: Link, linger: bool = True) -> None:
@@ -100,7 +98,7 @@ def _new_link(group: dist.ProcessGroup, timeout: float) -> Link:
     link = Link(session, wire, Server(session, wire), devices)
     assert session.watch is not None
     session.watch.mailbox.open()
-    connect(wire, session)
+    wire.nearby = nearby.connect(session)
     return link
 
 

@@ -1,4 +1,4 @@
-"""Small JSON messages between any two ranks, over one gloo group, heard by a background thread."""
+"""Small JSON messages between any two ranks, over one gloo group or a pipe, heard by background threads."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.comm.lane import Lane
+from zeroshard.comm.pipes import Pipes
 
 _HEADER = struct.Struct("<II")  # sender, length of the body
 _FRAME = 512
@@ -25,7 +26,8 @@ class Mailbox:
     """Messages from one rank to another arrive in order. Handlers run on the listening thread, and must not block."""
 
     def __init__(self, backend: Any, on_closed: Callable[[int], None]) -> None:
-        self._backend, self._on_closed = backend, on_closed
+        self._backend, self.on_closed = backend, [on_closed]
+        self._pipes: Pipes | None = None
         self._handlers: dict[str, Callable[..., None]] = {}
         self._lock = threading.Lock()
         self._outbox = Lane("outbox")
@@ -39,26 +41,47 @@ class Mailbox:
     def open(self) -> None:
         self._listener.start()
 
-    def send(self, peer: int, kind: str, *fields: Any) -> None:
-        works = self._post(peer, kind, fields)
+    def use_pipes(self, incoming: dict[int, int], outgoing: dict[int, int]) -> None:
+        self._pipes = Pipes(self._dispatch, self._on_closed)
+        self._pipes.open(incoming, outgoing)
+
+    def send(self, peer: int, kind: str, *fields: Any, blob: bytes = b"") -> None:
+        """Only a nearby rank can be sent a `blob`. Its handler gets that as one more field."""
+        self.sent += 1
+        body = json.dumps([kind, *fields], separators=(",", ":")).encode()
+        if self._pipes and peer in self._pipes.outgoing:
+            return self._pipes.send(peer, body, blob)
+        works = self._post(peer, body)
         self._outbox.submit(lambda: self._confirm(peer, works, _compat.FOREVER))
 
     def close(self, last_word_to: int | None) -> None:
         """Stop the threads. A listener can only be woken by a message, so each rank sends one to its neighbour."""
         if last_word_to is not None:
-            self._confirm(last_word_to, self._post(last_word_to, "bye", ()), datetime.timedelta(seconds=5))
+            self._confirm(last_word_to, self._post(last_word_to, b'["bye"]'), datetime.timedelta(seconds=5))
             self._listener.join(5)
         else:
             self._outbox.close(1)  # the news of a failure goes out first
         hang_up(self._backend)
         self._outbox.close(5)
+        if self._pipes:
+            self._pipes.close()
+        for peer in range(self._backend.size()):
+            self._on_closed(peer)
 
-    def _post(self, peer: int, kind: str, fields: tuple[Any, ...]) -> list[Any]:
-        body = json.dumps([kind, *fields], separators=(",", ":")).encode()
+    def _on_closed(self, peer: int) -> None:
+        for callback in self.on_closed:
+            callback(peer)
+
+    def _dispatch(self, sender: int, body: bytes | bytearray, blob: bytes = b"") -> str:
+        kind, *fields = json.loads(body)
+        if kind in self._handlers:
+            self._handlers[kind](sender, *fields, *([blob] if blob else []))
+        return kind
+
+    def _post(self, peer: int, body: bytes) -> list[Any]:
         parts = [_HEADER.pack(self._backend.rank(), len(body)) + body[:_ROOM].ljust(_ROOM), body[_ROOM:]]
         try:
             with self._lock:
-                self.sent += 1
                 return [
                     self._backend.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], peer, tag)
                     for tag, part in zip((_FIRST, _REST), parts, strict=True)
@@ -93,10 +116,7 @@ class Mailbox:
                     self._on_closed(sender)
                     continue
                 body += rest
-            kind, *fields = json.loads(body)
-            if kind in self._handlers:
-                self._handlers[kind](sender, *fields)
-            if kind == "bye":
+            if self._dispatch(sender, body) == "bye":
                 return
 
 

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 
 from zeroshard.comm.joining import Link
-from zeroshard.comm.lane import Lane
+from zeroshard.comm.nearby import Finish
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.session import Pending
 from zeroshard.comm.shard import Shard
 from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
-from zeroshard.comm.wire import Finish, finish_all
+from zeroshard.comm.wire import finish_all
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
@@ -27,10 +28,10 @@ _TAGS_EACH = 2**16
 class Pairwise(Transport):
     def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
         super().__init__(link, mesh, pool)
-        self._wire, self._lane = link.wire, Lane("transport")
+        self._wire, self._lane = link.wire, self.session.lane("transport")
         self._first_tag = READ_TAGS + self.session.serial() % 2**12 * _TAGS_EACH
         self._count = itertools.count()
-        self.session.lanes.append(self._lane)
+        weakref.finalize(self, self._lane.close).atexit = False
 
     def close(self) -> None:
         self._lane.close()

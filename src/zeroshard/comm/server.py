@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from zeroshard.comm.nearby import Finish
 from zeroshard.comm.session import Pending, Session
 from zeroshard.comm.shard import Key, Shard, merge_norms, partial_norms
-from zeroshard.comm.wire import Finish, Wire, finish_all
+from zeroshard.comm.wire import Wire, finish_all
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
 
@@ -132,3 +133,8 @@ class Server:
 
     def _answer_norms(self, peer: int, keys: list[Key], order: float, ticket: int) -> None:
         self._mailbox.send(peer, "answer", ticket, partial_norms([self.shard(key) for key in keys], order))
+
+
+def dropped_by_all(ours: list[int], theirs: list[int]) -> list[int]:
+    """For a meeting: merges what `Server.dropped` gives."""
+    return sorted({*ours} & {*theirs})

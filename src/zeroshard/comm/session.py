@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -44,7 +45,7 @@ class Session:
         self.settle: Callable[[], None] = lambda: None  # ends a backward pass that raised
         self.pending: set[Pending] = set()
         self.backends: list[Any] = []
-        self.lanes: list[Lane] = []
+        self.lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # each is kept alive by its thread
         self._serial = 0
         self._arrivals: dict[tuple[int, int], tuple[str, Any]] = {}
         self._results: dict[int, Any] = {}
@@ -122,6 +123,15 @@ class Session:
             raise ZeroshardError(cause)
 
     @contextlib.contextmanager
+    def failing_together(self, doing: str) -> Iterator[None]:
+        """If the block raises, the other ranks cannot go on either. Tell them why."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(f"{self.name(self.rank)} failed in {doing}: {type(error).__name__}: {error}")
+            raise
+
+    @contextlib.contextmanager
     def writing(self, doing: str, payload: Any = None, merge: Merge = first) -> Iterator[Any]:
         """Meet with no read in flight; then the block may change shards. Gives the merged payload."""
         self.settle()
@@ -184,8 +194,8 @@ class Session:
         return self.watch.name(rank) if self.watch else f"rank {rank}"
 
     def lane(self, name: str) -> Lane:
-        self.lanes.append(Lane(name))
-        return self.lanes[-1]
+        self.lanes.add(lane := Lane(name))
+        return lane
 
     def leave(self, linger: bool = True) -> None:
         """Say that this rank is done, serve the others until they are too, and stop every thread."""
@@ -193,20 +203,20 @@ class Session:
         if self._closed:
             return
         if watch is not None:
-            watch.tell_all("left", self.meetings)
             if linger:
+                watch.tell_all("left", self.meetings)
                 self._linger(watch)
         self._closed = True
         if watch is not None:
             watch.notify()
-            together = len(watch.left) == self.size - 1 and not watch.gone
+            together = linger and len(watch.left) == self.size - 1
             watch.mailbox.close((self.rank + 1) % self.size if together else None)
             for backend in self.backends:
                 if isinstance(backend, dist.ProcessGroupGloo):
                     hang_up(backend)
                 else:
                     backend.shutdown() if together and not watch.failure else backend.abort()
-        for lane in self.lanes:
+        for lane in list(self.lanes):
             lane.close(5)
 
     def _linger(self, watch: Watch) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,12 @@ class Inert:
 
 def hook(function: Callable[..., Any]) -> Attachment:
     return Attachment(function, (Inert, ()))
+
+
+def own_forward(module: nn.Module) -> tuple[Any, ...]:
+    """How a copy of `module` gets the forward that the module has now."""
+    earlier = module.__dict__.get("forward")
+    return (functools.partial, (earlier,) if earlier else (type(module).forward, module))
 
 
 def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Attachment) -> None:

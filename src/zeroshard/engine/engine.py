@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import zeroshard.tensor.dispatch  # noqa: F401  (gives sharded tensors their rules)
 from zeroshard import _compat
 from zeroshard.config import Config
-from zeroshard.engine import attachments
+from zeroshard.engine import attachments, recompute
 from zeroshard.engine.backward import Backward, current_scale
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.lending import Lender, Unit
@@ -83,6 +83,8 @@ class Engine:
         self.lender.roots = {unit for unit in self.units if unit.module in roots}
         self.state_dicts = StateDicts(roots, self.undo)
         self.lender.before_forward = self.state_dicts.refuse_edits
+        if self.config.recompute:
+            recompute.install(roots[-1], self.config.units, self.config.recompute == "offload", self.undo)
         for wrapper in wrappers:
             forward = attachments.Attachment(functools.partial(_through, wrapper), (_forward_of, (wrapper.module,)))
             attachments.attach(self.undo, wrapper, "forward", forward)

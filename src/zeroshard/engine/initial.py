@@ -5,14 +5,40 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from zeroshard import _compat
+from zeroshard.comm.server import dropped_by_all
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.engine.staging import StagedParameter
 from zeroshard.tensor.backing import Home
 
 PREPARING = "zeroshard.prepare()"
 
 
-def broadcast_bucket(bucket: Bucket, slots: list[Slot]) -> None:
+def fill(bucket: Bucket, slots: list[Slot]) -> None:
+    with _compat.no_torch_function():
+        staged = all(isinstance(slot.param, StagedParameter) for slot in slots)
+        (_from_staging if staged else _from_first_rank)(bucket, slots)
+
+
+def _from_staging(bucket: Bucket, slots: list[Slot]) -> None:
+    """Each rank reads just what it keeps. The meeting frees the staged shards of the buckets before."""
+    home = bucket.home
+    with home.session.writing(PREPARING, home.server.dropped(), dropped_by_all) as dropped:
+        home.server.clear(dropped)
+    start, stop = (0, bucket.numel) if bucket.resident else (bucket.start, bucket.start + bucket.length)
+    flat = home.tiers.pool.take(stop - start, bucket.dtype).zero_()
+    for slot in slots:
+        low, high = (0, slot.split.numel) if bucket.resident else slot.master.span
+        if low < high:
+            flat[slot.split.offset + low - start :][: high - low] = slot.param._backing.gather(low, high)
+    if bucket.resident:
+        bucket.fill(flat)
+    else:
+        bucket.master_buffer.store(0, flat)
+
+
+def _from_first_rank(bucket: Bucket, slots: list[Slot]) -> None:
     home = bucket.home
     flat = home.tiers.pool.take(bucket.numel, bucket.dtype)
     if home.session.rank == 0:

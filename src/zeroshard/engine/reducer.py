@@ -149,7 +149,9 @@ class Reducer:
                 earlier.cut_loose()  # the user still holds a gradient that was cleared
         track.sent = True
         with record_function(f"zeroshard reduce {bucket.name}"):
-            bucket.grad_buffer.allocate()
+            self.home.tiers.observe(in_forward=False)
+            with self.home.session.failing_together(BACKWARD):
+                bucket.grad_buffer.allocate()
             commit = Sum(track.packing, kept, 1 / (self.home.mesh.size * self._scale), self._squares)
             self._in_flight.append(self.home.transport.reduce(track.packing.runs(grads, dtype), bucket.length, commit))
 

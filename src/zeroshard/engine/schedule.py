@@ -27,6 +27,7 @@ class Schedule:
         self._expected = {Pass.INFERENCE: list(first_guess), Pass.TRAINING: [*first_guess, *first_guess[-2::-1]]}
         self._pass, self._cursor = Pass.TRAINING, 0
         self._trace: list[Bucket] = []
+        self._observed: Bucket | None = None
         self._held: dict[Bucket, int] = {}  # each with the storage of its copy
         self.by_storage: dict[int, Bucket] = {}
         self._longest = _LONGEST_TRACE * len(buckets)
@@ -39,11 +40,14 @@ class Schedule:
     def end(self, kind: Pass) -> None:
         if kind is self._pass and self._trace:
             self._expected[kind] = self._trace
-        self._cursor, self._trace = 0, []
+        self._cursor, self._trace, self._observed = 0, [], None
         self._keep_only({})
 
     def need(self, bucket: Bucket) -> torch.Tensor:
         """The bucket's whole copy."""
+        if bucket is not self._observed:
+            self._observed = bucket
+            bucket.home.tiers.observe(in_forward=not _compat.in_backward())
         if bucket.resident:
             return bucket.values()
         if not self._trace or self._trace[-1] is not bucket:

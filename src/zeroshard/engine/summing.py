@@ -65,7 +65,8 @@ class Sum:
         total = (bucket.grad_buffer.load if add else bucket.grad_buffer.blank)(start, start + numel)
         if total.device != device:
             total = total.to(device) if add else torch.empty_like(total, device=device)
-        squares = _combine(total, terms, self._factor, add)
+        combine = _with_torch if bucket.home.tiers.frugal else _combine
+        squares = combine(total, terms, self._factor, add)
         bucket.grad_buffer.store(start, total)
         offsets = self._packing.offsets
         slots = self._packing.slots[
@@ -97,11 +98,15 @@ def _combine(
 
         sources = np.array([term.data_ptr() for term in terms], np.int64)
         return kernels.combine(total.data_ptr(), sources, total.numel(), dtype == torch.bfloat16, factor, add)
-    summed = terms[0].to(torch.promote_types(total.dtype, torch.float32), copy=len(terms) > 1)
+    return _with_torch(total, terms, factor, add)
+
+
+def _with_torch(total: torch.Tensor, terms: Sequence[torch.Tensor], factor: float, add: bool) -> None:
+    wide = torch.promote_types(total.dtype, torch.float32)
+    summed = total.copy_(terms[0]) if total.dtype == wide and not add else terms[0].to(wide, copy=len(terms) > 1)
     for term in terms[1:]:
         summed.add_(term)
     if add:
         total.add_(summed, alpha=factor)
     else:
         torch.mul(summed, factor, out=total)
-    return None

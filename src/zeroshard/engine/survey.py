@@ -10,14 +10,13 @@ from torch import nn
 
 from zeroshard import layout
 from zeroshard.config import Config
+from zeroshard.engine.staging import StagedParameter
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.sharded import ShardedTensor, is_dense
+from zeroshard.estimate import BucketShape
+from zeroshard.tensor.sharded import ShardedTensor, is_dense, is_ordinary
 
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-# The size of bucket whose transfer takes as long as the fixed cost of moving any bucket.
-_MESSAGE_BYTES = {"cpu": 1 << 20}
-_ACCELERATOR_MESSAGE_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,16 @@ class Survey:
     units: list[tuple[str, nn.Module, bool]]  # a module, and whether it is lent its children's parameters too
     buckets: list[list[int]]  # indices of entries
 
+    def shapes(self) -> list[BucketShape]:
+        buckets = [[self.entries[index] for index in bucket] for bucket in self.buckets]
+        return [
+            BucketShape(
+                [e.param.numel() for e in entries], one.dtype.itemsize, one.compute.itemsize, one.param.requires_grad
+            )
+            for entries in buckets
+            for one in entries[:1]
+        ]
+
 
 def survey(model: nn.Module, config: Config, device: torch.device) -> Survey:
     precision = COMPUTE_DTYPES[config.precision]
@@ -62,9 +71,14 @@ def survey(model: nn.Module, config: Config, device: torch.device) -> Survey:
         layout.Weight(e.param.numel() * e.compute.itemsize, (e.dtype, e.compute, e.param.requires_grad))
         for e in entries
     ]
-    cuts, buckets = layout.search(root, weights, _MESSAGE_BYTES.get(device.type, _ACCELERATOR_MESSAGE_BYTES))
+    cuts, buckets = layout.search(root, weights, message_bytes(device))
     units = [(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
     return Survey(entries, units, buckets)
+
+
+def message_bytes(device: torch.device) -> int:
+    """The size of bucket whose transfer takes as long as the fixed cost of moving any bucket."""
+    return 1 << 20 if device.type == "cpu" else 1 << 23
 
 
 def widen_norm_buffers(model: nn.Module) -> None:
@@ -86,6 +100,8 @@ def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_norm: bool) -
 
 def _shardable(name: str, param: nn.Parameter) -> bool:
     """Frozen parameters of unusual kinds, such as quantized ones, are left whole, as buffers are."""
+    if isinstance(param, StagedParameter):
+        return True
     if isinstance(param, ShardedTensor):
         raise ZeroshardError(
             f"{name} is already prepared. Call prepare() once for each model, or zeroshard.release(model) first; "
@@ -93,13 +109,7 @@ def _shardable(name: str, param: nn.Parameter) -> bool:
         )
     if nn.parameter.is_lazy(param):
         raise ZeroshardError(f"{name} belongs to a lazy module and has no shape yet. Run one batch before prepare().")
-    ordinary = (
-        (param.is_floating_point() or param.is_complex())
-        and param.dtype.itemsize > 1
-        and param.layout == torch.strided
-        and type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and type(param).__torch_function__ is nn.Parameter.__torch_function__
-    )
+    ordinary = is_ordinary(param)
     if not ordinary and param.requires_grad:
         raise ZeroshardError(
             f"{name} is a {type(param).__name__} of {param.dtype} with layout {param.layout}, which cannot be sharded. "
@@ -112,7 +122,10 @@ def _refuse_shared_memory(entries: list[Entry]) -> None:
     spans = sorted(
         (entry.param.data_ptr(), entry.param.nbytes, entry.name)
         for entry in entries
-        if entry.param.numel() and not entry.param.is_meta and is_dense(entry.param)
+        if entry.param.numel()
+        and not entry.param.is_meta
+        and not isinstance(entry.param, ShardedTensor)
+        and is_dense(entry.param)
     )
     for (start, nbytes, first), (next_start, _, second) in itertools.pairwise(spans):
         if next_start < start + nbytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import weakref
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
 
 HOST = torch.device("cpu")
+_numbers = itertools.count()
 _ZEROS = 1 << 20  # elements written at a time when clearing a buffer on disk
 
 
@@ -42,6 +44,14 @@ class Tiers:
     disk: Disk | None = None
     default: dict[Kind, Tier] = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
+    frugal: bool = False  # whether a budget is too tight to load Numba
+    held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
+
+    def observe(self, in_forward: bool) -> None:
+        """A moment at which memory may peak. Only a budget cares."""
+
+    def rebalance(self) -> None:
+        """A moment at which any buffer may move. Only a budget cares."""
 
     def place(self, kind: Kind, nbytes: int) -> Tier:
         return self.default.get(kind, Tier.DEVICE)
@@ -65,8 +75,10 @@ class Buffer:
         self.tensor: torch.Tensor | None = None
         self.borrowed = False
         self.placed = False  # whether its tier was chosen, and is not just where it was made
+        self.number = next(_numbers)
         self._extent = 0
         self._free_extent: weakref.finalize | None = None
+        self._uncount: weakref.finalize | None = None
         tiers.buffers.add(self)
 
     @classmethod
@@ -74,6 +86,7 @@ class Buffer:
         """A buffer on the device, made of `tensor`. If `borrowed`, that is part of another buffer."""
         buffer = cls(tiers, kind, tensor.numel(), tensor.dtype)
         buffer.tier, buffer.tensor, buffer.borrowed = Tier.DEVICE, tensor, borrowed
+        buffer.placed = borrowed
         return buffer
 
     @property
@@ -81,26 +94,30 @@ class Buffer:
         return self.numel * self.dtype.itemsize
 
     def allocate(self) -> None:
-        if self.tier is None:
+        """Give the buffer room on the tier where its kind belongs."""
+        if not self.placed:
             self.move(self.tiers.place(self.kind, self.nbytes))
             self.placed = True
 
     def load(self, start: int, stop: int) -> torch.Tensor:
         """Elements [start, stop): the memory itself, or from disk a copy on the host."""
-        self.allocate()
-        if self.tensor is not None:
-            return self.tensor[start:stop]
+        if self.tier is None:
+            self.allocate()
+        if (tensor := self.tensor) is not None:  # read once: a budget may move it while another thread reads
+            return tensor[start:stop]
         values = self.tiers.on_host(stop - start, self.dtype)
         self._disk.read(self._extent + start * self.dtype.itemsize, values)
         return values
 
     def blank(self, start: int, stop: int) -> torch.Tensor:
         """As `load`, for a caller that overwrites every element."""
-        self.allocate()
+        if self.tier is None:
+            self.allocate()
         return self.tiers.on_host(stop - start, self.dtype) if self.tensor is None else self.tensor[start:stop]
 
     def store(self, start: int, values: torch.Tensor) -> None:
-        self.allocate()
+        if self.tier is None:
+            self.allocate()
         if self.tensor is None:
             self._disk.write(self._extent + start * self.dtype.itemsize, values.to(HOST, self.dtype).contiguous())
         elif values.data_ptr() != self.tensor.data_ptr() + start * self.dtype.itemsize or not values.is_contiguous():
@@ -116,7 +133,7 @@ class Buffer:
         if tier is Tier.HOST and self.tiers.device == HOST:
             tier = Tier.DEVICE
         if tier is self.tier:
-            return
+            return self._count(tier)
         values = None if self.tier is None else self.load(0, self.numel)
         if tier is Tier.DISK:
             self._move_to_disk(values)
@@ -127,6 +144,14 @@ class Buffer:
             if self._free_extent is not None:
                 self._free_extent()
         self.tier = tier
+        self._count(tier)
+
+    def _count(self, tier: Tier) -> None:
+        if self._uncount is not None:
+            self._uncount()
+        _add(self.tiers.held, tier, self.nbytes)
+        self._uncount = weakref.finalize(self, _add, self.tiers.held, tier, -self.nbytes)
+        self._uncount.atexit = False
 
     def _move_to_disk(self, values: torch.Tensor | None) -> None:
         self._extent, fresh = self._disk.reserve(self.nbytes)
@@ -144,3 +169,7 @@ class Buffer:
     def _disk(self) -> Disk:
         assert self.tiers.disk is not None, "the options were checked: a disk tier has a folder"
         return self.tiers.disk
+
+
+def _add(held: dict[Tier, int], tier: Tier, nbytes: int) -> None:
+    held[tier] += nbytes

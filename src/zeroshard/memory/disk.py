@@ -27,9 +27,23 @@ class Disk:
             os.makedirs(self.folder, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self.folder, prefix="zeroshard-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False  # a finished rank still serves from it
-        self._end = 0
+        self._end = self._claimed = 0
         self._free: dict[int, list[int]] = {}
         self._lock = threading.Lock()
+
+    def claim(self, nbytes: int) -> None:
+        """Make sure of room for this many bytes in all."""
+        if nbytes > self._claimed:
+            with self._explained(f"reserve {format_bytes(nbytes)}"):
+                try:
+                    if hasattr(os, "posix_fallocate"):
+                        os.posix_fallocate(self._file.fileno(), self._claimed, nbytes - self._claimed)
+                    else:
+                        self._file.truncate(nbytes)
+                except OSError:
+                    self._file.truncate(self._claimed)  # it may have taken all that there was
+                    raise
+            self._claimed = nbytes
 
     def reserve(self, nbytes: int) -> tuple[int, bool]:
         """The offset of an extent, and whether it is new and so holds zeros."""
@@ -37,11 +51,7 @@ class Disk:
         with self._lock:
             if self._free.get(size):
                 return self._free[size].pop(), False
-            with self._explained(f"reserve {format_bytes(self._end + size)}"):
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(self._file.fileno(), self._end, size)
-                else:
-                    self._file.truncate(self._end + size)
+            self.claim(self._end + size)
             self._end += size
             return self._end - size, True
 

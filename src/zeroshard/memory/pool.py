@@ -9,7 +9,7 @@ import torch
 
 from zeroshard import _compat
 
-_SMALL = 1 << 16  # bytes: the heap reuses blocks like these well enough
+_SMALL = 1 << 15  # bytes: the heap reuses blocks like these well enough
 
 
 class Pool:

@@ -109,7 +109,7 @@ def update(optimizer: Optimizer, work: dict[Bucket, list[tuple[dict[str, Any], S
                 for key in _MOMENTS if later else ():
                     later[key]._backing.shard.read_ahead()  # type: ignore[index]
                 _update_offloaded(shards, copy, settings)
-        _launch([run for run in runs if len(run.master)])
+        _launch([run for run in runs if len(run.master)], bucket.home.tiers.frugal)
         bucket.announce()
 
 
@@ -144,24 +144,25 @@ def _settings(group: dict[str, Any], step: float, factor: float) -> _Settings:
 def _update_offloaded(shards: Sequence[Shard], copy: torch.Tensor | None, settings: _Settings) -> None:
     """The moments are the most to move, so the rest goes to where they are, a piece at a time."""
     first, last = shards[0].span
-    device = shards[2].buffer.tiers.device if shards[2].buffer.tier is Tier.DEVICE else HOST
+    tiers = shards[2].buffer.tiers
+    device = tiers.device if shards[2].buffer.tier is Tier.DEVICE else HOST
     for shard in shards[:2]:
         shard.read_ahead()
     for start in range(first, last, PIECE):
         stop = min(start + PIECE, last)
         master, grad, mean, square = (shard.stored(start, stop).to(device) for shard in shards)
-        _launch(
-            [_Run(master, grad, mean, square, None if copy is None else copy[start - first : stop - first], settings)]
-        )
+        part = None if copy is None else copy[start - first : stop - first]
+        _launch([_Run(master, grad, mean, square, part, settings)], tiers.frugal)
         for shard, values in ((shards[0], master), (shards[2], mean), (shards[3], square)):
             shard.write(values, start)
 
 
-def _launch(runs: Sequence[_Run]) -> None:
+def _launch(runs: Sequence[_Run], frugal: bool) -> None:
+    """A `frugal` rank uses torch's kernel on the CPU too, and so never spends memory on Numba."""
     if not runs:
         return
-    on_host = runs[0].master.is_cpu
-    (_on_host if on_host else on_accelerator)(runs)
+    on_host = runs[0].master.is_cpu and not frugal
+    (_on_host if on_host else _with_torch)(runs)
     for run in runs:
         if run.copy is not None and not (on_host and _kernel_casts(run.copy)):
             run.copy.copy_(run.master)
@@ -219,7 +220,7 @@ def _executor(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="zeroshard-adam")
 
 
-def on_accelerator(runs: Sequence[_Run]) -> None:
+def _with_torch(runs: Sequence[_Run]) -> None:
     """torch's fused kernel, once for each distinct setting."""
     batches: dict[_Settings, list[_Run]] = {}
     for run in runs:

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.engine.slot import Slot, slot_of
-from zeroshard.memory.buffer import Kind, Tier
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
 
 
@@ -54,7 +53,7 @@ def shard(optimizer: Optimizer, in_place: bool = False) -> None:
                     else:
                         state[key] = sharded  # type: ignore[index]
                 elif isinstance(value, ShardedTensor):
-                    _place(value)
+                    value._backing.shard.buffer.allocate()
 
 
 def _wants_sharding(key: str, value: torch.Tensor, slot: Slot) -> bool:
@@ -68,15 +67,6 @@ def _sharded(value: torch.Tensor, slot: Slot, key: str) -> ShardedTensor:
     sharded = zeros(slot, key, slot.bucket.dtype if widen and slot.widened else value.dtype)
     sharded._backing.shard.write(flatten_like(value, slot.like)[slice(*slot.master.span)])
     return sharded
-
-
-def _place(value: ShardedTensor) -> None:
-    """State that an optimizer made with `zeros_like` starts on the device."""
-    buffer = value._backing.shard.buffer
-    if buffer.kind is Kind.STATE and not buffer.placed:
-        buffer.placed = True
-        if (tier := buffer.tiers.place(Kind.STATE, buffer.nbytes)) is not Tier.DEVICE:
-            buffer.move(tier)
 
 
 def make_whole(state: Any) -> None:

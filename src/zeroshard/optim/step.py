@@ -12,6 +12,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from zeroshard import _compat
+from zeroshard.comm.server import dropped_by_all
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim import adam, state
@@ -107,6 +108,9 @@ class Step:
             self._meeting.close()
             self.engines[0].backward.average_local(self.engines)
         self.home.server.clear(votes["dropped"])
+        with session.failing_together(STEPPING):
+            for engine in self.engines:
+                engine.home.tiers.rebalance()
         Digest.check(votes["settings"], f"{STEPPING} (its learning rates and other settings)")
         if votes["present"] is None:
             raise ZeroshardError("Some ranks cleared gradients that others kept. Call zero_grad() alike on every rank.")
@@ -203,5 +207,5 @@ def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         "overflow": ours["overflow"] or theirs["overflow"],
         "present": ours["present"] if ours["present"] == theirs["present"] else None,
         "settings": Digest.merge(ours["settings"], theirs["settings"]),
-        "dropped": sorted({*ours["dropped"]} & {*theirs["dropped"]}),
+        "dropped": dropped_by_all(ours["dropped"], theirs["dropped"]),
     }

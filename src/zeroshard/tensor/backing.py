@@ -18,6 +18,7 @@ from zeroshard.memory.buffer import HOST, Buffer, Kind, Tiers
 from zeroshard.tensor.digest import Digest
 
 READING = "a read of sharded weights or gradients"
+_SHORT_LIVED = 8  # operations
 
 
 class Copies(Protocol):
@@ -71,7 +72,10 @@ class Home:
         """Within a region: a sharded tensor, of which `values` are this rank's part."""
         buffer = Buffer.over(self.tiers, Kind.STATE, values)
         backing = Backing(self, Shard((self.session.serial(), 0), split, self.mesh.position, buffer), name)
-        regions[self.session].made.append(weakref.ref(backing))
+        made = regions[self.session].made
+        made.append(weakref.ref(backing))
+        if len(made) > _SHORT_LIVED and (lasting := made[-_SHORT_LIVED]()) is not None:
+            lasting.shard.buffer.allocate()  # it may be state, which must not pile up on the device if offloaded
         return backing
 
     def zeros(self, split: Split, dtype: torch.dtype, name: str) -> Backing:

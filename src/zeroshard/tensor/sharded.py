@@ -118,7 +118,7 @@ _compat.allow_foreach(ShardedTensor, ShardedParameter)
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in tensor.__dict__.items() if name not in ("_backing", "_slot")}
+    return {name: value for name, value in tensor.__dict__.items() if name not in ("_backing", "_slot", "_staging")}
 
 
 def extent(tensor: ShardedTensor) -> tuple[int, int]:
@@ -159,6 +159,17 @@ def covers(tensor: ShardedTensor) -> bool:
 
 def memory_order(stride: Sequence[int]) -> list[int]:
     return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+
+
+def is_ordinary(param: torch.Tensor) -> bool:
+    """Whether a parameter is of a kind that can be sharded."""
+    return (
+        (param.is_floating_point() or param.is_complex())
+        and param.dtype.itemsize > 1
+        and param.layout == torch.strided
+        and type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and type(param).__torch_function__ is nn.Parameter.__torch_function__
+    )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,122 @@
+"""Building a model that never fits whole: `sharded_init`, and models on the meta device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from zeroshard.comm.session import Session
+from zeroshard.engine.staging import BUILDING, Staging, replace
+from zeroshard.errors import ZeroshardError
+
+
+@contextlib.contextmanager
+def building(staging: Staging) -> Iterator[None]:
+    """Within it, each module's new parameters go to `staging`, and every rank draws the first rank's random numbers."""
+    set_state = nn.Module.__setstate__
+
+    def copied(module: nn.Module, state: Any) -> None:  # a deep copy registers nothing
+        set_state(module, state)
+        for param in module.parameters(recurse=False):
+            staging.note(module, param)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_same_randomness(staging.home.session, staging.home.device))
+        hook = nn.modules.module.register_module_parameter_registration_hook
+        undo.enter_context(hook(lambda module, _, param: staging.note(module, param)))
+        nn.Module.__setstate__ = copied  # type: ignore[method-assign, assignment]
+        undo.callback(setattr, nn.Module, "__setstate__", set_state)
+        if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:  # or transformers reads all tensors ahead, in threads
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+            undo.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
+        yield
+        staging.flush()
+
+
+@contextlib.contextmanager
+def _same_randomness(session: Session, device: torch.device) -> Iterator[None]:
+    """A rank whose generator differed gets its own back afterwards, so its dropout stays its own."""
+    generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+        (lambda: torch.get_rng_state().tolist(), lambda state: torch.set_rng_state(_bytes(state))),
+        (lambda: list(random.getstate()[1]), lambda state: random.setstate((3, tuple(state), None))),
+        (
+            lambda: [np.random.get_state()[1].tolist(), *np.random.get_state()[2:]],  # type: ignore[index, union-attr]
+            lambda state: np.random.set_state(("MT19937", *state)),
+        ),
+    ]
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        generators.append((lambda: module.get_rng_state().tolist(), lambda state: module.set_rng_state(_bytes(state))))
+    own = [get() for get, _ in generators]
+    with contextlib.ExitStack() as undo:
+        for (_, put), ours, first in zip(generators, own, session.meet(BUILDING, own), strict=True):
+            if ours != first:
+                put(first)
+                undo.callback(put, ours)
+        yield
+
+
+def _bytes(values: list[int]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.uint8, device="cpu")
+
+
+def on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+
+def initialisers(model: nn.Module) -> list[tuple[str, nn.Module, Callable[[], None]]]:
+    """What gives each module on the meta device its values, children first, as constructors do."""
+    found: dict[nn.Module, tuple[str, nn.Module, Callable[[], None]]] = {}
+
+    def visit(name: str, module: nn.Module, inherited: Any) -> None:
+        by_parent = getattr(module, "_init_weights", inherited) if hasattr(module, "post_init") else inherited
+        for child_name, child in module.named_children():
+            visit(f"{name}{child_name}.", child, by_parent)
+        own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+        missing = [key for key, tensor in own.items() if tensor.is_meta]
+        if not missing or module in found:
+            return
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        if len(missing) < len(own) or not (by_parent or reset):
+            raise _no_values(name + missing[0], module)
+        found[module] = name, module, (lambda: by_parent(module)) if by_parent else reset  # type: ignore[assignment]
+
+    visit("", model, None)
+    return list(found.values())
+
+
+@torch.no_grad()
+def materialise(model: nn.Module, staging: Staging) -> None:
+    device = staging.home.device
+    with building(staging):
+        for name, module, initialise in initialisers(model):
+            fresh = {}
+            for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if tensor.is_meta:
+                    fresh[key] = values = torch.empty_like(tensor, device=device)
+                    values.fill_(torch.nan if values.is_floating_point() else 0)
+                    if key in module._parameters:
+                        replace(tensor, values)
+                    else:
+                        module._buffers[key] = values
+            initialise()
+            for key in fresh:
+                if getattr(module, key).isnan().any():
+                    raise _no_values(name + key, module)
+            fresh = values = None  # type: ignore[assignment]
+            for param in module.parameters(recurse=False):
+                staging.note(module, param)
+
+
+def _no_values(name: str, module: nn.Module) -> ZeroshardError:
+    return ZeroshardError(
+        f"{name} is on the meta device, and nothing gives it a value. Build the model within zeroshard.sharded_init() "
+        f"instead, or give {type(module).__name__} a reset_parameters() that sets all of its own tensors."
+    )

@@ -1,0 +1,91 @@
+"""`zeroshard plan`: memory and traffic for each stage, before anything is built."""
+
+import argparse
+import json
+import math
+from typing import Any
+
+import torch
+
+from zeroshard import configfile, planning
+from zeroshard.config import Config
+from zeroshard.errors import ZeroshardError
+from zeroshard.sizes import format_bytes, parse_bytes
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("plan", help="memory and traffic for each stage", description=__doc__)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--params", type=_count, metavar="N", help="the number of parameters, such as 7.5e9 or 7B")
+    source.add_argument("--model", metavar="NAME", help="a transformers name or folder; no weights are read")
+    parser.add_argument("--ranks", type=_count, metavar="N", help="default: the config file's, or 1")
+    parser.add_argument("--precision", choices=planning.PRECISIONS, help="default: the config file's, or fp32")
+    parser.add_argument("--shard-size", type=_count, metavar="N", help="shard within sets of this many ranks")
+    parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device, such as 80GB: recommend")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose bucket sizes to use")
+    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file: say what becomes of each key")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not (arguments.params or arguments.model or arguments.config):
+        raise ZeroshardError("Say what to plan for: --params, --model or --config.")
+    memory = arguments.memory and parse_bytes(arguments.memory)
+    if arguments.memory is not None and not memory:
+        raise ZeroshardError(f"--memory {arguments.memory} is no size. Write it as 80GB or 24GiB.")
+    data: dict[str, Any] = {}
+    text: list[str] = []
+    file = configfile.read(arguments.config) if arguments.config else None
+    if file is not None:
+        data["config"] = file.account.as_data()
+        text.append(str(file.account))
+    if (arguments.params or arguments.model) and not (file and file.account.refused):
+        config = Config.from_file(arguments.config) if file else Config()
+        ranks = arguments.ranks or (file and file.launch.ranks) or 1
+        precision = arguments.precision or config.precision
+        model = planning.pretrained(arguments.model) if arguments.model else planning.stand_in(arguments.params)
+        buckets = planning.buckets_of(model, Config(precision=precision), torch.device(arguments.device))
+        table = planning.rows(buckets, ranks, arguments.shard_size or config.shard_size)
+        count = sum(param.numel() for param in model.parameters())
+        data |= {"params": count, "ranks": ranks, "precision": precision, "stages": [row.as_data() for row in table]}
+        text.append(
+            f"{count:,} parameters in {precision} with Adam, on {ranks} ranks. For each rank:\n\n{_table(table)}"
+        )
+        if memory:
+            data["recommendation"] = planning.recommend(table, memory)
+            text.append(_advice(data["recommendation"], memory))
+    print(json.dumps(data) if arguments.json else "\n\n".join(text))
+    if file is not None:
+        file.account.check()
+    return 0
+
+
+def _table(table: list[planning.Row]) -> str:
+    lines = [f"{'stage':<7}{'model state':>13}{'in flight':>13}{'sent a step':>13}"]
+    for row in table:
+        sizes = row.model_state, row.needs.in_flight, row.needs.traffic
+        lines.append(f"{row.stage:<7}" + "".join(f"{format_bytes(size):>13}" for size in sizes))
+    spare = format_bytes(table[1].whole_gradient)
+    note = (
+        f"Activations come on top. Stage 1 counts a whole gradient ({spare}), which only no_sync() makes a rank hold."
+    )
+    return "\n".join([*lines, "", note])
+
+
+def _advice(options: dict[str, Any] | None, memory: int) -> str:
+    device = f"{format_bytes(memory)}, with {planning.ACTIVATIONS:.0%} left for activations"
+    if options is None:
+        return f"Nothing fits in {device}: the largest layers alone are too big. Split them, or use a larger device."
+    return f"The fastest that fits in {device}: " + ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _count(text: str) -> int:
+    power = {"k": 3, "m": 6, "b": 9, "t": 12}.get(text[-1:].lower(), 0)
+    try:
+        value = float(text[:-1] if power else text) * 10**power
+    except ValueError:
+        value = math.nan
+    if not 1 <= value < 1e15 or abs(value - round(value)) > 1e-3:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 1e15")
+    return round(value)

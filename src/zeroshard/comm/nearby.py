@@ -1,0 +1,158 @@
+"""Moves host tensors between the ranks of one host: the sender writes them into the receiver's shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from zeroshard.comm.session import Session
+from zeroshard.memory.raw import bytes_of, write_at
+from zeroshard.memory.shared import SharedMemory
+
+Finish = Callable[[], None]
+_INLINE = 1 << 15  # bytes: this little travels in the message itself
+_PIECE = 1 << 20
+_CONNECTING = "zeroshard.prepare()"
+
+
+class Nearby:
+    """The receiver says where its tensors lie; the sender writes there, and says that it has."""
+
+    def __init__(self, session: Session, memory: SharedMemory, inboxes: dict[int, int]) -> None:
+        assert session.watch is not None
+        self.memory, self.inboxes = memory, inboxes  # the descriptor of each nearby rank's shared memory
+        self._mailbox = session.watch.mailbox
+        self._awaiting: dict[tuple[Any, ...], Future[Any]] = {}
+        self._early: dict[tuple[Any, ...], Any] = {}
+        self._lock = threading.Lock()
+        self._lost: set[int] = set()
+        self._mailbox.on("note", self._on_note)
+        self._mailbox.on_closed.append(self._closed)
+
+    def _on_note(self, peer: int, key: list[Any], note: Any = None) -> None:
+        with self._lock:
+            awaited = self._awaiting.pop((peer, *key), None)
+            if awaited is None:
+                self._early[peer, *key] = note
+        if awaited is not None:
+            awaited.set_result(note)
+
+    def _awaited(self, peer: int, *key: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if (peer, *key) in self._early:
+                future.set_result(self._early.pop((peer, *key)))
+            elif peer in self._lost:
+                future.set_exception(ConnectionError("the connection closed"))
+            else:
+                self._awaiting[peer, *key] = future
+        return future
+
+    def _closed(self, peer: int) -> None:
+        with self._lock:
+            self._lost.add(peer)
+            for key in [key for key in self._awaiting if key[0] == peer]:
+                self._awaiting.pop(key).set_exception(ConnectionError("the connection closed"))
+
+    def expect(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
+        offsets = [] if _inline(tensors) else [self.memory.offset(tensor) for tensor in tensors]
+        if offsets:
+            self._mailbox.send(peer, "note", ["where", tag], offsets)
+        if offsets and -1 not in offsets:
+            done = self._awaited(peer, "done", tag)
+            return lambda: _keeping(done, tensors)
+        pieces = _pieces(tensors)
+        notes = [self._awaited(peer, "bytes", tag, index) for index in range(len(pieces))]
+
+        def finish() -> None:
+            for piece in pieces:
+                bytes_of(piece)[:] = notes.pop(0).result()
+
+        return finish
+
+    def deliver(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
+        def send() -> None:
+            for index, piece in enumerate(_pieces(tensors)):
+                self._mailbox.send(peer, "note", ["bytes", tag, index], blob=bytes(bytes_of(piece)))
+
+        if _inline(tensors):
+            send()
+            return lambda: None
+        where = self._awaited(peer, "where", tag)
+
+        def write() -> None:
+            if -1 in where.result():
+                return send()
+            for offset, tensor in zip(where.result(), tensors, strict=True):
+                write_at(self.inboxes[peer], offset, tensor)
+            self._mailbox.send(peer, "note", ["done", tag])
+
+        return write
+
+
+def _inline(tensors: Sequence[torch.Tensor]) -> bool:
+    return sum(tensor.nbytes for tensor in tensors) <= _INLINE
+
+
+def _pieces(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [piece for tensor in tensors if tensor.numel() for piece in tensor.split(_PIECE)]
+
+
+def _keeping(done: Future[Any], keep_alive: object) -> None:
+    done.result()
+
+
+def connect(session: Session) -> Nearby | None:
+    """Find the ranks of this host whose memory and pipes this rank can open, and that can open this rank's."""
+    host = None
+    if os.environ.get("ZEROSHARD_SHARED_MEMORY") != "0":
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox that forbids it
+            memory, token = SharedMemory(), secrets.token_bytes(16)
+            mark = memory.allocate(len(token))
+            bytes_of(mark)[:] = token
+            host = _host()
+    hosts = session.collect(_CONNECTING, host)
+    pipes = {peer: os.pipe() for peer, theirs in enumerate(hosts) if host and theirs == host and peer != session.rank}
+    card = pipes and [os.getpid(), memory.descriptor, token.hex(), {peer: ends[1] for peer, ends in pipes.items()}]
+    cards = session.collect(_CONNECTING, card)
+    opened = {peer: ends for peer in pipes if (ends := _open(session.rank, *cards[peer]))}
+    reach = session.collect(_CONNECTING, list(opened))
+    mutual = [peer for peer in opened if session.rank in reach[peer]]
+    for peer, (reading, writing) in pipes.items():
+        for descriptor in (writing,) if peer in mutual else (writing, reading, *opened.get(peer, ())):
+            os.close(descriptor)
+    if not mutual or session.watch is None:
+        return None
+    nearby = Nearby(session, memory, {peer: opened[peer][0] for peer in mutual})
+    for descriptor in nearby.inboxes.values():
+        weakref.finalize(nearby, os.close, descriptor).atexit = False
+    session.watch.mailbox.use_pipes(
+        {peer: pipes[peer][0] for peer in mutual}, {peer: opened[peer][1] for peer in mutual}
+    )
+    return nearby
+
+
+def _host() -> str:
+    """Ranks in different network namespaces count as different hosts, as their operator meant them to."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip() + os.readlink("/proc/self/ns/net") + os.readlink("/proc/self/ns/pid")
+
+
+def _open(rank: int, pid: int, memory: int, token: str, pipes: dict[str, int]) -> tuple[int, int] | None:
+    """The token shows that this is the peer's memory, and not that of some process with the same number."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+        inbox = os.open(f"/proc/{pid}/fd/{memory}", os.O_RDWR)
+        undo.callback(os.close, inbox)
+        if os.pread(inbox, len(token) // 2, 0).hex() == token:
+            pipe = os.open(f"/proc/{pid}/fd/{pipes[str(rank)]}", os.O_WRONLY | os.O_NONBLOCK)
+            undo.pop_all()
+            return inbox, pipe
+    return None

@@ -1,0 +1,155 @@
+"""Holds a model's parameters sharded while it is being built, until `prepare` puts them in buckets."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.comm.server import dropped_by_all
+from zeroshard.config import Config
+from zeroshard.layout import Split
+from zeroshard.memory import raw
+from zeroshard.memory.buffer import Kind
+from zeroshard.tensor.backing import Home
+from zeroshard.tensor.sharded import (
+    ShardedParameter,
+    ShardedTensor,
+    flatten_like,
+    is_dense,
+    is_ordinary,
+    users_attributes,
+    whole,
+)
+
+BUILDING = "zeroshard.sharded_init()"
+_WHOLE_BYTES = 1 << 22  # of recent parameters, left plain
+_TIDY_BYTES = 1 << 24
+
+
+class StagedParameter(ShardedParameter):
+    """Sharded by itself. Unlike a prepared parameter, it may still change its dtype and shape."""
+
+    _staging: Staging
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        with _compat.no_torch_function():
+            if (values.shape, values.dtype) == (self.shape, self.dtype):
+                return ShardedTensor.data.fset(self, values.to(self.device))  # type: ignore[attr-defined]
+            staging = self._staging
+            replace(self, whole(values) if isinstance(values, ShardedTensor) else values.detach())
+            staging.shard(self)
+
+    def detach(self) -> torch.Tensor:
+        """`nn.Parameter(other)`, as parametrizations call it, insists that this returns the same class."""
+        alias = super().detach()
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            alias.__class__ = type(self)
+            alias.__dict__.update(_staging=self._staging, _slot=self._slot)
+        return alias
+
+
+class Staging:
+    """The newest parameters stay plain, so that their module initialises them as ever. Older ones are sharded."""
+
+    def __init__(self, config: Config, home: Home, baseline: int) -> None:
+        self.config, self.home, self.baseline = config, home, baseline
+        self._recent: dict[int, tuple[weakref.ref[nn.Parameter], weakref.ref[nn.Module]]] = {}
+        self._untidy = 0
+
+    def note(self, module: nn.Module, param: torch.Tensor | None) -> None:
+        """`module` has gained a parameter."""
+        with _compat.no_torch_function():
+            if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
+                replace(param, whole(param))
+            if isinstance(param, nn.Parameter) and _can_shard(param):
+                self._recent[id(param)] = weakref.ref(param), weakref.ref(module)
+                if sum(getattr(recent(), "nbytes", 0) for recent, _ in self._recent.values()) > _WHOLE_BYTES:
+                    self.flush(sparing=module)
+
+    def flush(self, sparing: nn.Module | None = None) -> None:
+        """Shard the recent parameters. Those of `sparing`, and those with an alias that may yet write, wait."""
+        for key, (reference, owner) in list(self._recent.items()):
+            param = reference()
+            with _compat.no_torch_function():
+                if param is not None and sparing is not None and (owner() is sparing or _aliased(param)):
+                    continue
+                del self._recent[key]
+                if param is not None and _can_shard(param):
+                    self.shard(param)
+
+    @torch.no_grad()
+    def shard(self, param: Any) -> None:
+        home, session = self.home, self.home.session
+        like = param if is_dense(param) else param.contiguous()
+        shape, stride, flat = like.shape, like.stride(), flatten_like(param.detach(), like).to(home.device).contiguous()
+        doing = f"{BUILDING}, at a parameter of {tuple(shape)} {param.dtype}"
+        vote = {"checksum": raw.checksum(flat), "dropped": home.server.dropped()}
+        with session.writing(doing, vote, _merge) as votes:
+            home.server.clear(votes["dropped"])
+            if votes["checksum"] is None:
+                home.transport.broadcast(flat).wait(doing)
+            split = Split(0, flat.numel(), max(1, -(-flat.numel() // home.mesh.shards)))
+            with session.failing_together(doing):
+                backing = home.zeros(split, flat.dtype, f"a parameter of shape {tuple(shape)}")
+                backing.shard.buffer.kind = Kind.PARAMETERS
+                backing.scatter(0, flat)
+        staged = _staged_class(type(param)).over(backing, shape, stride).requires_grad_(param.requires_grad)
+        staged.__dict__.update(users_attributes(param), _staging=self, _slot=lambda: None)
+        _compat.swap(param, staged)
+        self._untidy += flat.nbytes
+        del flat, like, staged
+        if self._untidy > _TIDY_BYTES:
+            self._untidy = 0
+            raw.forget_mapped_weights()
+            raw.trim()
+
+
+def replace(param: Any, values: torch.Tensor) -> None:
+    """Make `param` a plain parameter of these values, keeping its identity."""
+    cls = getattr(param, "original", type(param) if issubclass(type(param), nn.Parameter) else nn.Parameter)
+    plain = torch.Tensor._make_subclass(cls, values, param.requires_grad)
+    plain.__dict__.update(users_attributes(param))
+    _compat.swap(param, plain)
+
+
+def staging_of(model: nn.Module) -> Staging | None:
+    return next((param._staging for param in model.parameters() if isinstance(param, StagedParameter)), None)
+
+
+@functools.cache
+def _staged_class(original: type) -> Any:
+    if original is nn.Parameter:
+        return StagedParameter
+    return type(original.__name__, (StagedParameter, original), {"original": original})
+
+
+def _can_shard(param: torch.Tensor) -> bool:
+    return (
+        not isinstance(param, ShardedTensor)
+        and not nn.parameter.is_lazy(param)
+        and is_ordinary(param)
+        and not param.is_meta
+    )
+
+
+def _aliased(param: torch.Tensor) -> bool:
+    return param.untyped_storage().resizable() and _compat.storage_users(param) > 2  # itself, and that storage object
+
+
+def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    same = ours["checksum"] == theirs["checksum"]
+    return {
+        "checksum": ours["checksum"] if same else None,
+        "dropped": dropped_by_all(ours["dropped"], theirs["dropped"]),
+    }

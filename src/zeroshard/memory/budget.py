@@ -1,0 +1,100 @@
+"""Keeps a rank within `memory_budget`, by measuring what else it needs and giving the rest to shards."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+from zeroshard.errors import ZeroshardWarning
+from zeroshard.memory import meter, raw
+from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier, Tiers
+from zeroshard.sizes import format_bytes
+
+_MARGIN = 0.9  # memory is only sampled, so aim below the budget
+# Most useful first. A step reads parameters three times and writes them once; the rest, once each.
+_USEFULNESS = (Kind.PARAMETERS, Kind.GRADIENTS, Kind.MASTERS, Kind.STATE)
+
+
+@dataclass(eq=False)
+class Budget(Tiers):
+    """Each rank decides for itself, since where a shard lives concerns no other."""
+
+    limit: int = 0
+    baseline: int = 0  # in use before the model existed
+    in_flight: int = 0  # what backward and the update need beyond forward
+    reserve: int = 0  # the most that all but the shards have needed
+    host_room: int = 0  # with an accelerator: the bytes that the host may take
+
+    def __post_init__(self) -> None:
+        self._last = self._growth = self._peak = 0
+        self._warned = False
+
+    def place(self, kind: Kind, nbytes: int) -> Tier:
+        if self.held[Tier.DEVICE] + nbytes <= self._allowance() and self._usage() + nbytes <= _MARGIN * self.limit:
+            return Tier.DEVICE
+        return self._slower(nbytes)
+
+    def observe(self, in_forward: bool) -> None:
+        """Measure, and make room at once if this pass needs more than any before it."""
+        usage = self._usage()
+        other = usage - self.held[Tier.DEVICE]
+        if in_forward:
+            self._growth = max(self._growth, other - self._last) if self._last else 0
+        self._last = other if in_forward else 0
+        self._peak = max(self._peak, other + (self.in_flight + self._growth if in_forward else self.in_flight // 2))
+        self.reserve = max(self.reserve, self._peak)
+        if self.held[Tier.DEVICE] > self._allowance():
+            self._demote(in_forward)
+        if usage > self.limit:
+            self._overrun()
+
+    def rebalance(self) -> None:
+        """Within a step, when nobody reads: replace the guess by the measurement, and bring back what fits."""
+        self.observe(in_forward=False)
+        self.reserve = self._peak
+        room = self._allowance() - self.held[Tier.DEVICE]
+        if self.held[Tier.HOST] or self.held[Tier.DISK]:
+            for buffer in self._by_usefulness():
+                if buffer.tier is not Tier.DEVICE and buffer.nbytes <= room:
+                    buffer.move(Tier.DEVICE)
+                    room -= buffer.nbytes
+            raw.trim()
+
+    def _usage(self) -> int:
+        return max(meter.in_use(self.device) - self.baseline, self.held[Tier.DEVICE])
+
+    def _allowance(self) -> int:
+        return max(0, int(_MARGIN * self.limit) - self.reserve)
+
+    def _slower(self, nbytes: int) -> Tier:
+        if self.device != HOST and (self.disk is None or self.held[Tier.HOST] + nbytes <= self.host_room):
+            return Tier.HOST
+        return Tier.DISK if self.disk else Tier.DEVICE
+
+    def _by_usefulness(self) -> list[Buffer]:
+        movable = [buffer for buffer in self.buffers if buffer.tier and buffer.placed and not buffer.borrowed]
+        return sorted(movable, key=lambda buffer: (_USEFULNESS.index(buffer.kind), buffer.number))
+
+    def _demote(self, gradients_are_still: bool) -> None:
+        before = self.held[Tier.DEVICE]
+        for buffer in reversed(self._by_usefulness()) if self._slower(0) is not Tier.DEVICE else ():
+            if self.held[Tier.DEVICE] <= self._allowance():
+                break
+            if buffer.tier is Tier.DEVICE and (gradients_are_still or buffer.kind is not Kind.GRADIENTS):
+                buffer.move(self._slower(buffer.nbytes))
+        if self.held[Tier.DEVICE] < before:
+            raw.trim()
+
+    def _overrun(self) -> None:
+        if self._warned:
+            return
+        raw.trim()
+        if (usage := self._usage()) > self.limit / _MARGIN:
+            self._warned = True
+            fix = "use a smaller batch or `recompute=True`" if self.disk or self.device != HOST else "set offload_dir"
+            warnings.warn(
+                f"This rank uses {format_bytes(usage)}, over its memory_budget of {format_bytes(self.limit)}, and has "
+                f"no shards left to move. Raise the budget, or {fix}.",
+                ZeroshardWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,57 @@
+"""`zeroshard plan`. tests/engine/test_footprint.py holds its figures to those measured on real ranks."""
+
+import json
+
+import pytest
+
+from zeroshard.cli.main import main
+
+PAPER = ["--params", "7.5e9", "--ranks", "64", "--precision", "bf16"]
+
+
+def plan(capsys, *arguments):
+    assert main(["plan", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_agrees_with_the_zero_paper(capsys):
+    stages = plan(capsys, *PAPER)["stages"]
+    assert [row["model_state_bytes"] / 1e9 for row in stages[1:]] == pytest.approx([31.4, 16.6, 1.9], rel=0.03)
+    assert stages[3]["traffic_bytes"] == pytest.approx(1.5 * stages[2]["traffic_bytes"])
+
+
+@pytest.mark.parametrize(
+    ("memory", "options"),
+    [
+        ("80GB", {"stage": 2}),
+        ("16GB", {"stage": 3}),
+        ("3GB", {"stage": 3, "offload_optimizer": "cpu"}),
+        ("100MB", None),
+    ],
+)
+def test_it_recommends_the_fastest_that_fits(capsys, memory, options):
+    assert plan(capsys, *PAPER, "--memory", memory)["recommendation"] == options
+
+
+def test_a_model_is_read_from_its_configuration_alone(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
+    planned = plan(capsys, "--model", str(tmp_path), "--ranks", "4")
+    assert planned["params"] == 124_439_808
+    assert planned["stages"][3]["model_state_bytes"] == pytest.approx(4 * 124_439_808, rel=1e-3)
+
+
+def test_a_config_file_gives_its_precision_and_its_account(capsys, tmp_path):
+    (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}, "zero_optimization": {"overlap_comm": true}}')
+    assert main(["plan", "--config", str(tmp_path / "ds.json"), "--params", "1B"]) == 0
+    printed = capsys.readouterr().out
+    assert "overlap_comm" in printed
+    assert "1,000,000,000 parameters in bf16" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "--params"), ([*PAPER, "--memory", "lots"], "no size"), ([*PAPER, "--shard-size", "7"], "does not divide")],
+)
+def test_bad_input_gets_one_line(capsys, arguments, message):
+    assert main(["plan", *arguments]) == 1
+    assert message in capsys.readouterr().err

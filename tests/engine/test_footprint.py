@@ -1,0 +1,134 @@
+"""The bytes that a rank holds and sends. Results alone would pass with an engine that shards nothing."""
+
+import gc
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import adamw, prepared, train
+from support.oracle import STAGES, ShardedRun
+from torch import nn
+
+import zeroshard
+from zeroshard import planning
+from zeroshard.engine.engine import engine_of
+
+WIDTH, DEPTH = 96, 12
+PARAMETERS = DEPTH * WIDTH * (WIDTH + 1)
+
+
+def stack():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)))
+
+
+def loss(run, model):
+    return model(run.randn(1, WIDTH)).square().mean()
+
+
+def live_bytes():
+    """Of every plain tensor in the process, whatever zeroshard believes that it holds."""
+    gc.collect()
+    storages = [
+        t.untyped_storage() for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter) and not t.is_meta
+    ]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def sent_in_a_step(run, model, optimizer):
+    """Bytes, bytes over the network, and messages, once the loop is steady."""
+    link = engine_of(model, "").home.transport.link
+    readings = []
+    for steps in (2, 1):
+        train(run, model, optimizer, loss, steps)
+        with link.session.writing("a count"):
+            readings.append([link.wire.bytes_sent, link.wire.bytes_to_other_hosts, link.wire.messages])
+    return [after - before for before, after in zip(*readings, strict=True)]
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_bytes_held_and_sent(stage, precision):
+    ranks, run = dist.get_world_size(), ShardedRun(stage=stage, precision=precision)
+    prepared(ShardedRun(), nn.Linear(1, 1))  # a meeting, which frees the models of earlier tests
+    gc.collect()
+    prepared(ShardedRun(), nn.Linear(1, 1))
+    before = live_bytes()
+    config = zeroshard.Config(precision=precision, units=[nn.Linear])
+    planned = planning.rows(planning.buckets_of(stack(), config, torch.device("cpu")), ranks)[stage].needs
+    model, optimizer = prepared(run, stack(), adamw)
+    sent = sent_in_a_step(run, model, optimizer)[0]
+    report = zeroshard.memory_report(model)
+
+    in_16_bits = [18, 4 + 16 / ranks, 2 + 16 / ranks, 16 / ranks]
+    in_32_bits = [16, 4 + 12 / ranks, 4 + 12 / ranks, 16 / ranks]
+    bound = PARAMETERS * (in_32_bits if precision == "fp32" else in_16_bits)[stage]
+    assert report.model_state <= 1.01 * bound, str(report)
+    assert report.model_state == pytest.approx(planned.model_state, rel=0.01)
+    assert live_bytes() - before == pytest.approx(report.total, rel=0.05)
+    assert report.total - report.model_state <= 12 * 2**16
+
+    all_reduce = 2 * PARAMETERS * (4 if precision == "fp32" else 2) * (ranks - 1) / ranks
+    limit = 1.5 if stage == 3 or (stage == 0 and precision == "bf16") else 1  # stage 0 passes the fp32 sums round
+    assert 0.9 * all_reduce <= sent <= 1.02 * limit * all_reduce, sent / all_reduce
+    assert stage == 0 or sent <= planned.traffic
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [1, 2])
+def test_no_sync_sends_nothing(stage):
+    run = ShardedRun(stage=stage)
+    model, _ = prepared(run, stack())
+    link = engine_of(model, "").home.transport.link
+    before = link.wire.bytes_sent, link.session.meetings
+    with model.no_sync():
+        for _ in range(1 + run.rank):
+            run.backward(loss(run, model))
+    assert (link.wire.bytes_sent, link.session.meetings) == before
+
+
+@pytest.mark.ranks(2)
+def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead():
+    run = ShardedRun(stage=3)
+    model, optimizer = prepared(run, stack())
+    train(run, model, optimizer, loss, steps=1)
+    buckets, seen = engine_of(model, "").buckets, []
+
+    def look(*_):
+        seen.append([index for index, bucket in enumerate(buckets) if bucket.copy is not None])
+
+    for layer in model:
+        layer.register_forward_pre_hook(look)
+        layer.register_forward_hook(lambda _, __, output: output.register_hook(look) and None)
+    train(run, model, optimizer, loss, steps=1)
+    assert seen[5] == [5, 6]
+    assert seen[DEPTH + 5] == [6, 7]  # backward is about to enter layer 6
+    assert max(map(len, seen)) <= 2
+
+
+@pytest.mark.ranks(2)
+def test_gradients_leave_while_backward_runs_even_past_an_unused_layer():
+    class Unused(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)
+
+    run = ShardedRun(stage=2)
+    model, _ = prepared(run, Unused(stack(), nn.Linear(WIDTH, WIDTH)))
+    wire, sent = engine_of(model, "").home.transport.link.wire, []
+    model[0][0].register_forward_hook(
+        lambda _, __, out: out.register_hook(lambda _: sent.append(wire.bytes_sent)) and None
+    )
+    start = wire.bytes_sent
+    run.backward(loss(run, model))
+    assert sent[0] - start > 0.8 * (wire.bytes_sent - start)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_without_shared_memory_the_count_is_what_crosses_the_network():
+    os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
+    run = ShardedRun(stage=3)
+    sent, over_network, _ = sent_in_a_step(run, *prepared(run, stack(), adamw))
+    assert sent == over_network > 0
+    assert "memfd:zeroshard" not in Path("/proc/self/maps").read_text()

@@ -1,0 +1,128 @@
+"""16 bits over fp32 masters, and loss scales."""
+
+import math
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import adamw, loss_of, mlp, prepared, sgd, train
+from support.oracle import ShardedRun, matches_oracle
+from torch import nn
+
+import zeroshard
+from zeroshard import hardware, preparing
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_fp32_images_into_a_16_bit_convnet(stage, precision):
+    def loop(run):
+        model = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(27, 2))
+        inside = []
+        model[3].register_forward_pre_hook(lambda layer, args: inside.append((layer.weight.dtype, args[0].dtype)))
+        losses = train(
+            run, *prepared(run, model), lambda run, model: (model(run.randn(4, 1, 5, 5)) - 1).square().mean() / 4
+        )
+        half = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision] if run.sharded else torch.float32
+        assert set(inside) == {(half, half)}
+        return losses
+
+    matches_oracle(loop, 0.01, stage=stage, precision=precision, loss_scale=256.0 if precision == "fp16" else None)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("quiet", [False, True])
+def test_sums_over_passes_and_ranks_are_kept_in_fp32(quiet):
+    run = ShardedRun(precision="bf16")
+    model, _ = prepared(run, nn.Linear(1, 1, bias=False))
+    for x in [256.0 if run.rank == 0 else 1.0] + [1 / 64] * 8:
+        with model.no_sync() if quiet else torch.enable_grad():
+            model(torch.tensor([[x]])).sum().backward()
+    model(torch.zeros(1, 1)).sum().backward()
+    assert model.weight.grad.item() == pytest.approx(258 / 3 + 1 / 8, rel=1e-6)
+
+
+@pytest.mark.ranks(2)
+def test_the_scale_saves_gradients_that_fp16_would_lose():
+    run = ShardedRun(precision="fp16")
+    model, optimizer = prepared(run, nn.Linear(1, 1, bias=False))
+    optimizer.backward(model(torch.ones(1, 1)).sum() * 2**-30)
+    assert (optimizer.loss_scale, model.weight.grad.item()) == (2**16, 2**-30)
+
+
+@pytest.mark.ranks(2)
+def test_pipeline_stages_hand_on_true_gradients():
+    def loop(run):
+        (first, first_optimizer), (second, second_optimizer) = prepared(run, mlp(5, 5)), prepared(run, mlp())
+        hidden = first(run.randn(4, 5))
+        received = hidden.detach().requires_grad_()
+        run.backward(second(received).square().mean(), second_optimizer if run.sharded else None)
+        if run.sharded:
+            first_optimizer.backward_by_grad(hidden, received.grad)
+        else:
+            run.backward(hidden, gradient=received.grad)
+        first_optimizer.step()
+        second_optimizer.step()
+        return received.grad
+
+    matches_oracle(loop, stage=3, loss_scale=64.0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("also_given_to_prepare", [False, True])
+def test_the_dynamic_scaler_driven_by_hand_acts_as_torchs(also_given_to_prepare):
+    def loop(run):
+        scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2)
+        if run.sharded:
+            scaler = zeroshard.DynamicGradScaler(32, growth_interval=2, hysteresis=1)
+        model, optimizer = prepared(run, mlp(), adamw, loss_scale=scaler if also_given_to_prepare else None)
+        scales = []
+        for step in range(6):
+            run.backward(scaler.scale(loss_of(run, model) * (math.inf if (step, run.rank) == (3, 1) else 1)))
+            if step % 2:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scales.append(scaler.get_scale())
+        return scales
+
+    matches_oracle(loop, stage=2)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_model_parallel_ranks_share_norms_and_overflows(stage):
+    rank = dist.get_rank()
+    data = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+    partners = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+    model = nn.Linear(1 + rank // 2 * 2, 1, bias=False)  # one weight in the first half, three in the second
+    options = {"stage": stage, "precision": "bf16", "process_group": data, "model_parallel_group": partners}
+    model, optimizer = zeroshard.prepare(model, sgd(model.parameters()), **options)
+    for poisoned in (False, True):
+        before = model.state_dict()["weight"]
+        optimizer.zero_grad()
+        model(torch.ones(model.in_features)).sum().mul(math.inf if poisoned and rank == 3 else 1).backward()
+        if not poisoned:
+            assert optimizer.clip_grad_norm(1.0).item() == pytest.approx(2.0)
+            assert nn.utils.clip_grad_norm_(model.parameters(), 9.0, 1).item() == pytest.approx(2.0)
+        optimizer.step()
+        assert optimizer.step_was_skipped == poisoned == torch.equal(before, model.state_dict()["weight"])
+
+
+@pytest.mark.ranks(1)
+def test_slow_16_bits_and_an_unscaled_fp16_loop_each_warn_once():
+    preparing._warned_slow.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        prepared(ShardedRun(precision="fp16"), mlp())
+        run = ShardedRun(precision="fp16")
+        model, optimizer = prepared(run, mlp())
+        for _ in range(2):
+            loss_of(run, model).backward()
+            optimizer.step()
+    messages = [str(warning.message) for warning in caught]
+    assert sum("no fast fp16" in text for text in messages) == (not hardware.computes_natively("cpu", torch.float16))
+    assert sum("optimizer.backward(loss)" in text for text in messages) == 1
