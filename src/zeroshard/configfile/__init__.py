@@ -5,8 +5,21 @@ and an account (`reader`), and ends as a `ConfigFile`, which travels in `Config.
 """
 
 from zeroshard.configfile.account import Account, Entry, Verdict
-from zeroshard.configfile.plain import honour
-from zeroshard.configfile.reader import hand_on, handed_on, read
+from zeroshard.configfile.plain import follow, honour
+from zeroshard.configfile.reader import hand_on, handed_on, read, read_inline
 from zeroshard.configfile.record import Arguments, ConfigFile, Launch
 
-__all__ = ["Account", "Arguments", "ConfigFile", "Entry", "Launch", "Verdict", "hand_on", "handed_on", "honour", "read"]
+__all__ = [
+    "Account",
+    "Arguments",
+    "ConfigFile",
+    "Entry",
+    "Launch",
+    "Verdict",
+    "follow",
+    "hand_on",
+    "handed_on",
+    "honour",
+    "read",
+    "read_inline",
+]

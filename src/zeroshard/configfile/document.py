@@ -77,7 +77,12 @@ def is_comment(name: str) -> bool:
 
 def parse(path: Path) -> dict[str, Node]:
     """The file's top-level keys."""
-    text = re.sub(r"\r+\n|\r", "\n", _decode(_read(path), path)).translate(_PASTED)
+    return parse_text(_decode(_read(path), path), path)
+
+
+def parse_text(text: str, path: Path) -> dict[str, Node]:
+    """`path` is only what messages call the text."""
+    text = re.sub(r"\r+\n|\r", "\n", text).translate(_PASTED)
     text = _CODE_FENCE.sub("", text)
     try:
         source = _json_as_yaml(text, path) if _is_json(text) else text.expandtabs(4)

@@ -1,4 +1,4 @@
-"""A file's optimizer, scheduler and batch sections when no framework runs the loop.
+"""A file's optimizer, scheduler and batch sections when no framework takes charge of them.
 
 As in `deepspeed.initialize`, the script's own objects come before the file's. Whatever is passed over gets a warning.
 """
@@ -34,9 +34,21 @@ def honour(file: ConfigFile | None, model: nn.Module, optimizer: Optimizer | Non
         optimizer = file.build_optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
     if file.has_scheduler:
         notes += _start_schedule(file, optimizer)
-    for note in notes:
-        warnings.warn(f"{file.path}: {note}", ZeroshardWarning, stacklevel=3)
+    _warn(file, notes)
     return optimizer
+
+
+def follow(file: ConfigFile, optimizer: Optimizer, *, compare: bool = True, schedule: bool = True) -> None:
+    """For integrations: warn where the script's optimizer differs from the file's, and run the file's scheduler."""
+    group = optimizer.param_groups[0]
+    file = file.suggest(Arguments(lr=float(group.get("initial_lr", group.get("lr", 0)))))
+    notes = _optimizer_notes(file, optimizer) if compare and file.has_optimizer else []
+    _warn(file, notes + (_start_schedule(file, optimizer) if schedule and file.has_scheduler else []))
+
+
+def _warn(file: ConfigFile, notes: list[str]) -> None:
+    for note in notes:
+        warnings.warn(f"{file.path}: {note}", ZeroshardWarning, stacklevel=4)
 
 
 def _batch_notes(file: ConfigFile, ranks: int) -> list[str]:

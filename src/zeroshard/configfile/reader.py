@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from zeroshard.configfile import accelerate_keys, deepspeed_keys, document, scaling
 from zeroshard.configfile.document import Node
@@ -27,10 +29,22 @@ def read(path: str | os.PathLike[str], working_dir: Path | None = None) -> Confi
     nodes = document.parse(file)
     reading = Reading(working_dir or Path.cwd())
     (accelerate_keys.read if _is_accelerate(nodes, file) else deepspeed_keys.read)(nodes, file, reading)
+    return _settled(file.absolute(), reading)
+
+
+def read_inline(config: Mapping[str, Any] | str, name: str) -> ConfigFile:
+    """A DeepSpeed config that a script holds as a dict or as JSON text. Messages call it `name`."""
+    text = config if isinstance(config, str) else json.dumps(dict(config), indent=1, default=str)
+    label, reading = Path(name), Reading(Path.cwd())
+    deepspeed_keys.read(document.parse_text(text, label), label, reading)
+    return _settled(label, reading)
+
+
+def _settled(path: Path, reading: Reading) -> ConfigFile:
     _settle_precision(reading)
     _settle_offload(reading)
     _settle_sharding(reading)
-    return ConfigFile(file.absolute(), reading.account(), reading.settings)
+    return ConfigFile(path, reading.account(), reading.settings)
 
 
 def hand_on(file: ConfigFile) -> dict[str, str]:

@@ -168,6 +168,12 @@ class ConfigFile:
             settings |= _batch(settings, arguments.ranks)
         return dataclasses.replace(self, settings=settings, filled=True)
 
+    def suggest(self, arguments: Arguments) -> ConfigFile:
+        """Give each "auto" of the optimizer and the scheduler its argument. Stated values stand."""
+        values = {name: getattr(arguments, key) for name, key in _SECTIONS.items() if name in self.auto}
+        found = {name: Setting(value, None) for name, value in values.items() if value is not None}
+        return dataclasses.replace(self, settings=self.settings | found)
+
     def build_optimizer(self, parameters: ParamsT) -> Optimizer:
         """The optimizer of the file's section, over parameters or parameter groups."""
         self._require("optimizer", ["optimizer.params.lr"] if "optimizer.lr" in self.auto else [])
