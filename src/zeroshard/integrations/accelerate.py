@@ -1,0 +1,326 @@
+"""An `Accelerator` that shards where Accelerate's would wrap in DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+import zeroshard
+from zeroshard import Config, ZeroshardError, configfile
+from zeroshard.config import resolve
+from zeroshard.configfile import Arguments, ConfigFile
+from zeroshard.integrations import _extras, _models, _scaling, _settings
+
+_OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
+_HOOKS = [f"Accelerator.{name}" for name in (*_OVERRIDDEN.split(), "load_state", "register_load_state_pre_hook")]
+_extras.require("accelerate", "accelerate", [*_HOOKS, "optimizer.AcceleratedOptimizer.step_was_skipped"])
+
+import accelerate  # noqa: E402
+from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
+from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
+from accelerate.utils import DummyOptim, DummyScheduler, GradScalerKwargs  # noqa: E402
+
+__all__ = ["Accelerator"]
+
+_RIVAL_ARGUMENTS = ("deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
+_RIVAL_VARIABLES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes Accelerate's arguments, and `zero`: a `Config`, or the path of a DeepSpeed or Accelerate file.
+
+    Without `zero` it uses a `deepspeed_plugin`'s settings, the file of `zeroshard launch`, or zeroshard's defaults.
+    """
+
+    def __init__(self, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
+        given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        config = _source(zero, given.pop("deepspeed_plugin", None))
+        _refuse_rivals(given)
+        arguments = Arguments(precision=_precision(given), accumulation_steps=_accumulation_steps(given))
+        config = _settings.settle(config, arguments)
+        handler = next(
+            (each for each in given.get("kwargs_handlers") or () if isinstance(each, GradScalerKwargs)), None
+        )
+        self.zero = _scaling.with_scaler(config, handler and handler.to_kwargs())
+
+        given["mixed_precision"] = "no" if config.precision == "fp32" else config.precision
+        given["cpu"] = given.get("cpu") or _settings.ranks_share_cpus()
+        super().__init__(**given)
+        if self.num_processes != _settings.launched_ranks():
+            raise ZeroshardError(
+                f"The job has {_settings.launched_ranks()} ranks, but Accelerate was set up earlier for "
+                f"{self.num_processes}. Create this Accelerator first, or pass cpu=True to the earlier PartialState."
+            )
+        self.native_amp = config.precision != "fp32"  # on the CPU, Accelerate would leave fp16 off
+        self.scaler = _scaling.ScalerView.of(self.zero)
+        self._saving = False
+        self._fill(Arguments(ranks=self.num_processes))
+
+    def _fill(self, arguments: Arguments) -> ConfigFile | None:
+        if self.zero.file is None:
+            return None
+        file = self.zero.file.fill(arguments)
+        if file.accumulation_steps:
+            self.gradient_accumulation_steps = file.accumulation_steps
+        return file
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        file = self._fill(Arguments(micro_batch_size=self._micro_batch_size(args), ranks=self.num_processes))
+        built = {id(item): _build_optimizer(file, item) for item in args if isinstance(item, DummyOptim)}
+        items = [built.get(id(item), item) for item in args]
+        optimizers = [item for item in items if isinstance(item, Optimizer)]
+        # Models go first, each with its optimizer, which `zeroshard.prepare` then checks across the ranks.
+        for item, place in zip(items, device_placement or [None] * len(items), strict=False):
+            if isinstance(item, nn.Module):
+                self._shard(item, place, next(iter(_optimizers_of(item, optimizers)), None))
+        scheduled = {id(item.optimizer) for item in args if isinstance(item, DummyScheduler)}
+        for old, item in zip(args, items, strict=True):
+            if file and isinstance(item, Optimizer) and not isinstance(item, AcceleratedOptimizer):
+                configfile.follow(file, item, compare=old is item, schedule=id(old) not in scheduled)
+
+        prepared = super().prepare(*items, device_placement=device_placement)
+        results = list(prepared) if len(items) > 1 else [prepared]
+        wrappers = {id(old): new for old, new in zip(args, results, strict=True)}
+        for at, item in enumerate(results):
+            if isinstance(item, DummyScheduler):
+                results[at] = self._build_scheduler(file, item, wrappers.get(id(item.optimizer)))
+        return tuple(results) if len(items) > 1 else results[0]
+
+    def _micro_batch_size(self, items: Sequence[Any]) -> int | None:
+        """Of the loaders that come with an optimizer, any may be the one for training."""
+        if self.zero.file is None or not any(isinstance(item, Optimizer | DummyOptim) for item in items):
+            return None
+        parts = self.num_processes if self.split_batches else 1
+        sizes = [item.batch_size // parts for item in items if isinstance(item, DataLoader) and item.batch_size]
+        return self.zero.file.micro_batch_size if self.zero.file.micro_batch_size in sizes else min(sizes, default=None)
+
+    def _build_scheduler(self, file: ConfigFile | None, dummy: DummyScheduler, optimizer: Any) -> AcceleratedScheduler:
+        if not isinstance(optimizer, AcceleratedOptimizer):
+            raise ZeroshardError("A DummyScheduler needs its optimizer. Pass both in one call of prepare().")
+        if file is not None and file.has_scheduler:
+            known = Arguments(warmup_steps=dummy.warmup_num_steps or None, total_steps=dummy.total_num_steps)
+            rest = Arguments(lr=optimizer.param_groups[0]["lr"], warmup_steps=dummy.warmup_num_steps)
+            scheduler = file.fill(known).suggest(rest).build_scheduler(optimizer.optimizer)
+        elif dummy.lr_scheduler_callable is not None:
+            scheduler = dummy.lr_scheduler_callable(optimizer.optimizer)
+        else:
+            raise ZeroshardError(
+                "A DummyScheduler stands for a config file's `scheduler` section, and there is none. "
+                "Pass such a file as `zero=`, or use a real scheduler."
+            )
+        # Its counts are in optimizer steps. Without split_batches, Accelerate would step it once for each rank.
+        self._schedulers.append(AcceleratedScheduler(scheduler, optimizer, split_batches=True))
+        return self._schedulers[-1]
+
+    def _shard(self, model: nn.Module, device_placement: bool | None, optimizer: Optimizer | None) -> None:
+        params = list(model.parameters())
+        if not params:
+            return
+        if (self.device_placement if device_placement is None else device_placement) and not params[0].is_meta:
+            model.to(self.device)
+        _models.prepare_once(model, optimizer, self.zero)
+        for wrapper in self._optimizers:
+            _models.adopt(wrapper.optimizer)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        if evaluation_mode and self.zero.stage < 3 and not _models.is_prepared(model):  # there is nothing to shard
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        self._shard(model, device_placement, None)
+        # Accelerate still lists and compiles it. It must add no DDP, and no autocast, which the model now has.
+        with _set(self, "native_amp", self.native_amp and not _models.is_prepared(model)):
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
+        wrapper = optimizer if isinstance(optimizer, _Optimizer) else _Optimizer(_inner(optimizer))
+        wrapper.after_step = self._share_buffers
+        _models.adopt(wrapper.optimizer)
+        if wrapper not in self._optimizers:
+            self._optimizers.append(wrapper)
+        return wrapper
+
+    def _share_buffers(self) -> None:
+        if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
+            for model in self._models:
+                if next(model.buffers(), None) is not None and any(p.requires_grad for p in model.parameters()):
+                    _models.share_buffers(model, self.zero)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        _scaling.backward(map(_inner, self._optimizers), loss / self.gradient_accumulation_steps, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with _models.accumulating(model, self.zero):
+            yield
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Gradients are never left scaled."""
+
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+        raise ZeroshardError(
+            "join_uneven_inputs needs DDP: every rank takes part in each sharded step. Give the ranks equally many "
+            "batches, as prepared loaders do with even_batches=True."
+        )
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole weights in host memory. One rank may call this alone."""
+        if self._saving and not self._writes:  # save_state asks on every rank
+            return {}
+        return _models.host_state(self.unwrap_model(model) if unwrap else model)
+
+    @property
+    def _writes(self) -> bool:
+        return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+
+    def save_state(
+        self, output_dir: str | None = None, safe_serialization: bool = True, *, sharded: bool = True, **kwargs: Any
+    ) -> Path:
+        """Accelerate's folder, with a sharded checkpoint of each model in place of `optimizer.bin`.
+
+        With `sharded=False` the folder is Accelerate's own, and loads without zeroshard.
+        """
+        pairs = self._pairs() if sharded and not self.project_configuration.save_on_each_node else {}
+        whole = self._optimizers if self._writes and not pairs else []
+        with _set(self, "_optimizers", whole), _set(self, "_saving", True):
+            folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
+        for index in range(len(self._models)):
+            if index in pairs:
+                zeroshard.save(_shards(folder, index), *pairs[index])
+            elif self._writes and _shards(folder, index).is_dir():  # left by an earlier save, and would be preferred
+                shutil.rmtree(_shards(folder, index))
+        return folder
+
+    def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
+        """Load a folder of this class's `save_state`, or of Accelerate's own."""
+        pairs, optimizers = self._pairs(), list(self._optimizers)
+
+        def load_shards(models: list[nn.Module], folder: str) -> None:
+            if pairs and all(_shards(Path(folder), index).is_dir() for index in pairs):
+                for index, pair in pairs.items():
+                    zeroshard.load(_shards(Path(folder), index), *pair, random_state=False)
+                # Accelerate loads whatever is left in these two lists.
+                models[:] = [model for model in models if self._models.index(model) not in pairs]
+                optimizers.clear()
+
+        self.wait_for_everyone()  # the main process may still be writing
+        with self.register_load_state_pre_hook(load_shards), _set(self, "_optimizers", optimizers):
+            super().load_state(input_dir, load_kwargs, **kwargs)
+
+    def _pairs(self) -> dict[int, tuple[nn.Module, list[Optimizer]]]:
+        """Each trained model, by its index, with its optimizers. Empty if an optimizer spans several models."""
+        models = [self.unwrap_model(model, keep_torch_compile=False) for model in self._models]
+        found = {index: (model, _optimizers_of(model, self._optimizers)) for index, model in enumerate(models)}
+        placed = sum(len(own) for _, own in found.values()) == len(self._optimizers)
+        return {index: pair for index, pair in found.items() if pair[1] and placed}
+
+
+class _Optimizer(AcceleratedOptimizer):
+    """Accelerate's wrapper, without its scaler and its round trip of the whole state through `state_dict`."""
+
+    after_step: Callable[[], None] | None = None
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer, device_placement=False)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        super().step(closure)
+        if self.gradient_state.sync_gradients and self.after_step is not None:
+            self.after_step()
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return getattr(self.optimizer, "step_was_skipped", False)
+
+    @property
+    def loss_scale(self) -> float:
+        return getattr(self.optimizer, "loss_scale", 1.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"after_step": None}
+
+
+def _inner(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def _optimizers_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    own = set(model.parameters())
+    return [_inner(optimizer) for optimizer in optimizers if _models.parameters_of(optimizer) <= own]
+
+
+def _shards(folder: Path, index: int) -> Path:
+    return folder / ("zeroshard" if index == 0 else f"zeroshard_{index}")
+
+
+@contextlib.contextmanager
+def _set(owner: object, name: str, value: Any) -> Iterator[None]:
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+def _build_optimizer(file: ConfigFile | None, dummy: DummyOptim) -> Optimizer:
+    if file is None:
+        raise ZeroshardError(
+            "A DummyOptim stands for a config file's `optimizer` section, and there is no file. "
+            "Pass one as `zero=`, or use a real optimizer."
+        )
+    values = Arguments(lr=dummy.lr, weight_decay=dummy.weight_decay, **_only(dummy.kwargs, "betas", "eps"))
+    # The dummy's own defaults fill an "auto", but contradict nothing.
+    blank = DummyOptim(())
+    unstated: dict[str, Any] = {key: None for key in ("lr", "weight_decay") if vars(dummy)[key] == vars(blank)[key]}
+    return file.fill(dataclasses.replace(values, **unstated)).suggest(values).build_optimizer(dummy.params)
+
+
+def _only(values: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
+
+
+def _source(zero: _settings.Source, plugin: Any) -> Config:
+    if plugin is None:
+        return resolve(zero, {})
+    if zero is not None or not hasattr(plugin, "deepspeed_config"):
+        raise ZeroshardError("Pass either `zero` or one DeepSpeedPlugin as `deepspeed_plugin`.")
+    return _settings.from_deepspeed(plugin.deepspeed_config, "deepspeed_plugin")
+
+
+def _refuse_rivals(given: dict[str, Any]) -> None:
+    for name in _RIVAL_ARGUMENTS:
+        if given.get(name) is not None:
+            raise ZeroshardError(f"`{name}` cannot be combined with zeroshard. Drop it, and pass zero=Config(stage=3).")
+    for name in _RIVAL_VARIABLES:
+        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
+            raise ZeroshardError(
+                f"ACCELERATE_USE_{name} is set, as `accelerate launch` does for such a file, so two libraries would "
+                "shard one model. Start the job with: zeroshard launch --config FILE script.py"
+            )
+
+
+def _precision(given: dict[str, Any]) -> str | None:
+    stated = given.get("mixed_precision")
+    name = str(stated or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
+    if name == "no":
+        return "fp32" if stated else None  # `accelerate launch` sets the variable whether it was asked to or not
+    if name not in ("bf16", "fp16"):
+        raise ZeroshardError(f"mixed_precision={name!r} is not supported. Choose 'no', 'bf16' or 'fp16'.")
+    return name
+
+
+def _accumulation_steps(given: dict[str, Any]) -> int | None:
+    plugin = given.get("gradient_accumulation_plugin")
+    return given.get("gradient_accumulation_steps") if plugin is None else plugin.num_steps
