@@ -1,5 +1,8 @@
 """ZeRO training for PyTorch that changes neither your loop nor your results."""
 
+from zeroshard.checkpoint.exporting import export
+from zeroshard.checkpoint.loading import load
+from zeroshard.checkpoint.saving import save
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.optim.adam import HybridAdam
@@ -14,9 +17,12 @@ __all__ = [
     "HybridAdam",
     "ZeroshardError",
     "ZeroshardWarning",
+    "export",
     "gathered",
+    "load",
     "memory_report",
     "prepare",
     "release",
+    "save",
     "sharded_init",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,6 +73,15 @@ def allow_foreach(*classes: type) -> None:
     """Let stock clipping and optimizers hand these subclasses to `_foreach_*` operations, as DTensor does."""
     optimizer_module._foreach_supported_types.extend(classes)
     _foreach_utils._foreach_supported_types.extend(classes)
+
+
+@functools.cache
+def allow_in_compiled_code(cls: type) -> None:
+    """A compiled graph's first run refuses every tensor subclass, even one that intercepts nothing."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+        runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
 
 
 def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
@@ -224,6 +234,10 @@ def rebind_rnn(rnn: Any) -> None:
 
 
 # Optimizers
+
+
+def has_load_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
 
 
 def unhooked_step(cls: type) -> Callable[..., Any]:

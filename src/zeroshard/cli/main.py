@@ -14,6 +14,8 @@ SUBCOMMANDS: tuple[str, ...] = (
     "demo",
     "launch",
     "plan",
+    "export",
+    "verify",
 )
 
 

@@ -1,0 +1,1 @@
+"""Sharded checkpoints, and exports of whole weights. docs/checkpoints.md describes the format."""

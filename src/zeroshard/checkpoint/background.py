@@ -1,0 +1,96 @@
+"""A save that goes on in a thread, and whose failure is never lost."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from zeroshard.checkpoint.team import Team, explained
+from zeroshard.errors import ZeroshardError
+
+
+class Work(Protocol):
+    folder: Path
+
+    def write(self) -> None: ...
+    def commit(self) -> None: ...
+    def cancel(self) -> None: ...
+    def close(self) -> None: ...
+
+
+_unheard: list[BackgroundSave] = []  # nobody has waited for these
+
+
+class BackgroundSave:
+    """What `save(..., background=True)` returns. The checkpoint is committed whether or not anybody waits."""
+
+    def __init__(self, team: Team, work: Work) -> None:
+        self._team, self._work, self._process = team, work, os.getpid()
+        self._written: Future[None] = Future()
+        self._committed: Future[None] = Future()
+        self._failure: str | None = None
+        self._thread = threading.Thread(target=self._run, name="zeroshard-save")  # no daemon: exit waits for it
+        self._thread.start()
+        _unheard.append(self)
+
+    def _run(self) -> None:
+        for step, future in ((self._work.write, self._written), (self._work.commit, self._committed)):
+            try:
+                with explained(self._team.doing):
+                    step()
+            except ZeroshardError as error:
+                self._failure = f"The background save to {self._work.folder} failed. {error}"
+                with contextlib.suppress(OSError, ValueError):  # said now, as the process may be killed before it waits
+                    print(f"zeroshard: {self._failure}", file=sys.stderr, flush=True)
+                try:
+                    self._work.close()
+                finally:
+                    future.set_exception(ZeroshardError(self._failure))
+                return
+            future.set_result(None)
+
+    def wait(self) -> None:
+        """Return once the checkpoint is committed, or raise why it was not. Every rank calls this."""
+        if self not in _unheard:
+            if self._failure:
+                raise ZeroshardError(self._failure)
+            return
+        # After release() or the loss of a rank there are no meetings, and each rank tells only what it knows.
+        together = self._team.all_or_none if self._team.usable else contextlib.nullcontext
+        try:
+            for future in (self._written, self._committed):
+                with together():
+                    future.result()
+        except ZeroshardError as error:
+            self._work.cancel()
+            self._thread.join()
+            self._failure = str(error)
+            _unheard.remove(self)
+            raise
+        self._thread.join()
+        _unheard.remove(self)
+
+
+def finish_earlier(team: Team) -> None:
+    """Wait for these ranks' background save, if there is one, and raise its failure."""
+    for earlier in list(_unheard):
+        if earlier._team.session.group is team.session.group:
+            # It may date from before release(). The ranks are the same, so they can meet again in the new session.
+            if not earlier._team.usable and earlier._team.groups == team.groups:
+                earlier._team = team
+            earlier.wait()
+
+
+@atexit.register  # on import, so that it runs after the handlers that let the other ranks go
+def _fail_if_unheard() -> None:
+    """A job whose last checkpoint was not written must not report success, and no exception sets the status now."""
+    if any(save._failure and save._process == os.getpid() for save in _unheard):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        os._exit(1)

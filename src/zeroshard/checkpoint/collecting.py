@@ -1,0 +1,70 @@
+"""Decides which rank writes which elements of the tensors that a save meets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.checkpoint.rankfile import Piece
+from zeroshard.checkpoint.tensorfile import BLOCK, blocks, name_of
+from zeroshard.checkpoint.tree import Trail
+from zeroshard.engine.slot import Slot
+from zeroshard.memory.buffer import Tier
+from zeroshard.optim.state import lines_up
+from zeroshard.tensor.sharded import ShardedTensor, memory_order, whole
+
+
+def order_of(like: torch.Tensor) -> tuple[int, ...]:
+    """A dense tensor's dimensions, from the slowest in memory to the fastest."""
+    return tuple(range(like.ndim) if like.is_contiguous() else memory_order(like.stride()))
+
+
+class Collection:
+    """A table of tensors, and this rank's pieces of them. A tensor that is not sharded is written by `writer`."""
+
+    def __init__(self, rank: int, writer: int, prefix: str = "") -> None:
+        self.rank, self.writer, self.prefix = rank, writer, prefix
+        self.table: dict[str, dict[str, Any]] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.pieces: list[Piece] = []
+
+    def put(self, tensor: torch.Tensor, trail: Trail, slot: Slot | None = None, parameter: str = "") -> str:
+        """Take a tensor, and return its key. If it is sharded as `slot` is, each rank writes only its own elements."""
+        key = self.prefix + "/".join(map(str, trail))
+        while key in self.table:  # the keys 1 and "1" of one dict
+            key += "'"
+        with _compat.no_torch_function():
+            entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
+            self.tensors[key] = tensor
+            if slot is not None and lines_up(tensor, slot):
+                entry |= {"order": list(order_of(slot.like)), "parameter": parameter, "pieces": []}
+                self._put_sharded(key, tensor)  # type: ignore[arg-type]
+                return key
+            pieces = [[self.writer, 0, tensor.numel()]] if tensor.numel() else []
+            entry |= {"order": list(range(tensor.ndim)), "parameter": "", "pieces": pieces}
+            if pieces and self.rank == self.writer:
+                self.pieces.append(Piece(key, tensor.dtype, 0, tensor.numel(), lambda: whole_blocks(tensor)))
+        return key
+
+    def _put_sharded(self, key: str, tensor: ShardedTensor) -> None:
+        """Replicas divide a large shard between them, and take turns at the small ones."""
+        shard, mesh, dtype = tensor._backing.shard, tensor._backing.home.mesh, tensor.dtype
+        replicas = len(mesh.column)
+        shares = min(replicas, -(-shard.numel * dtype.itemsize // BLOCK))
+        share = (mesh.column.index(mesh.rank) + len(self.table)) % replicas
+        if share < shares:
+            start, stop = (shard.span[0] + shard.numel * edge // shares for edge in (share, share + 1))
+
+            def read() -> Iterator[torch.Tensor]:
+                return (shard.read(low, high) for low, high in blocks(start, stop, dtype))
+
+            self.pieces.append(Piece(key, dtype, start, stop, read, shard.buffer.tier is Tier.DISK))
+
+
+def whole_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Any tensor's elements, in the order of a contiguous one."""
+    flat = (whole(tensor) if isinstance(tensor, ShardedTensor) else tensor.data).reshape(-1)
+    return (flat[low:high] for low, high in blocks(0, flat.numel(), flat.dtype))

@@ -1,0 +1,107 @@
+"""`export`: whole weights, from a prepared model or from a checkpoint. Neither holds more than a tensor at a time."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zeroshard.checkpoint import files, huggingface, manifest, tree
+from zeroshard.checkpoint.collecting import whole_blocks
+from zeroshard.checkpoint.errand import errand
+from zeroshard.checkpoint.manifest import Stored
+from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.subject import Subject, engines_of
+from zeroshard.checkpoint.tensorfile import blocks
+from zeroshard.checkpoint.weights import MAX_SHARD_SIZE, Export, Weight
+from zeroshard.engine.slot import slot_of
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.memory.buffer import HOST
+
+EXPORTING = "zeroshard.export()"
+
+
+def export(
+    path: files.StrPath,
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
+) -> None:
+    """Write the whole weights as safetensors, in the folder `path`. A transformers model opens with `from_pretrained`.
+
+    A path that ends in ".safetensors" gets that one file. Rank 0 writes, and may call this alone; any other rank that
+    calls it waits until rank 0 is done.
+    """
+    engine = engines_of(model, EXPORTING)[0]
+    session, target = engine.home.session, files.as_path(path, EXPORTING)
+    ranks = dist.get_process_group_ranks(session.group) if session.size < dist.get_world_size() else None
+    job = Export(target, dtype, max_shard_size, ranks)
+
+    def write() -> None:
+        subject = Subject(model, None, EXPORTING)
+        weights = [_live(name, param) for name, param in subject.parameters.items()]
+        job.write([*weights, *_buffers(subject.rest)], huggingface.describe(subject.bare))
+
+    errand(session, EXPORTING, f"{engine.serial} {path} {job.dtype} {job.limit}", write)
+
+
+def _live(name: str, tensor: torch.Tensor) -> Weight:
+    tree.check_storable(tensor, (name,))
+    slot = slot_of(tensor)
+
+    def read() -> Iterator[torch.Tensor]:
+        if slot is None or not slot.like.is_contiguous():
+            return whole_blocks(tensor)
+        gather = slot.master.read if slot.bucket.home.mesh.shards == 1 else slot.param._backing.gather
+        return (gather(start, stop) for start, stop in blocks(0, slot.split.numel, slot.bucket.dtype))
+
+    return Weight(name, tensor.dtype, tuple(tensor.shape), read)
+
+
+def _buffers(rest: dict[str, Any]) -> list[Weight]:
+    if others := [name for name, value in rest.items() if not isinstance(value, torch.Tensor)]:
+        warnings.warn(
+            f"The export leaves out {', '.join(others)}: safetensors holds only tensors.",
+            ZeroshardWarning,
+            stacklevel=2,
+        )
+    return [_live(name, value.to_dense()) for name, value in rest.items() if name not in others]
+
+
+def export_checkpoint(
+    checkpoint: files.StrPath,
+    path: files.StrPath,
+    *,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
+    part: int | None = None,
+) -> None:
+    """What `export` would have written when the checkpoint was saved. It needs neither ranks nor the model's code."""
+    folder, job = files.as_path(checkpoint, "export"), Export(files.as_path(path, "export"), dtype, max_shard_size)
+    parts = manifest.read(folder)["parts"]
+    if part not in range(len(parts)) and (part is not None or len(parts) > 1):
+        raise ZeroshardError(
+            f"{folder} holds a model in {len(parts)} model-parallel parts. Choose one with --part, counting from 0."
+        )
+    with Reader(folder, parts[part or 0]) as reader:
+        weights = [
+            Weight(name, stored.dtype, stored.shape, functools.partial(_stored_blocks, reader, stored))
+            for name, stored in reader.parameters.items()
+        ]
+        job.write([*weights, *_buffers(reader.own(0, "model"))], reader.part["transformers"])
+
+
+def _stored_blocks(reader: Reader, stored: Stored) -> Iterator[torch.Tensor]:
+    if stored.order != tuple(sorted(stored.order)):
+        yield from whole_blocks(reader.whole(stored))
+        return
+    for start, stop in reader.cuts(stored, 0, stored.numel):
+        block = torch.empty(stop - start, dtype=stored.dtype, device=HOST)
+        reader.read(stored, start, block)
+        yield block

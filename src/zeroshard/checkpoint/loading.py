@@ -1,0 +1,244 @@
+"""`load`: check everything, and only then change anything. See Note [Loading]."""
+
+# Note [Loading]
+# A failed load must change nothing, and there is no room for a second copy of the shards. So they are read twice: once
+# to check them, and once, from the same open files, into place. State that the optimizer does not have yet needs no
+# such care, and is read once. Between the two passes go the small things, each with a way to undo it.
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.checkpoint import files, manifest, optimizers, randomness
+from zeroshard.checkpoint.background import finish_earlier
+from zeroshard.checkpoint.collecting import Collection, order_of
+from zeroshard.checkpoint.manifest import Stored
+from zeroshard.checkpoint.progress import progress
+from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
+from zeroshard.checkpoint.team import Team
+from zeroshard.comm.shard import Shard
+from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory.buffer import Kind
+from zeroshard.optim import state
+from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.tensor.sharded import flatten_like
+
+LOADING = "zeroshard.load()"
+_SAME_MODEL = "Build the model as it was built then."
+
+
+def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *, random_state: bool = True) -> Any:
+    """Restore what `save` wrote, and return its `extra`. Every rank calls this. If it fails, nothing has changed.
+
+    The number of ranks, the stage and the precision may differ from the save's. Without an optimizer, only the model
+    is restored. With `random_state=False`, the random generators are left as they are.
+    """
+    team = Team(engines_of(model, LOADING)[0].home, LOADING)
+    finish_earlier(team)
+    with contextlib.ExitStack() as stack, torch.no_grad(), torch.inference_mode(False):
+        with team.all_or_none():
+            folder, subject = files.as_path(path, LOADING), Subject(model, optimizer, LOADING)
+            content = manifest.read(folder)
+            reader = stack.enter_context(Reader(folder, _our_part(content, team, folder)))
+            _check_parameters(subject, reader)
+            optimizers.check(subject, reader)
+        ours = [content["save"], len(subject.optimizers)]
+        if team.meet(ours, lambda ours, theirs: ours if ours == theirs else None) is None:
+            raise ZeroshardError(
+                f"The ranks found different checkpoints (this one in {folder}), or were given different optimizers. "
+                "Pass the same on every rank, on a file system that all hosts share."
+            )
+        with team.all_or_none():
+            job = _Load(subject, reader)
+            reader.advance = stack.enter_context(progress(f"Loading {folder.name}", job.nbytes, team.leads))
+            job.stage()
+        with contextlib.ExitStack() as undo:
+            with team.all_or_none():
+                job.set_small_things(undo, random_state)
+            undo.pop_all()
+        job.overwrite()
+    return job.extra
+
+
+def _our_part(content: dict[str, Any], team: Team, folder: Any) -> dict[str, Any]:
+    if len(content["parts"]) != len(team.groups):
+        raise ZeroshardError(
+            f"{folder} holds a model in {len(content['parts'])} model-parallel parts, and this one has "
+            f"{len(team.groups)}. Only the number of data-parallel ranks may change."
+        )
+    return content["parts"][team.part]
+
+
+def _check_parameters(subject: Subject, reader: Reader) -> None:
+    _check_names(subject.parameters, reader.parameters, reader)
+    for name, param in subject.parameters.items():
+        stored, first = reader.parameters[name], subject.names[param]
+        castable = stored.dtype == param.dtype or (stored.dtype.is_floating_point and param.is_floating_point())
+        if stored.shape != param.shape or not castable:
+            raise ZeroshardError(
+                f"{name} is {tuple(param.shape)} {param.dtype} in the model, but {stored.shape} {stored.dtype} in "
+                f"{reader.folder}. {_SAME_MODEL}"
+            )
+        if stored is not reader.parameters[first]:
+            raise ZeroshardError(f"{name} is tied to {first} in the model, but not in {reader.folder}. {_SAME_MODEL}")
+
+
+def _check_names(ours: dict[str, Any], saved: dict[str, Any], reader: Reader) -> None:
+    places = "the model", str(reader.folder)
+    for names, others, (here, there) in ((ours, saved, places), (saved, ours, places[::-1])):
+        if odd := [name for name in names if name not in others]:
+            more = f" (and {len(odd) - 1} more)" if odd[1:] else ""
+            raise ZeroshardError(f"{odd[0]}{more} is in {here} but not in {there}. {_SAME_MODEL}")
+
+
+@dataclass(frozen=True)
+class _Fill:
+    """A stored tensor, and the shard that takes this rank's part of it."""
+
+    stored: Stored
+    shard: Shard
+    slot: Slot
+
+    @property
+    def reordered(self) -> bool:
+        """Whether it was saved in another memory format, so that our elements lie all over it."""
+        return self.stored.order != order_of(self.slot.like)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return (0, self.stored.numel) if self.reordered and self.shard.numel else self.shard.span
+
+    @property
+    def nbytes(self) -> int:
+        return (self.span[1] - self.span[0]) * self.stored.dtype.itemsize
+
+    def run(self, reader: Reader) -> None:
+        shard = self.shard
+        if self.reordered and shard.numel:
+            shard.write(flatten_like(reader.whole(self.stored), self.slot.like)[slice(*shard.span)])
+            return
+        shard.fold()
+        shift, shard.norm = shard.start - shard.span[0], None
+        for start, stop in reader.cuts(self.stored, *shard.span):
+            values = shard.buffer.blank(shift + start, shift + stop)
+            reader.read(self.stored, start, values)
+            shard.write(values, start)
+
+
+class _Load:
+    def __init__(self, subject: Subject, reader: Reader) -> None:
+        self.subject, self.reader, self.session = subject, reader, subject.home.session
+        self._in_place: list[_Fill] = []
+        self._fresh: list[_Fill] = []
+        self._whole: list[tuple[Stored, torch.Tensor]] = []
+        self._sharded_state: dict[str, torch.Tensor] = {}
+        for param, name in subject.names.items():
+            if slot := slot_of(param):
+                self._in_place.append(_Fill(reader.parameters[name], slot.master, slot))
+            else:
+                self._whole.append((reader.parameters[name], param))
+        if subject.optimizers:
+            self._find_room_for_state()
+
+    def _find_room_for_state(self) -> None:
+        """This reads no file, so no rank stops halfway: all must make sharded tensors at the same points."""
+        subject, present = self.subject, Collection(self.session.rank, writer=0)
+        for number, optimizer in enumerate(subject.optimizers):
+            if optimizers.loads_plainly(optimizer):
+                optimizers.describe(subject, number, present)
+        taken: set[Shard] = set()
+        for key, stored in self.reader.tensors.items():
+            if not stored.parameter or (slot := slot_of(subject.parameters[stored.parameter])) is None:
+                continue
+            dtype = optimizers.dtype_for(stored, self.reader.parameters[stored.parameter], slot.param)
+            tensor: Any = present.tensors.get(key)
+            shard = tensor._backing.shard if state.lines_up(tensor, slot) and tensor.dtype == dtype else None
+            if shard is not None and shard.buffer.kind is Kind.STATE and shard not in taken:
+                taken.add(shard)
+                self._in_place.append(_Fill(stored, shard, slot))
+            else:
+                tensor = state.zeros(slot, key.rpartition("/")[2], dtype)
+                self._fresh.append(_Fill(stored, tensor._backing.shard, slot))
+            self._sharded_state[key] = tensor
+
+    @property
+    def nbytes(self) -> int:
+        twice = sum(fill.nbytes for fill in self._in_place) + sum(stored.nbytes for stored, _ in self._whole)
+        return 2 * twice + sum(fill.nbytes for fill in self._fresh)
+
+    def stage(self) -> None:
+        """Read and check all that this rank needs, and change nothing."""
+        subject, reader, rank = self.subject, self.reader, self.session.rank
+        for spare in range(rank + self.session.size, reader.size, self.session.size):  # no rank takes these ranks' own
+            for stored in reader.own_tensors(spare).values():
+                reader.check(stored, 0, stored.numel)
+        source = rank if rank < reader.size else 0
+        self._rest = reader.own(source, "model")
+        _check_names(subject.rest, self._rest, reader)
+        self._random = reader.own(rank, "random") if rank < reader.size else None
+        self.extra = reader.own(source if reader.file(source).notes["extra"] is not None else 0, "extra")
+        self._scalers = [reader.shared(scaler) for scaler in reader.part["scalers"]]
+        for fill in self._in_place:
+            reader.check(fill.stored, *fill.span)
+            fill.shard.buffer.allocate()
+        for stored, _ in self._whole:
+            reader.check(stored, 0, stored.numel)
+        for fill in self._fresh:
+            fill.run(reader)
+        self._state_dicts = [
+            optimizers.read(subject, number, reader, self._state_tensor) for number in range(len(subject.optimizers))
+        ]
+
+    def _state_tensor(self, stored: Stored) -> torch.Tensor:
+        return self._sharded_state[stored.key] if stored.key in self._sharded_state else self.reader.whole(stored)
+
+    def set_small_things(self, undo: contextlib.ExitStack, random_state: bool) -> None:
+        subject, device = self.subject, self.subject.home.device
+        if subject.rest:
+            before = {name: _copy(value) for name, value in subject.rest.items()}
+            undo.callback(subject.set_rest, before)
+            subject.set_rest(self._rest)
+        for optimizer, packed in zip(subject.optimizers, self._state_dicts, strict=True):
+            optimizers.install(optimizer, packed, undo)
+        for engine, saved in zip(subject.engines, self._scalers, strict=False):
+            if isinstance(engine.scaler, DynamicGradScaler) and saved is not None:
+                undo.callback(engine.scaler.load_state_dict, engine.scaler.state_dict())
+                engine.scaler.load_state_dict(saved)
+        if random_state and self._random is not None:
+            undo.callback(randomness.restore, randomness.capture(device), device)
+            randomness.restore(self._random, device)
+
+    def overwrite(self) -> None:
+        """The second pass. It fails only if a disk does, or if a file is edited in place while we read it."""
+        session, engines = self.session, self.subject.engines
+        with session.writing(LOADING), _compat.no_torch_function():
+            try:
+                for fill in self._in_place:
+                    fill.run(self.reader)
+                for stored, param in self._whole:
+                    param.copy_(self.reader.whole(stored))
+                for optimizer in self.subject.optimizers:
+                    state.shard(optimizer)
+                for bucket in (bucket for engine in engines for bucket in engine.buckets):
+                    bucket.refresh_all()
+            except BaseException as error:
+                failure = session.fail(
+                    f"{session.name(session.rank)} stopped halfway through {LOADING}, after every check had passed, "
+                    f"so the weights are partly loaded. Start the job again. The cause: {type(error).__name__}: {error}"
+                )
+                raise failure if isinstance(error, Exception) else error from error
+            torch.autograd.graph.increment_version([slot.witness for engine in engines for slot in engine.slots])
+        session.meet(f"the end of {LOADING}")
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

@@ -1,0 +1,153 @@
+"""The manifest: the one file that says what a checkpoint holds, and whose replacement commits a save."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zeroshard.checkpoint import files
+from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
+from zeroshard.checkpoint.tensorfile import DTYPES
+from zeroshard.errors import ZeroshardError
+
+NAME = "zeroshard.json"
+FORMAT, VERSION = "zeroshard checkpoint", 1
+OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
+_LONGEST = 1 << 28  # bytes
+_MOST_DIMENSIONS = 64
+
+TENSORS = {str: {"dtype": str, "shape": [int], "order": [int], "parameter": str, "pieces": [(int, int, int)]}}
+_OPTIMIZER = {
+    "class": str,
+    "groups": [{"params": [str], "settings": {str: ANYTHING}}],
+    "state": {str: ANYTHING},
+    "other state": ANYTHING,
+    "other": {str: ANYTHING},
+}
+_PART = {
+    "ranks": [int],
+    "files": [{"name": str, "size": int, "header checksum": str}],
+    "tensors": TENSORS,
+    "parameters": {str: str},
+    "optimizers": [_OPTIMIZER],
+    "scalers": [ANYTHING],
+    "transformers": {"files": {str: dict}, "tied": [str]},
+}
+_MANIFEST = {"save": str, "world size": int, "parts": [_PART]}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a checkpoint: flat, with its dimensions in `order`, and cut into (rank, start, stop) pieces."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    parameter: str  # for optimizer state that is sharded as a parameter is, that parameter's name
+    pieces: tuple[tuple[int, int, int], ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def file_name(save: str, number: int) -> str:
+    return f"zeroshard-{save}-{number:05}.safetensors"
+
+
+def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
+    """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
+    content = {"format": FORMAT, "version": VERSION, "save": save, "world size": world_size, "parts": parts}
+    _check(content)
+    return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()
+
+
+def checksum_of(content: dict[str, Any]) -> str:
+    return files.checksum(json.dumps(content, separators=(",", ":")).encode())
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """The folder's manifest, checked in every way that needs no other file."""
+    path = folder / NAME
+    with files.reading(path):
+        if not path.exists():
+            raise ZeroshardError(
+                f"There is no checkpoint in {folder}: {NAME} is missing. Pass the folder that save() was given, once "
+                "a save has finished there."
+            )
+        with files.open_regular(path) as file:
+            if os.fstat(file.fileno()).st_size > _LONGEST:
+                raise files.damaged(path, "it is far too long for a manifest")
+            text = file.read()
+    with blaming(path):
+        content = parse(text)
+        expect(content, {"format": str, "version": int})
+        if content["format"] != FORMAT or content["version"] < 1:
+            raise Malformed("it is not a zeroshard manifest")
+        if content["version"] > VERSION:
+            raise ZeroshardError(
+                f"{path} has format version {content['version']}, and this zeroshard reads up to {VERSION}. "
+                "Upgrade zeroshard."
+            )
+        if content.pop("checksum", None) != checksum_of(content):
+            raise Malformed("its checksum does not match")
+        _check(content)
+    return content
+
+
+def _check(content: dict[str, Any]) -> None:
+    expect(content, _MANIFEST)
+    listed = [file["name"] for part in content["parts"] for file in part["files"]]
+    for number, name in enumerate(listed):
+        if name != file_name(content["save"], number) or not OWN_FILE.fullmatch(name):
+            raise Malformed(f"it lists {name!r}, which is no file of this save in this folder")
+    if not content["parts"] or not all(0 < len(part["files"]) == len(part["ranks"]) for part in content["parts"]):
+        raise Malformed("it does not list a file for each rank")
+    for part in content["parts"]:
+        tensors = stored_tensors(part["tensors"], [file["size"] for file in part["files"]])
+        for name, key in part["parameters"].items():
+            if key not in tensors:
+                raise Malformed(f"it has no tensor for {name}")
+        for stored in (stored for stored in tensors.values() if stored.parameter):
+            owner = tensors.get(part["parameters"].get(stored.parameter))
+            if owner is None or owner.shape != stored.shape:
+                raise Malformed(f"{stored.key} is not shaped as a parameter named {stored.parameter}")
+        for optimizer in part["optimizers"]:
+            held = {name for group in optimizer["groups"] for name in group["params"]}
+            if strangers := (held - part["parameters"].keys()) | (optimizer["state"].keys() - held):
+                raise Malformed(f"its optimizer has the unknown parameter {min(strangers)}")
+
+
+def stored_tensors(table: dict[str, Any], sizes: list[int]) -> dict[str, Stored]:
+    """Read a table of the form TENSORS. Each element must be in one piece, and the pieces must fit in their files."""
+    tensors, room = {}, list(sizes)
+    for key, entry in table.items():
+        shape, order = tuple(entry["shape"]), tuple(entry["order"])
+        if entry["dtype"] not in DTYPES:
+            raise Malformed(f"{key} has the unknown dtype {entry['dtype']!r}")
+        if len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= 2**56:
+            raise Malformed(f"{key} has an absurd shape")
+        if sorted(order) != list(range(len(shape))):
+            raise Malformed(f"{key} has no valid order of dimensions")
+        pieces = tuple(map(tuple, entry["pieces"]))
+        stored = tensors[key] = Stored(key, DTYPES[entry["dtype"]], shape, order, entry["parameter"], pieces)
+        edges = [0, *(edge for _, *span in pieces for edge in span), stored.numel]
+        if edges[::2] != edges[1::2] or any(start >= stop for _, start, stop in pieces):
+            raise Malformed(f"the pieces of {key} do not make up its {stored.numel} elements")
+        for rank, start, stop in pieces:
+            if rank >= len(room) or (nbytes := (stop - start) * stored.dtype.itemsize) > room[rank]:
+                raise Malformed(f"{key} is larger than the file that should hold it")
+            room[rank] -= nbytes
+    return tensors

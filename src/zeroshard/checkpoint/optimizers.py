@@ -1,0 +1,144 @@
+"""An optimizer's state, keyed by parameter name in a checkpoint and by position in torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.checkpoint import tree
+from zeroshard.checkpoint.collecting import Collection
+from zeroshard.checkpoint.manifest import Stored
+from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.subject import Subject
+from zeroshard.engine.slot import slot_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.optim.optimizer import PreparedOptimizer
+from zeroshard.tensor.sharded import ShardedTensor
+
+
+def describe(subject: Subject, number: int, collection: Collection) -> dict[str, Any]:
+    """The manifest's entry for an optimizer. Its tensors go to `collection`."""
+    optimizer, title = subject.optimizers[number], f"optimizer{number or ''}"
+    packed = dict(optimizer._unprepared.state_dict(optimizer))  # type: ignore[attr-defined]  # still sharded
+    groups, states = packed.pop("param_groups", ()), dict(packed.pop("state", {}))
+    names = _names(subject, optimizer)
+    if [len(group["params"]) for group in groups] != list(map(len, names)):
+        raise ZeroshardError(
+            f"{type(optimizer).__name__}.state_dict() does not list its parameter groups as torch's optimizers do. "
+            "Save it in `extra`, or save the optimizer that it wraps."
+        )
+    entry: dict[str, Any] = {"class": type(optimizer).__name__, "groups": [], "state": {}}
+    for index, (group, held) in enumerate(zip(groups, names, strict=True)):
+        trail = f"{title}.param_groups", index
+        settings = {
+            key: tree.encode(group[key], (*trail, key), collection.put) for key in group if key not in _POSITIONAL
+        }
+        entry["groups"].append({"params": held, "settings": settings})
+        for position, name in zip(group["params"], held, strict=True):
+            if position in states:
+                put = functools.partial(collection.put, slot=slot_of(subject.parameters[name]), parameter=name)
+                entry["state"][name] = tree.encode(states.pop(position), (title, name), put)
+    entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
+    entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
+    return entry
+
+
+_POSITIONAL = ("params", "param_names")
+
+
+def _names(subject: Subject, optimizer: PreparedOptimizer) -> list[list[str]]:
+    if any(param not in subject.names for group in optimizer.param_groups for param in group["params"]):
+        raise ZeroshardError(
+            f"The {type(optimizer).__name__} has parameters that are not in this model. For an optimizer over several "
+            'models, pass them together, as in nn.ModuleDict({"a": a, "b": b}).'
+        )
+    return [[subject.names[param] for param in group["params"]] for group in optimizer.param_groups]
+
+
+def check(subject: Subject, reader: Reader) -> None:
+    """Refuse optimizers that are not the saved ones."""
+    entries = reader.part["optimizers"]
+    if subject.optimizers and len(entries) != len(subject.optimizers):
+        raise ZeroshardError(
+            f"{reader.folder} holds the state of {len(entries)} optimizers, and load() was given "
+            f"{len(subject.optimizers)}. Pass those that save() was given, or none to load only the weights."
+        )
+    for optimizer, entry in zip(subject.optimizers, entries, strict=False):
+        fix = "Build the optimizer as it was built then, or pass none to load only the weights."
+        kind, saved = type(optimizer).__name__, entry["groups"]
+        needed = optimizer.defaults.keys() - {"differentiable"}  # which any load_state_dict adds to the defaults
+        if entry["class"] != kind and any(needed - group["settings"].keys() for group in saved):
+            raise ZeroshardError(f"{reader.folder} holds the state of {entry['class']}, not of {kind}. {fix}")
+        if len(saved) != len(optimizer.param_groups):
+            raise ZeroshardError(
+                f"The optimizer has {len(optimizer.param_groups)} parameter groups, and the one in {reader.folder} "
+                f"had {len(saved)}. {fix}"
+            )
+        for index, (group, held) in enumerate(zip(saved, _names(subject, optimizer), strict=True)):
+            if odd := set(held) ^ set(group["params"]):
+                here, there = ("is", "was not") if min(odd) in held else ("is not", "was")
+                raise ZeroshardError(
+                    f"{min(odd)} {here} in group {index} of the optimizer, but {there} in {reader.folder}. {fix}"
+                )
+
+
+def loads_plainly(optimizer: PreparedOptimizer) -> bool:
+    """Whether loading is torch's alone, and so no other code looks at the values."""
+    inherited = optimizer._unprepared.load_state_dict is torch.optim.Optimizer.load_state_dict  # type: ignore
+    return inherited and not _compat.has_load_hooks(optimizer)
+
+
+def dtype_for(stored: Stored, saved_parameter: Stored, param: torch.Tensor) -> torch.dtype:
+    """State that had its parameter's dtype follows it to another precision. Other state keeps its own."""
+    return param.dtype if stored.dtype == saved_parameter.dtype else stored.dtype
+
+
+def read(subject: Subject, number: int, reader: Reader, get: Callable[[Stored], torch.Tensor]) -> dict[str, Any]:
+    """A state dict for the optimizer. `get` gives each stored tensor."""
+    optimizer, entry = subject.optimizers[number], reader.part["optimizers"][number]
+    packed = {key: reader.shared(value) for key, value in entry["other"].items()}
+    packed["state"], packed["param_groups"], position = dict(reader.shared(entry["other state"])), [], 0
+    for group, saved, held in zip(optimizer.param_groups, entry["groups"], _names(subject, optimizer), strict=True):
+        settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
+        packed["param_groups"].append({**settings, "params": list(range(position, position + len(held)))})
+        for name in held:
+            if name in entry["state"]:
+                state = reader.shared(entry["state"][name], get)
+                packed["state"][position] = _placed(state, subject.parameters[name], reader.parameters[name], settings)
+            position += 1
+    return packed
+
+
+def _beside(value: Any, current: Any) -> Any:
+    return value.to(current.device) if torch.is_tensor(value) and torch.is_tensor(current) else value
+
+
+def _placed(state: Any, param: torch.Tensor, saved: Stored, settings: dict[str, Any]) -> Any:
+    """Whole tensors go where torch would put them: beside the parameter, except for a count of steps."""
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, ShardedTensor):
+            return tensor
+        return tensor.to(param.device, param.dtype if tensor.dtype == saved.dtype else tensor.dtype)
+
+    placed = _compat.tree_map_only(torch.Tensor, place, state)
+    if isinstance(state, dict) and torch.is_tensor(step := state.get("step")):
+        placed["step"] = step.to(param.device) if settings.get("fused") or settings.get("capturable") else step
+    return placed
+
+
+def install(optimizer: PreparedOptimizer, packed: dict[str, Any], undo: contextlib.ExitStack) -> None:
+    """Give the optimizer a state dict from `read`. `undo` puts back what it had."""
+    undo.callback(vars(optimizer).update, dict(vars(optimizer)))
+    load = functools.partial(optimizer._unprepared.load_state_dict, optimizer)  # type: ignore[attr-defined]
+    if not loads_plainly(optimizer):
+        load(packed)
+        return
+    load({**packed, "state": {}})  # torch would cast all state to the parameters' dtypes, which gathers and rounds it
+    params = dict(enumerate(param for group in optimizer.param_groups for param in group["params"]))
+    optimizer.state.update({params.get(key, key): state for key, state in packed["state"].items()})

@@ -1,0 +1,172 @@
+"""`save`: every rank writes its own file, and the leader commits them. See Note [Commit]."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from torch import nn
+
+from zeroshard.checkpoint import files, huggingface, manifest, optimizers, randomness, tree
+from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
+from zeroshard.checkpoint.collecting import Collection
+from zeroshard.checkpoint.draft import Draft, check_shared, partial
+from zeroshard.checkpoint.progress import progress
+from zeroshard.checkpoint.rankfile import Piece, RankWriter
+from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
+from zeroshard.checkpoint.team import Team
+from zeroshard.engine.slot import slot_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory.buffer import HOST
+from zeroshard.optim.scaler import DynamicGradScaler
+
+SAVING = "zeroshard.save()"
+
+
+@overload
+def save(
+    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: Literal[True]
+) -> BackgroundSave: ...
+@overload
+def save(
+    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: bool = False
+) -> BackgroundSave | None: ...
+def save(
+    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: bool = False
+) -> BackgroundSave | None:
+    """Write a checkpoint to the folder `path`, replacing any that is there, all at once. Every rank calls this.
+
+    It holds the weights, the state of the optimizer (or of a list of them), the loss scale, and each rank's buffers,
+    random state and `extra`. With `background`, it returns once the shards are copied, with something to `wait()` on.
+    """
+    engine = engines_of(model, SAVING)[0]
+    team = Team(engine.home, SAVING)
+    finish_earlier(team)
+    job = _Save(team, engine.config.timeout)
+    try:
+        with team.all_or_none():
+            job.collect(files.as_path(path, SAVING), Subject(model, optimizer, SAVING), extra)
+        job.begin()
+        with team.all_or_none():
+            job.copy() if background else job.write(shown=team.leads)
+        if background:
+            return BackgroundSave(team, job)
+        with team.all_or_none():
+            job.commit()
+    except BaseException:
+        job.close()
+        raise
+    return None
+
+
+class _Save:
+    """One rank's side of one save. `write`, `commit` and `close` need no meeting, so any thread may run them."""
+
+    folder: Path
+
+    def __init__(self, team: Team, timeout: float) -> None:
+        self.team, self.timeout = team, timeout
+        self._draft: Draft | None = None
+        self._writer: RankWriter | None = None
+        self._pieces: list[Piece] = []
+
+    def collect(self, folder: Path, subject: Subject, extra: Any) -> None:
+        """List what there is to write. Whatever cannot be saved is refused here, before any file is touched."""
+        rank = self.team.session.rank
+        shared, own = Collection(rank, writer=0), Collection(rank, writer=rank, prefix="rank/")
+        keys = {}
+        for param, name in subject.names.items():
+            tree.check_storable(param, (name,))
+            keys[param] = shared.put(param, ("model", name), slot_of(param))
+        scalers = [engine.scaler for engine in subject.engines]
+        self._description = {
+            "parameters": {name: keys[param] for name, param in subject.parameters.items()},
+            "optimizers": [optimizers.describe(subject, number, shared) for number in range(len(subject.optimizers))],
+            "scalers": [
+                tree.encode(each.state_dict() if isinstance(each, DynamicGradScaler) else None, ("scaler",), shared.put)
+                for each in scalers
+            ],
+            "transformers": huggingface.describe(subject.bare),
+            "tensors": shared.table,
+        }
+        self._own = {
+            "model": {name: tree.encode(value, ("model", name), own.put) for name, value in subject.rest.items()},
+            "random": tree.encode(randomness.capture(subject.home.device), ("random",), own.put),
+            "extra": tree.encode(extra, ("extra",), own.put),
+            "tensors": own.table,
+        }
+        self.folder, self._pieces = folder, shared.pieces + own.pieces
+
+    def begin(self) -> None:
+        """Agree on what is saved and where, and open the files."""
+        team, first = self.team, self.team.session.rank == 0
+        digest = files.checksum(json.dumps(self._description["tensors"]).encode())
+        if team.session.meet(SAVING, digest, lambda ours, theirs: ours if ours == theirs else None) is None:
+            digest = ""
+        with team.all_or_none():
+            if not digest:
+                raise ZeroshardError(f"The ranks gave {SAVING} different things. Pass the same model and optimizers.")
+            if team.leads:
+                self._draft = Draft(self.folder, team.groups, team.world_size)
+                self._open(self._draft.save)
+        name = team.from_leader(self._draft and self._draft.save)
+        others = {str(team.part): self._description} if first and not team.leads else {}
+        described = {"0": self._description, **team.meet(others, lambda ours, theirs: ours | theirs)}
+        self._descriptions = [described[str(part)] for part in range(len(team.groups))]
+        with team.all_or_none():
+            if not team.leads:
+                check_shared(self.folder, name, team.groups[0][0])
+                self._open(name)
+
+    def _open(self, name: str) -> None:
+        self._path = self.folder / manifest.file_name(name, self.team.number)
+        self._writer = RankWriter(partial(self._path), name, self._pieces, self._own)
+
+    def copy(self) -> None:
+        """Let go of the live tensors. Shards that are on disk for lack of memory go straight to the file."""
+        assert self._writer is not None
+        with progress(f"Copying {self.folder.name}", _nbytes(self._pieces), self.team.leads) as advance:
+            for piece in self._pieces:
+                if piece.on_disk:
+                    self._writer.write(piece, advance)
+                else:
+                    piece.blocks = [block.to(HOST, copy=True) for block in piece.blocks()].copy
+                    advance(piece.nbytes)
+        self._pieces = [piece for piece in self._pieces if not piece.on_disk]
+
+    def write(self, shown: bool = False) -> None:
+        assert self._writer is not None
+        with progress(f"Saving {self.folder.name}", _nbytes(self._pieces), shown) as advance:
+            self._pieces.reverse()
+            while self._pieces:  # a copy is freed as soon as it is written
+                self._writer.write(self._pieces.pop(), advance)
+            self._writer.finish()
+        # If the file is gone, the leader has given up, and the cause that it reports is the one to hear.
+        with files.writing(self._path), contextlib.suppress(FileNotFoundError):
+            os.rename(partial(self._path), self._path)
+
+    def commit(self) -> None:
+        if self._draft is not None:
+            self._draft.await_files(lambda rank, still: self.team.has_died(rank) or still > self.timeout)
+            self._draft.commit(self._descriptions)
+            self._draft.close()
+
+    def cancel(self) -> None:
+        if self._draft is not None:
+            self._draft.cancel()
+
+    def close(self) -> None:
+        """Clear up after a failure."""
+        self._pieces = []
+        if self._writer is not None:
+            self._writer.close()
+            files.remove(partial(self._path))
+        if self._draft is not None:
+            self._draft.close()
+
+
+def _nbytes(pieces: list[Piece]) -> int:
+    return sum(piece.nbytes for piece in pieces)

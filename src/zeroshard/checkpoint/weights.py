@@ -1,0 +1,156 @@
+"""Writes whole weights in the Hugging Face layout, from any source that gives them a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zeroshard.checkpoint import files, huggingface
+from zeroshard.checkpoint.progress import progress
+from zeroshard.checkpoint.schema import Malformed, expect, parse
+from zeroshard.checkpoint.tensorfile import CODES, TensorFile, name_of, read_header
+from zeroshard.errors import ZeroshardError
+from zeroshard.sizes import parse_bytes
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_SHARD_SIZE = "5GB"
+FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_PENDING = re.compile(r"zeroshard-export-\d+\.partial")
+_LOCK_PATIENCE = 600.0  # seconds: a background save to the same folder may hold it
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    blocks: Callable[[], Iterable[torch.Tensor]]  # its elements, in the order of a contiguous tensor
+
+
+class Export:
+    """Where weights go and in what form. `ranks` is given if they are those of a group within a larger job."""
+
+    def __init__(self, path: Path, dtype: Any, max_shard_size: Any, ranks: Sequence[int] | None = None) -> None:
+        self.dtype = ({name_of(each): each for each in FLOATS.values()} | FLOATS).get(dtype, dtype)
+        if self.dtype not in (None, *FLOATS.values()):
+            raise ZeroshardError(f"Weights cannot be exported as {dtype!r}. Choose one of {', '.join(FLOATS)}.")
+        limit = parse_bytes(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
+        if not isinstance(limit, int | float) or not limit > 0:
+            raise ZeroshardError(f'max_shard_size={max_shard_size!r} is no size. Give bytes, or text such as "5GB".')
+        self.bare = path.suffix == ".safetensors"  # one file, with nothing beside it
+        self.folder, self.single = (path.parent, path.name) if self.bare else (path, SINGLE)
+        self.limit = math.inf if self.bare else limit
+        self.metadata = {"format": "pt"} | ({"zeroshard ranks": json.dumps(list(ranks))} if ranks else {})
+
+    def _dtype_of(self, weight: Weight) -> torch.dtype:
+        return self.dtype if self.dtype and weight.dtype in FLOATS.values() else weight.dtype
+
+    def _nbytes(self, weight: Weight) -> int:
+        return math.prod(weight.shape) * self._dtype_of(weight).itemsize
+
+    def write(self, weights: Sequence[Weight], transformers: dict[str, Any]) -> None:
+        """An earlier export stays as it is until every new file is on the disk."""
+        weights = [weight for weight in weights if weight.name not in transformers["tied"]]
+        for weight in (weight for weight in weights if self._dtype_of(weight) not in CODES):
+            raise ZeroshardError(f"{weight.name} is {weight.dtype}, which safetensors cannot hold. Use complex64.")
+        shards, total = self._split(weights), sum(map(self._nbytes, weights))
+        documents = {} if self.bare else huggingface.config_files(transformers, self._main_dtype(weights))
+        if len(shards) > 1:
+            places = {weight.name: name for name, held in shards.items() for weight in held}
+            documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
+        pending = {
+            name: self.folder / f"zeroshard-export-{number}.partial"
+            for number, name in enumerate([*shards, *documents])
+        }
+        files.make_folder(self.folder)
+        with files.locked(self.folder, _LOCK_PATIENCE), progress(f"Exporting {self.folder.name}", total) as advance:
+            self._refuse_another_groups_files()
+            self._sweep()
+            try:
+                for name, held in shards.items():
+                    self._write_file(pending[name], held, advance)
+                for name, document in documents.items():
+                    files.write_durably(pending[name], json.dumps(document, indent=2).encode() + b"\n")
+                self._publish(pending)
+            finally:
+                self._sweep()
+
+    def _split(self, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
+        shards: list[list[Weight]] = [[]]
+        size = 0
+        for weight in weights:
+            if shards[-1] and size + self._nbytes(weight) > self.limit:
+                shards.append([])
+                size = 0
+            shards[-1].append(weight)
+            size += self._nbytes(weight)
+        if len(shards) == 1:
+            return {self.single: shards[0]}
+        return {f"model-{number:05}-of-{len(shards):05}.safetensors": held for number, held in enumerate(shards, 1)}
+
+    def _main_dtype(self, weights: Sequence[Weight]) -> torch.dtype | None:
+        counts: Counter[torch.dtype] = Counter()
+        for weight in (weight for weight in weights if weight.dtype in FLOATS.values()):
+            counts[self._dtype_of(weight)] += math.prod(weight.shape)
+        return max(counts, key=counts.__getitem__, default=None)
+
+    def _write_file(self, path: Path, weights: Sequence[Weight], advance: Callable[[int], Any]) -> None:
+        declared = {weight.name: (self._dtype_of(weight), weight.shape) for weight in weights}
+        with contextlib.closing(TensorFile(path, declared, self.metadata)) as file:
+            for weight in weights:
+                for block in weight.blocks():
+                    advance(file.append(weight.name, _cast(block, self._dtype_of(weight), weight.name)).nbytes)
+            file.finish(self.metadata)
+
+    def _publish(self, pending: dict[str, Path]) -> None:
+        """What a loader opens first goes first and comes back last, so that it never reads a mix of two exports."""
+        with files.writing(self.folder):
+            stale = [] if self.bare else [name for name in self._earlier() if name != self.single or INDEX in pending]
+            for name in stale:
+                (self.folder / name).unlink()
+            for name in sorted(pending, key=lambda name: name in (self.single, INDEX)):
+                os.replace(pending[name], self.folder / name)
+        files.sync_folder(self.folder)
+
+    def _earlier(self) -> list[str]:
+        names = os.listdir(self.folder)
+        first = [name for name in ([self.single] if self.bare else [INDEX, SINGLE]) if name in names]
+        return first + sorted(name for name in names if _NUMBERED.fullmatch(name) and not self.bare)
+
+    def _refuse_another_groups_files(self) -> None:
+        ours = self.metadata.get("zeroshard ranks")
+        for name in [name for name in self._earlier() if name != INDEX][:1] if ours else ():
+            try:
+                with files.open_regular(self.folder / name) as file:
+                    header = parse(read_header(file))
+                expect(header, {"__metadata__": {"zeroshard ranks": str}})
+            except Malformed:
+                return
+            if (theirs := header["__metadata__"]["zeroshard ranks"]) != ours:
+                raise ZeroshardError(
+                    f"{self.folder / name} holds the weights of ranks {theirs}, which ranks {ours} would overwrite. "
+                    "Give each process group a path of its own."
+                )
+
+    def _sweep(self) -> None:
+        with files.writing(self.folder):
+            for name in filter(_PENDING.fullmatch, os.listdir(self.folder)):
+                files.remove(self.folder / name)
+
+
+def _cast(block: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    cast = block.to(dtype)
+    if dtype == torch.float16 != block.dtype and (cast.isinf() & block.isfinite()).any():
+        raise ZeroshardError(f"{name} has values too large for fp16. Export it as bf16 or fp32.")
+    return cast

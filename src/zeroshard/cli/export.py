@@ -1,0 +1,31 @@
+"""`zeroshard export`: whole weights from a checkpoint, in one process and without the model's code."""
+
+import argparse
+
+from zeroshard.checkpoint.exporting import export_checkpoint
+from zeroshard.checkpoint.weights import FLOATS, MAX_SHARD_SIZE
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    summary = "write a checkpoint's whole weights as safetensors, in the Hugging Face layout"
+    parser = subparsers.add_parser("export", help=summary, description=summary)
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that zeroshard.save() wrote")
+    parser.add_argument("out", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
+    parser.add_argument("--dtype", help=f"{', '.join(FLOATS)} (default: as saved)")
+    parser.add_argument(
+        "--max-shard-size", default=MAX_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)"
+    )
+    parser.add_argument("--part", type=int, metavar="N", help="which part of a model-parallel checkpoint, from 0")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    export_checkpoint(
+        arguments.checkpoint,
+        arguments.out,
+        dtype=arguments.dtype,
+        max_shard_size=arguments.max_shard_size,
+        part=arguments.part,
+    )
+    print(f"Exported {arguments.checkpoint} to {arguments.out}")
+    return 0
