@@ -25,13 +25,16 @@ from zeroshard.integrations import _extras, _models, _scaling, _settings
 _OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
 _HOOKS = [f"Accelerator.{name}" for name in (*_OVERRIDDEN.split(), "load_state", "register_load_state_pre_hook")]
 _extras.require("accelerate", "accelerate", [*_HOOKS, "optimizer.AcceleratedOptimizer.step_was_skipped"])
+_extras.require("accelerate.utils.deepspeed", "accelerate", ["DummyOptim", "DummyScheduler"])
 
 import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
-from accelerate.utils import DummyOptim, DummyScheduler, GradScalerKwargs  # noqa: E402
+from accelerate.utils import GradScalerKwargs  # noqa: E402
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
 
-__all__ = ["Accelerator"]
+# `accelerate.utils` offers the two dummies only where DeepSpeed is installed.
+__all__ = ["Accelerator", "DummyOptim", "DummyScheduler"]
 
 _RIVAL_ARGUMENTS = ("deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
 _RIVAL_VARIABLES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
