@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import datetime
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -132,6 +134,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(finished)
 
 
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> Any:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def saving_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
 
@@ -165,6 +176,10 @@ def gloo_backend(group: dist.ProcessGroup) -> Any:
     except RuntimeError:
         return None
     return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+
+
+def fake_backend(ranks: Sequence[int]) -> Any:
+    return dist.new_group(list(ranks))._get_backend(torch.device("cpu"))
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
@@ -225,6 +240,31 @@ def ddp_inputs(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 # Modules
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def calls_running(module: torch.nn.Module) -> int:
+    """How many calls of the module are on this thread's stack."""
+    return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in _callers())
+
+
+def in_module_conversion() -> bool:
+    """Whether `Module.to`, or one of its kin, is running."""
+    return any(frame.f_code is torch.nn.Module._apply.__code__ for frame in _callers())
+
+
+def is_compiled(module: torch.nn.Module | None) -> bool:
+    """Whether torch.compile covers the caller, or any part of the module."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame in _callers()) or any(
+        part._compiled_call_impl is not None or hasattr(part.forward, "_torchdynamo_orig_callable")
+        for part in (module.modules() if module is not None else ())
+    )
 
 
 def rebind_rnn(rnn: Any) -> None:

@@ -14,6 +14,11 @@ def local_device() -> torch.device:
     return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
 
 
+def is_accelerator(device: torch.device) -> bool:
+    """Whether the device has streams, and must be made the current one."""
+    return device.type not in ("cpu", "meta", "mps")
+
+
 @functools.cache
 def computes_natively(device: torch.device | str, dtype: torch.dtype) -> bool:
     """Whether matrix products in `dtype` run about as fast as in fp32, or faster."""

@@ -148,7 +148,7 @@ def _join(config: ConfigSource, options: dict[str, Any], device: torch.device, d
     group = options.get("process_group", getattr(config, "process_group", None)) or default
     if not isinstance(group, dist.ProcessGroup | None):
         Config(process_group=group)  # raises; there is no telling which ranks to tell
-    if device.type not in ("cpu", "mps"):
+    if hardware.is_accelerator(device):
         torch.accelerator.set_device_index(device)
     joining.start_process_group(device)
     return joining.join(group or _compat.world(), Config.timeout)

@@ -3,6 +3,7 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -132,3 +133,21 @@ def test_without_shared_memory_the_count_is_what_crosses_the_network():
     sent, over_network, _ = sent_in_a_step(run, *prepared(run, stack(), adamw))
     assert sent == over_network > 0
     assert "memfd:zeroshard" not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.ranks(4)
+def test_sharding_within_a_host_keeps_most_traffic_there():
+    """With two hosts of two ranks, count the bytes that each rank sends to the other host."""
+    rank, crossing = dist.get_rank(), {}
+    for shard_size in (4, 2):
+        run = ShardedRun(stage=3, shard_size=shard_size)
+        model, optimizer = prepared(run, stack(), adamw)
+        train(run, model, optimizer, loss, steps=1)
+        link = engine_of(model, "").home.transport.link
+        with mock.patch.object(link.wire, "deliver", wraps=link.wire.deliver) as deliver:
+            dist.barrier()
+            train(run, model, optimizer, loss, steps=1)
+        sent = [part for call in deliver.call_args_list if call.args[0] // 2 != rank // 2 for part in call.args[1]]
+        crossing[shard_size] = sum(part.nbytes for part in sent) / (4 * PARAMETERS)
+    assert crossing[4] == pytest.approx(3 * 2 / 4, rel=0.1)  # three passes, a quarter to each of two ranks
+    assert crossing[2] == pytest.approx(1 / 2, rel=0.01)  # an all-reduce of half the gradient between two

@@ -23,6 +23,7 @@ from zeroshard.comm.session import Pending, Session
 from zeroshard.comm.shard import Key, Shard
 from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
 from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import is_accelerator
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
@@ -35,7 +36,7 @@ class _Channel:
     def __init__(self, session: Session, name: str, device: torch.device) -> None:
         self.lane = session.lane(name)
         self._device = device
-        self._stream = None if device.type == "cpu" else torch.Stream(device, priority=-1)
+        self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
 
     def mark(self) -> torch.Event | None:
         """The point that the compute stream has reached."""
@@ -74,7 +75,7 @@ class Native(Transport):
         if len(ranks) == 1:
             return None
         if session.watch is None:
-            return session.group._get_backend(self._device)  # torch's fake group
+            return _compat.fake_backend(ranks)
         store = dist.PrefixStore(f"{self._name}/{name}/{ranks[0]}", session.store)
         rank, kind = ranks.index(session.rank), _compat.backend_name(session.group, self._device)
         if kind == "nccl":
@@ -173,7 +174,7 @@ class Native(Transport):
             shard = self.link.server.shard(key)
             if wish is not None:
                 return self._gather(shard, wish.holds)
-            if self._device.type != "cpu":  # for the update that this rank has queued and not yet run
+            if is_accelerator(self._device):  # for the update that this rank has queued and not yet run
                 torch.accelerator.synchronize(self._device)
             self._gather(shard, self.pool.take(shard.split.numel, shard.compute_dtype))
 

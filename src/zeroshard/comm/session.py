@@ -169,12 +169,16 @@ class Session:
             raise self._explain(error, doing) from error
         return future.result()
 
-    def wait_while_useful(self, future: Future[Any], doing: str) -> bool:
-        """Wait for background work unless a peer is held up elsewhere. Returns whether it is done."""
+    def wait_while_useful(self, future: Future[Any], doing: str, model: int) -> bool:
+        """Wait for a model's background work unless a peer is held up elsewhere. Returns whether it is done."""
         if self.watch is None or future.done():
             return True
         future.add_done_callback(self.watch.notify)
-        return self.watch.until(future.done, doing, optional=True)
+        self.watch.courtesy = model
+        try:
+            return self.watch.until(future.done, doing)
+        finally:
+            self.watch.courtesy = None
 
     def _explain(self, error: BaseException, doing: str) -> ZeroshardError:
         """A transfer broke, most likely because a rank died. Find out which."""
@@ -202,10 +206,9 @@ class Session:
         watch = self.watch
         if self._closed:
             return
-        if watch is not None:
-            if linger:
-                watch.tell_all("left", self.meetings)
-                self._linger(watch)
+        if watch is not None and linger:
+            watch.tell_all("left", self.meetings)
+            self._linger(watch)
         self._closed = True
         if watch is not None:
             watch.notify()

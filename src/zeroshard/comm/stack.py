@@ -71,15 +71,18 @@ def users_collective(thread: int, fallback: dist.ProcessGroup) -> dict[str, Any]
 
 
 def interrupt(thread: int, group: dist.ProcessGroup | None, message: str) -> None:
-    """Make `thread`, which waits in a collective on `group`, raise ZeroshardError(message)."""
+    """Free `thread`, which waits in a collective on `group`, and make it raise ZeroshardError(message)."""
 
     # Python can only be asked to raise a class in another thread, so the class carries the message.
     def with_message(self: ZeroshardError, *_: Any) -> None:
         ZeroshardError.__init__(self, message)
 
-    namespace = {"__init__": with_message, "__reduce__": lambda _: (ZeroshardError, (message,))}
-    error = type("ZeroshardError", (ZeroshardError,), namespace | {"__module__": ZeroshardError.__module__})
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
+    if sys._current_frames()[thread].f_globals.get("__name__") == dist.distributed_c10d.__name__:
+        namespace = {"__init__": with_message, "__reduce__": lambda _: (ZeroshardError, (message,))}
+        error = type("ZeroshardError", (ZeroshardError,), namespace | {"__module__": ZeroshardError.__module__})
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
+    else:  # the backend's own error would get out first, and ours would strike some later line
+        print(f"ZeroshardError: {message}", file=sys.stderr, flush=True)
     if group is not None:
         if (backend := _compat.gloo_backend(group)) is not None:
             hang_up(backend)

@@ -35,6 +35,7 @@ class _Peer:
     asked: float | None = None  # when an unanswered probe went out
     meeting: list[Any] | None = None
     collective: dict[str, Any] | None = None
+    courtesy: int | None = None
     since: float = 0.0  # when it was first seen in that collective
     answered: float = 0.0
     last_seen: str = ""
@@ -48,6 +49,7 @@ class Watch:
         self.rank, self.names = group.rank(), dist.get_process_group_ranks(group)
         self.changed = threading.Condition()
         self.meeting: tuple[int, str] | None = None  # where this rank waits
+        self.courtesy: int | None = None  # the model whose gradients this rank waits for, though it need not
         self.failure: str | None = None
         self.left: dict[int, int] = {}  # finished their scripts after so many meetings, and still serve
         self.gone: set[int] = set()  # dead or unreachable
@@ -65,15 +67,8 @@ class Watch:
         with self.changed:
             self.changed.notify_all()
 
-    def until(
-        self,
-        done: Callable[[], Any],
-        doing: str,
-        peers: Sequence[int] = (),
-        optional: bool = False,
-        alone: bool = False,
-    ) -> bool:
-        """Wait for `done()`, or raise. An `optional` wait returns False instead, once a peer is itself held up.
+    def until(self, done: Callable[[], Any], doing: str, peers: Sequence[int] = (), alone: bool = False) -> bool:
+        """Wait for `done()`, or raise. While `courtesy` is set, return False instead once a peer is held up elsewhere.
 
         A wait that this rank makes `alone` needs only the background threads of `peers`, so it outlasts a failure.
         """
@@ -82,13 +77,11 @@ class Watch:
         probe_at, suspects = start + _FIRST_PROBE, {*self.neighbours, *peers} - {self.rank}
         while True:
             with self.changed:
-                if self.changed.wait_for(
-                    lambda: done() or self._lost(peers, alone), max(0.0, probe_at - time.monotonic())
-                ):
+                if self.changed.wait_for(lambda: done() or self._lost(peers, alone), probe_at - time.monotonic()):
                     if done():
                         return True
                     break
-            if self._examine(suspects, doing, start, alone) and optional:
+            if self._examine(suspects, doing, start, alone) and self.courtesy is not None:
                 return False
             probe_at = time.monotonic() + min(_PROBE_EVERY, self.timeout / 4, (time.monotonic() - start) / 2)
         raise self.error(doing)
@@ -151,7 +144,7 @@ class Watch:
             state = self._peers.setdefault(peer, _Peer())
             if state.asked is None:
                 if state.answered > start:
-                    held_up |= bool(state.meeting or state.collective)
+                    held_up |= bool(state.meeting or state.collective) or state.courtesy not in (None, self.courtesy)
                     if not alone and self.meeting:
                         self._judge(peer, state, doing, start)
                 state.asked = now
@@ -191,13 +184,14 @@ class Watch:
         collective = None if meeting else stack.users_collective(self._thread, self.group)
         if collective:
             collective["issued"] -= self._skew.get(collective["group"], 0)
-        self.mailbox.send(sender, "status", meeting, collective, stack.line_of(sys._current_frames().get(self._thread)))
+        line = stack.line_of(sys._current_frames().get(self._thread))
+        self.mailbox.send(sender, "status", meeting, collective, self.courtesy, line)
 
-    def _on_status(self, sender: int, meeting: list[Any] | None, collective: dict[str, Any] | None, line: str) -> None:
+    def _on_status(self, sender: int, meeting: Any, collective: Any, courtesy: int | None, line: str) -> None:
         state, now = self._peers.setdefault(sender, _Peer()), time.monotonic()
         if collective != state.collective:
             state.since = now
-        state.meeting, state.collective, state.answered = meeting, collective, now
+        state.meeting, state.collective, state.courtesy, state.answered = meeting, collective, courtesy, now
         state.last_seen, state.asked = f" (last seen at {line})", None
 
     def _on_fail(self, sender: int, message: str) -> None:

@@ -18,6 +18,7 @@ from zeroshard import _compat
 from zeroshard.config import Config
 from zeroshard.engine import attachments, recompute
 from zeroshard.engine.backward import Backward, current_scale
+from zeroshard.engine.borrowed import Borrowed
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.lending import Lender, Unit
 from zeroshard.engine.reducer import Reducer
@@ -71,6 +72,7 @@ class Engine:
         return Packing(bucket, slots)
 
     def _hook_modules(self, survey: Survey) -> None:
+        _compat.allow_in_compiled_code(Borrowed)
         by_param = {slot.param: slot for slot in self.slots}
         self.units = [Unit(name, module, whole, by_param) for name, module, whole in survey.units]
         first_guess = list({bucket: None for unit in self.units for bucket in unit.buckets})
@@ -83,6 +85,9 @@ class Engine:
         self.lender.roots = {unit for unit in self.units if unit.module in roots}
         self.state_dicts = StateDicts(roots, self.undo)
         self.lender.before_forward = self.state_dicts.refuse_edits
+        if self.home.mesh.shards > 1:  # torch would bury an error from the copies in one of its own
+            meet = attachments.hook(lambda *_: self.home.session.meet("model.load_state_dict()"))
+            self.undo.enter_context(roots[-1].register_load_state_dict_pre_hook(meet))
         if self.config.recompute:
             recompute.install(roots[-1], self.config.units, self.config.recompute == "offload", self.undo)
         for wrapper in wrappers:

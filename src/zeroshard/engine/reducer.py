@@ -52,7 +52,7 @@ class _Track:
 
 class Reducer:
     def __init__(self, home: Home, packings: Sequence[Packing], overlap: bool) -> None:
-        self.home, self._overlap = home, overlap
+        self.home, self._overlap, self._serial = home, overlap, home.session.serial()
         self._tracks = [_Track(index, packing) for index, packing in enumerate(packings)]
         self._track_of = [track for track in self._tracks for _ in track.slots]
         self._slots = [slot for track in self._tracks for slot in track.slots]
@@ -133,7 +133,7 @@ class Reducer:
         self._send(track)
         # Waiting bounds the memory in flight. But a rank that never gets here must not be waited for.
         while self._patient and len(self._in_flight) > self._overlap:
-            self._patient = self.home.session.wait_while_useful(self._in_flight[0].future, BACKWARD)
+            self._patient = self.home.session.wait_while_useful(self._in_flight[0].future, BACKWARD, self._serial)
             if self._patient:
                 self._in_flight.popleft().wait(BACKWARD)
 
