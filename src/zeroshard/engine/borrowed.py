@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from zeroshard import _compat
+from zeroshard.engine.backward import current_scale
 from zeroshard.engine.slot import Slot
 from zeroshard.tensor.backing import editing
 from zeroshard.tensor.sharded import flatten_like
@@ -39,6 +41,27 @@ class Borrowed(torch.Tensor):
             raise AttributeError(name)
         return getattr(self._lender(), name)  # what the user attached to the parameter
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        elif name.startswith("_") or name == "data":
+            super().__setattr__(name, value)
+        else:
+            setattr(self._lender(), name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Any:
+        param: Any = self._lender()
+        if param.requires_grad != mode:
+            param.requires_grad_(mode)
+            param._slot().engine.lender.recall(param._slot())
+        return param
+
+    @property  # type: ignore[misc]
+    def grad(self) -> Any:  # type: ignore[override]
+        """The parameter's own, except to torch, whose compiler would try to trace it."""
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return None if asker.startswith("torch.") else self._lender().grad  # type: ignore[union-attr]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone()
 
@@ -59,18 +82,39 @@ class _Lend(torch.autograd.Function):
         return None, *grads
 
 
+class _TrueGradients:
+    """A user's hook on a parameter. It sees the gradient unscaled, and in the parameter's dtype."""
+
+    def __init__(self, hook: Callable[[torch.Tensor], Any], dtype: torch.dtype) -> None:
+        self._hook, self._dtype = hook, dtype
+
+    @classmethod
+    def wrap(cls, hooks: dict[int, Any], dtype: torch.dtype) -> None:
+        hooks.update({key: cls(hook, dtype) for key, hook in hooks.items() if not isinstance(hook, cls)})
+
+    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is None:
+            return None
+        scale = current_scale()
+        true = grad.to(self._dtype) if scale == 1 else grad.to(self._dtype) / scale
+        changed = self._hook(true)
+        result = true if changed is None else changed
+        return (result if scale == 1 else result * scale).to(grad.dtype)
+
+
 def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Views of the slots' gathered buckets, which share the parameters' gradients and version counters."""
     copies, together = [], []
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         for slot, flat in zip(slots, flats, strict=True):
             copy = _compat.with_version_of(slot.witness, slot.view(flat))
-            copy.__class__ = Borrowed
             copy._lender = weakref.ref(slot.param)  # type: ignore[attr-defined]
+            copy.__class__ = Borrowed
             copies.append(copy)
     if torch.is_grad_enabled():
         for index, slot in enumerate(slots):
             if slot.param.requires_grad and slot.param._backward_hooks:  # such a hook must not hear of an unused weight
+                _TrueGradients.wrap(slot.param._backward_hooks, slot.bucket.dtype)
                 (copies[index],) = _Lend.apply([copies[index]], slot.param)
             elif slot.param.requires_grad:
                 together.append(index)

@@ -18,6 +18,7 @@ from zeroshard.engine.precision import autocast_if_off, widened
 from zeroshard.engine.saving import regathering
 from zeroshard.engine.schedule import Pass, Schedule
 from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.engine.widening import Watched, Watcher, in_place, name_of, operands, uses_values
 from zeroshard.tensor.backing import Home
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -64,17 +65,40 @@ class Lender:
         self.scopes: list[_Scope] = []
         self.roots: set[Unit] = set()
         self.before_forward: Callable[[], None] = lambda: None
+        self._watcher = Watcher(home.device) if precision else None
+        self._passes = 0
 
     def install(self, unit: Unit, undo: contextlib.ExitStack) -> None:
         enter, leave = (torch.compiler.disable(functools.partial(method, unit)) for method in (self.enter, self.leave))
         undo.enter_context(unit.module.register_forward_pre_hook(attachments.hook(enter), prepend=True))
         undo.enter_context(unit.module.register_forward_hook(attachments.hook(leave), always_call=True))
+        for rnn in unit.rnns:  # cuDNN would move the weights to memory of its own
+            attachments.attach(undo, rnn, "flatten_parameters", attachments.hook(attachments.Inert()))
+
+    def recover(self, entering: Unit | None = None) -> None:
+        """Close the scopes that Ctrl-C left open. torch runs no hook for it, as it does for an exception."""
+        unit = self.scopes[0].unit if self.scopes else None
+        if unit is not None and _compat.calls_running(unit.module) <= (unit is entering):
+            while self.scopes:
+                self._close(self.scopes.pop())
+
+    def recall(self, slot: Slot) -> None:
+        """The parameter was frozen or unfrozen within forward, so its further uses must borrow it anew."""
+        for scope in self.scopes:
+            for owner, attribute, lent in scope.unit.places if scope.unit else ():
+                if lent is slot:
+                    owner.__dict__.pop(attribute, None)
 
     def enter(self, unit: Unit, *_: Any) -> None:
+        if self.scopes and self.scopes[0].unit is unit:
+            self.recover(unit)
         if not self.scopes and not _compat.in_backward():
             self.home.session.settle()
             if unit in self.roots:
                 self.before_forward()
+                self._passes += 1
+            if self._watcher is not None:
+                self._watcher.tick(self._passes + self.home.session.steps)
             self.schedule.begin(Pass.TRAINING if torch.is_grad_enabled() else Pass.INFERENCE)
         scope = _Scope(unit)
         self.scopes.append(scope)
@@ -101,6 +125,8 @@ class Lender:
         while (scope := self.scopes.pop()).unit is not unit:
             self._close(scope)  # interrupted, as by Ctrl-C
         self._close(scope)
+        if self._watcher is not None and not self.scopes:
+            self._watcher.unwatch()
         if not self.scopes and unit in self.roots and not torch.is_grad_enabled() and not _compat.in_backward():
             self.schedule.end(Pass.INFERENCE)
         return widened(output, self.precision) if scope.widen and self.precision else None
@@ -109,14 +135,18 @@ class Lender:
         scope.pinned = list({slot.bucket: None for slot in slots})
         for bucket in scope.pinned:
             bucket.pins += 1
-        flats = {bucket: self.schedule.need(bucket) for bucket in scope.pinned}
         if self.regather:
             scope.enter(regathering(self.schedule))
-        copies = borrow(slots, [flats[slot.bucket] for slot in slots])
+        with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+            flats = {bucket: self.schedule.need(bucket) for bucket in scope.pinned}
+            copies = borrow(slots, [flats[slot.bucket] for slot in slots])
         for slot, copy in zip(slots, copies, strict=True):
             slot.lent = True
             scope.loans.append((slot, copy, slot.witness._version))
-        return dict(zip(slots, copies, strict=True))
+        loans = dict(zip(slots, copies, strict=True))
+        if self._watcher is not None:
+            self._watcher.watch(loans, scope.unit.module if scope.unit else None)
+        return loans
 
     def _close(self, scope: _Scope) -> None:
         for owner, attribute, hidden in reversed(scope.shadows):
@@ -144,7 +174,7 @@ class Lender:
         try:
             copies = {slot.param: copy for slot, copy in self._lend(scope, slots).items()}
             args, kwargs = _compat.tree_map_only(ShardedParameter, lambda p: copies.get(p, p), (args, kwargs))
-            result = func(*args, **kwargs)
+            result = Watched.__torch_function__(func, (), args, kwargs) if self._watcher else func(*args, **kwargs)
             if self.scopes and isinstance(result, torch.Tensor) and _aliases(result, list(copies.values())):
                 self.scopes[-1].loans += scope.loans  # it may be edited later
             return result
@@ -156,40 +186,31 @@ def _aliases(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
     return tensor.layout == torch.strided and _compat.storage_id(tensor) in map(_compat.storage_id, others)
 
 
-_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
-_NO_VALUES = {
-    *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "get_device"),
-    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "untyped_storage"),
-    *("__hash__", "__len__", "__set__", "__delete__", "__setitem__", "backward", "grad", "retain_grad"),
-    *("register_hook", "register_post_accumulate_grad_hook"),
-}
+_CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
 
 
 def _on_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any use of a sharded parameter. During forward it is borrowed; otherwise the sharded tensor's rules apply."""
-    name = getattr(func, "__name__", "")
-    if name == "__get__":
-        name = getattr(func.__self__, "__name__", "")
+    name = name_of(func)
+    if not uses_values(func, name):
         if name == "dtype" and (slot := args[0]._slot()) and slot.engine.lender.computing(slot):
             return slot.bucket.compute
-        if name not in _VIEW_PROPERTIES:
-            return func(*args, **kwargs)
-    if name in _NO_VALUES or "out" in kwargs or _in_place(name):
+        result = func(*args, **kwargs)
+        return _like_inputs(result, args[1]) if func is torch.autograd.grad else result
+    if kwargs.get("out") is not None or in_place(name) or (name in _CONVERSIONS and _compat.in_module_conversion()):
         return func(*args, **kwargs)
-    leaves = [
-        leaf for value in (*args, *kwargs.values()) for leaf in (value if type(value) in (list, tuple) else (value,))
-    ]
-    slots = [slot for slot in dict.fromkeys(map(slot_of, leaves)) if slot and slot.engine.lender.computing(slot)]
+    used = dict.fromkeys(map(slot_of, operands(args, kwargs)))
+    slots = [slot for slot in used if slot and slot.engine.lender.computing(slot)]
     if not slots:
         return func(*args, **kwargs)
     lender = slots[0].engine.lender
     return lender.call(func, [slot for slot in slots if slot.engine.lender is lender], args, kwargs)
 
 
-def _in_place(name: str) -> bool:
-    return (
-        name.startswith("__i") and name not in ("__iter__", "__invert__") if name.endswith("__") else name.endswith("_")
-    )
+def _like_inputs(grads: Sequence[torch.Tensor | None], inputs: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+    """Gradients travel in 16 bits, but `autograd.grad` owes each in its parameter's dtype."""
+    pairs = zip(grads, inputs, strict=True)
+    return tuple(grad.to(leaf.dtype) if grad is not None and slot_of(leaf) else grad for grad, leaf in pairs)
 
 
 ShardedParameter.on_use = staticmethod(_on_use)  # type: ignore[assignment]

@@ -9,13 +9,14 @@ import torch
 from zeroshard import _compat
 from zeroshard.engine.borrowed import Borrowed
 from zeroshard.engine.schedule import Schedule
+from zeroshard.engine.widening import Watched, WatchedLoan
 
-_PLAIN = (torch.Tensor, Borrowed)
+_PLAIN = (torch.Tensor, Borrowed, Watched, WatchedLoan)
 
 
 def regathering(schedule: Schedule) -> Any:
     """A context for a forward pass, or None where the user has saving hooks of their own, as checkpointing does."""
-    if not torch.is_grad_enabled() or _compat.saving_hooks_active():
+    if not torch.is_grad_enabled() or _compat.saving_hooks_active() or _compat.in_transform():
         return None
 
     def pack(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -16,6 +16,11 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
 
 
+def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """With `assign=True`, torch would put unprepared parameters in place of ours, and each rank would train alone."""
+    metadata.pop("assign_to_params_buffers", None)
+
+
 class StateDicts:
     """The tensors are copies, where plain PyTorch gives aliases. So an edit of one is noticed, and refused."""
 
@@ -27,6 +32,8 @@ class StateDicts:
                 gather = self._gather_all if module in roots else self._gather_own
                 undo.enter_context(module._register_state_dict_hook(attachments.hook(gather)))
                 undo.enter_context(module.register_load_state_dict_post_hook(attachments.hook(self._loaded)))
+            if module._parameters:
+                undo.enter_context(module._register_load_state_dict_pre_hook(attachments.hook(_copy_in)))
 
     def _gather_own(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         self._gather(state, [prefix + name for name in module._parameters])

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
+from zeroshard.comm.server import dropped_by_all
 from zeroshard.comm.stack import frames
 from zeroshard.engine import backward
 from zeroshard.engine.engine import Engine
@@ -105,6 +106,8 @@ class PreparedOptimizer(Optimizer):
         with session.writing(doing):
             self._unprepared.load_state_dict(self, state_dict)  # type: ignore[attr-defined]
             state.shard(self, in_place=True)
+        server = self._engines[0].home.server
+        server.clear(session.meet(doing, server.dropped(), dropped_by_all))  # the state that this replaced
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is a plain optimizer."""

@@ -97,6 +97,7 @@ class Step:
         """Meet, and open a region. Raises _Skipped on every rank if any has an overflow."""
         session = self.home.session
         for engine in self.engines:
+            engine.lender.recover()
             engine.state_dicts.refuse_edits()
         while True:
             session.settle()
@@ -166,7 +167,10 @@ class Step:
             for copies in region.changed:
                 copies.refresh_all()
         if self.home.mesh.shards > 1:
-            Digest.check(self.home.session.meet(f"the end of {STEPPING}", region.digest.values, Digest.merge), STEPPING)
+            own = [region.digest.values, self.home.server.dropped()]
+            digest, dropped = self.home.session.meet(f"the end of {STEPPING}", own, _merge_ends)
+            self.home.server.clear(dropped)  # state that the step replaced
+            Digest.check(digest, STEPPING)
         self._meeting.close()
 
     @contextlib.contextmanager
@@ -199,6 +203,10 @@ def _overflowed(slots: Sequence[Slot]) -> bool:
         suspects = [slot for slot in slots if slot.grad.norm is None]
     flags = [slot.grad.read().isfinite().all().to(slot.bucket.home.device) for slot in suspects]
     return bool(flags) and not torch.stack(flags).all().item()
+
+
+def _merge_ends(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return [Digest.merge(ours[0], theirs[0]), dropped_by_all(ours[1], theirs[1])]
 
 
 def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:

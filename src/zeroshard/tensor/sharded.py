@@ -134,7 +134,8 @@ def extent(tensor: ShardedTensor) -> tuple[int, int]:
 def view_of(tensor: ShardedTensor, flat: torch.Tensor, start: int) -> torch.Tensor:
     """`tensor` as a plain view of `flat`, which holds its backing's elements from `start` on."""
     if flat.dtype != tensor.dtype:
-        flat = (torch.view_as_real(flat).view(-1) if flat.is_complex() else flat).clone().view(tensor.dtype)
+        flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        flat = (flat.clone() if flat.storage_offset() else flat).view(tensor.dtype)  # one to be edited starts at 0
     shift = tensor.storage_offset() - start if tensor.numel() else 0
     return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + shift)
 
