@@ -68,6 +68,7 @@ class Accelerator(accelerate.Accelerator):
         self.native_amp = config.precision != "fp32"  # on the CPU, Accelerate would leave fp16 off
         self.scaler = _scaling.ScalerView.of(self.zero)
         self._saving = False
+        self._trained: list[nn.Module] = []  # the models that DDP would wrap
         self._fill(Arguments(ranks=self.num_processes))
 
     def _fill(self, arguments: Arguments) -> ConfigFile | None:
@@ -142,6 +143,8 @@ class Accelerator(accelerate.Accelerator):
         if evaluation_mode and self.zero.stage < 3 and not _models.is_prepared(model):  # there is nothing to shard
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         self._shard(model, device_placement, None)
+        if not (evaluation_mode or model in self._trained) and any(p.requires_grad for p in model.parameters()):
+            self._trained.append(model)
         # Accelerate still lists and compiles it. It must add no DDP, and no autocast, which the model now has.
         with _set(self, "native_amp", self.native_amp and not _models.is_prepared(model)):
             return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -156,9 +159,12 @@ class Accelerator(accelerate.Accelerator):
 
     def _share_buffers(self) -> None:
         if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
-            for model in self._models:
-                if next(model.buffers(), None) is not None and any(p.requires_grad for p in model.parameters()):
-                    _models.share_buffers(model, self.zero)
+            for model in self._trained:
+                _models.share_buffers(model, self.zero)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._trained = []
+        return super().free_memory(*objects)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         _scaling.backward(map(_inner, self._optimizers), loss / self.gradient_accumulation_steps, **kwargs)
