@@ -1,0 +1,280 @@
+import contextlib
+import os
+import shutil
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from support.frameworks import assert_same, held, new_script, written
+from torch import nn
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+import zeroshard
+from zeroshard import Config, ZeroshardError, ZeroshardWarning
+from zeroshard.integrations.transformers import Trainer, TrainingArguments
+
+pytestmark = pytest.mark.ranks(2, seconds=120)
+
+
+def gpt2(dropout=0.0):
+    torch.manual_seed(0)
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    sizes = {"vocab_size": 29, "n_positions": 8, "n_embd": 10, "n_layer": 2, "n_head": 2}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))
+
+
+def lora():
+    config = peft.LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    return peft.get_peft_model(gpt2(), config)
+
+
+def texts(count, seed=1):
+    """With unequal numbers of labels, so that the loss must be weighted over ranks and micro-batches."""
+    rows = torch.randint(1, 29, (count, 8), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": row, "labels": row.masked_fill(torch.arange(8) < row[0] % 5, -100)} for row in rows]
+
+
+def arguments(folder, cls=transformers.TrainingArguments, **changes):
+    settings = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.05,
+        "adam_epsilon": 0.01,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return cls(output_dir=str(folder), **settings | changes)
+
+
+def trainer_for(stage, model, args, **kwargs):
+    """A stage of None is transformers' own Trainer, under DDP."""
+    kwargs = {"train_dataset": texts(20), "eval_dataset": texts(7, seed=2)} | kwargs
+    if stage is None:
+        return transformers.Trainer(model, args, **kwargs)
+    zero = Config(stage=stage, units=[GPT2Block, nn.Embedding]) if isinstance(stage, int) else stage
+    return Trainer(model, args, **kwargs, zero=zero)
+
+
+def outcome(trainer):
+    keys = ("loss", "grad_norm", "learning_rate", "eval_loss")
+    history = [{key: float(entry[key]) for key in keys if key in entry} for entry in trainer.state.log_history]
+    return history, dict(trainer.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes"),
+    [
+        (1, {"optim": "sgd"}),
+        (2, {}),
+        (3, {"optim": "sgd", "activation_checkpointing": True}),
+        (3, {"max_grad_norm": 0}),
+        (3, {"optim": "adafactor", "learning_rate": 1e-4}),
+    ],
+    ids=str,
+)
+def test_train_evaluate_and_predict_equal_ddp(tmp_path, stage, changes):
+    results = []
+    for each in (stage, None):
+        with new_script():
+            trainer = trainer_for(each, gpt2(), arguments(tmp_path, eval_strategy="steps", eval_steps=2, **changes))
+            trainer.train()
+            results.append((outcome(trainer), trainer.predict(texts(5, seed=3)).predictions))
+            if each == 3:
+                assert 0 < held(trainer.model, "parameters") < 0.8
+    assert_same(*results, tolerance=2e-3 if changes.get("optim") == "adafactor" else 1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_evaluating_first_and_training_twice_equal_ddp(tmp_path, stage):
+    results = []
+    for each in (stage, None):
+        with new_script():
+            model, args = gpt2(), arguments(tmp_path, max_steps=2)
+            trainer = trainer_for(each, model, args)
+            # transformers' own Trainer leaves out DDP for a model that it has evaluated, so it evaluates a twin.
+            loss = (trainer if each else trainer_for(None, gpt2(), args)).evaluate()["eval_loss"]
+            trainer.train()
+            trainer.train()
+            results.append((loss, outcome(trainer)))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(("saver", "loader"), [(3, 3), (2, 3), (None, 3)], ids=["sharded", "other stage", "from ddp"])
+def test_a_resumed_run_ends_as_the_whole_one_and_checkpoints_rotate(tmp_path, saver, loader):
+    with new_script():
+        args = arguments(tmp_path / "whole", save_strategy="steps", save_steps=1, save_total_limit=3)
+        trainer = trainer_for(saver, gpt2(dropout=0.2), args)
+        trainer.train()
+        expected = outcome(trainer)
+    assert sorted(os.listdir(tmp_path / "whole")) == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-4")
+    assert_same(dict(opened.state_dict()), expected[1], tolerance=0)
+    if dist.get_rank() == 0:
+        shutil.copytree(tmp_path / "whole/checkpoint-2", tmp_path / "resumed/checkpoint-2")
+    dist.barrier()
+    with new_script():
+        trainer = trainer_for(loader, gpt2(dropout=0.2), arguments(tmp_path / "resumed"))
+        trainer.train(resume_from_checkpoint=True)
+        assert_same(outcome(trainer), expected)
+
+
+@pytest.mark.parametrize("make_model", [gpt2, lora])
+def test_the_best_model_is_loaded_at_the_end_and_saved_as_under_ddp(tmp_path, make_model):
+    results, every_step = [], {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    for stage in (3, None):
+        with new_script():
+            folder = tmp_path / str(stage)
+            args = arguments(folder, **every_step, load_best_model_at_end=True, metric_for_best_model="early")
+            steps = iter(range(0, -100, -1))
+            trainer = trainer_for(stage, make_model(), args, compute_metrics=lambda _, at=steps: {"early": next(at)})
+            trainer.train()
+            assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+            trainer.save_model(folder / "final")
+        if make_model is lora:
+            saved = peft.PeftModel.from_pretrained(gpt2(), folder / "final")
+        else:
+            saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
+        assert_same(dict(saved.state_dict()), outcome(trainer)[1], tolerance=0)
+        results.append(outcome(trainer))
+        files = {file.name: file.stat().st_size for file in (folder / "final").glob("*.safetensors")}
+        results[-1] += (files,)
+    assert_same(*results)
+
+
+def test_a_model_loaded_under_sharded_init_trains_as_under_ddp(tmp_path):
+    gpt2().save_pretrained(tmp_path / "start")
+    dist.barrier()
+    results = []
+    for stage in (3, None):
+        with new_script():
+            args = arguments(tmp_path, max_steps=2)
+            with zeroshard.sharded_init() if stage else contextlib.nullcontext():
+                model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
+            trainer = trainer_for(stage, model, args)
+            trainer.train()
+            results.append(outcome(trainer))
+    assert_same(*results)
+
+
+def test_lora_resumes_from_a_checkpoint_without_the_frozen_weights(tmp_path):
+    with new_script():
+        trainer = trainer_for(3, lora(), arguments(tmp_path, save_strategy="steps", save_steps=2))
+        trainer.train()
+        expected = outcome(trainer)
+    assert [file.name for file in (tmp_path / "checkpoint-2").rglob("*.safetensors")] == ["adapter_model.safetensors"]
+    with new_script():
+        trainer = trainer_for(3, lora(), arguments(tmp_path))
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        assert_same(outcome(trainer), expected)
+
+
+def test_a_subclass_such_as_seq2seq_trains_and_generates_as_under_ddp(tmp_path):
+    class Sharded(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    class Arguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):
+        pass
+
+    sizes = {"vocab_size": 29, "d_model": 10, "d_kv": 5, "d_ff": 11, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    sharded = Sharded, Arguments, {"deepspeed": {"zero_optimization": {"stage": 3}}}
+    results = []
+    for cls, args_cls, more in (sharded, (transformers.Seq2SeqTrainer, transformers.Seq2SeqTrainingArguments, {})):
+        with new_script():
+            model = transformers.T5ForConditionalGeneration(config)
+            args = arguments(tmp_path, args_cls, max_steps=2, predict_with_generate=True, **more)
+            trainer = cls(model, args, train_dataset=texts(20))
+            trainer.train()
+            results.append((outcome(trainer), trainer.predict(texts(4), max_length=4).predictions))
+            if cls is Sharded:
+                assert 0 < held(model, "parameters") < 0.8
+    assert_same(*results)
+
+
+def all_auto(folder, **changes):
+    content = {
+        "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto", "initial_scale_power": 30},
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+            | {"warmup_type": "linear"},
+        },
+    }
+    batch = ("gradient_accumulation_steps", "gradient_clipping", "train_batch_size", "train_micro_batch_size_per_gpu")
+    return written(folder / "ds.json", **content | dict.fromkeys(batch, "auto") | changes)
+
+
+def test_a_deepspeed_file_is_filled_from_the_arguments(tmp_path):
+    with new_script():
+        args = arguments(tmp_path, TrainingArguments, deepspeed=all_auto(tmp_path), warmup_steps=2, use_cpu=False)
+        trainer = Trainer(gpt2(), args, train_dataset=texts(20))
+        trainer.train()
+        assert type(trainer.lr_scheduler).__name__ == "WarmupDecayLR" and trainer.zero.stage == 3
+        result = outcome(trainer)
+    with new_script():
+        model = gpt2()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, eps=0.01, weight_decay=0.1)  # biases decay too
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [0, 0, 0.5, 1, 0.5].__getitem__)  # DeepSpeed's curve
+        trainer = trainer_for(None, model, arguments(tmp_path), optimizers=(optimizer, schedule))
+        trainer.train()
+        assert_same(result, outcome(trainer))
+
+
+def test_fp16_skips_overflows_without_moving_the_schedule_and_resumes_its_scale(tmp_path):
+    file, settings = all_auto(tmp_path), {"fp16": True, "save_strategy": "steps", "save_steps": 3, "warmup_steps": 2}
+    for checkpoint in (None, str(tmp_path / "checkpoint-3")):
+        with new_script():
+            trainer = trainer_for(file, gpt2(), arguments(tmp_path, **settings))
+            trainer.train(checkpoint)
+            assert trainer.optimizer.loss_scale == 2**27  # the first of four overflows is forgiven
+            assert trainer.lr_scheduler.last_epoch == 0
+            assert_same(outcome(trainer)[1], dict(gpt2().state_dict()), tolerance=0)
+
+
+def test_bf16_stays_near_ddp_under_autocast(tmp_path):
+    results = []
+    for stage in (3, None):
+        with new_script():
+            trainer = trainer_for(stage, gpt2(), arguments(tmp_path, bf16=True, max_steps=2, optim="sgd"))
+            trainer.train()
+            results.append(outcome(trainer))
+            assert stage is None or trainer.zero.precision == "bf16"
+    assert_same(*results, tolerance=0.02)
+
+
+def test_ranks_on_cpus_find_each_other_without_use_cpu(tmp_path):
+    with new_script():
+        trainer = trainer_for(2, gpt2(), arguments(tmp_path, use_cpu=False))
+        assert (trainer.args.world_size, trainer.args.process_index) == (2, dist.get_rank())
+
+
+def test_contradictions_and_rivals_are_refused(tmp_path):
+    cases = [
+        ("contradicts the argument max_grad_norm=0.5", {"gradient_clipping": 1.0}, {}),
+        ("contradicts the argument micro_batch_size=2", {"train_micro_batch_size_per_gpu": 8}, {}),
+        ("contradicts the argument precision='bf16'", {"fp16": {"enabled": True}}, {"bf16": True}),
+        ("contradicts the argument lr=0.05", {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}, {}),
+        ("train_batch_size.* is not 8", {"train_batch_size": 16}, {}),
+        ("Use fp16=True or bf16=True", {}, {"bf16_full_eval": True}),
+    ]
+    for message, in_file, in_arguments in cases:
+        with new_script(), pytest.raises(ZeroshardError, match=message):
+            trainer_for(all_auto(tmp_path, **in_file), gpt2(), arguments(tmp_path, **in_arguments)).train()
+    with new_script(), pytest.raises(ZeroshardError, match=r"clips the norm at 0\.5"):
+        trainer_for(Config(max_grad_norm=2.0), gpt2(), arguments(tmp_path))
+    with new_script(), pytest.warns(ZeroshardWarning, match="SGD, not AdamW"):
+        model = gpt2()
+        trainer_for(
+            all_auto(tmp_path), model, arguments(tmp_path), optimizers=(torch.optim.SGD(model.parameters()), None)
+        )
