@@ -71,7 +71,7 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
-def allow_foreach(*classes: type) -> None:
+def allow_foreach(*classes: Any) -> None:
     """Let stock clipping and optimizers hand these subclasses to `_foreach_*` operations, as DTensor does."""
     optimizer_module._foreach_supported_types.extend(classes)
     _foreach_utils._foreach_supported_types.extend(classes)
@@ -80,6 +80,7 @@ def allow_foreach(*classes: type) -> None:
 @functools.cache
 def allow_in_compiled_code(cls: type) -> None:
     """A compiled graph's first run refuses every tensor subclass, even one that intercepts nothing."""
+    import torch._dynamo  # noqa: F401  (the next import is circular unless this comes first)
     from torch._functorch._aot_autograd import runtime_wrappers
 
     if hasattr(runtime_wrappers, "HANDLED_TYPES"):
@@ -109,6 +110,10 @@ def accumulation_node(parameter: torch.Tensor) -> Any:
         node = parameter.view_as(parameter).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
         parameter.requires_grad_(not frozen)
     return node
+
+
+def in_autograd_node() -> bool:
+    return torch._C._current_autograd_node() is not None
 
 
 def in_backward() -> bool:
@@ -192,7 +197,7 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
 def gloo_devices(group: dist.ProcessGroup) -> list[Any]:
     """The sockets that the job's gloo group listens on, for further groups to share, or else gloo's default."""
     backend = gloo_backend(group) or dist.ProcessGroupGloo(dist.HashStore(), 0, 1, FOREVER)
-    return backend.options._devices[:1]  # type: ignore[attr-defined]
+    return backend.options._devices[:1]  # type: ignore[union-attr]
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, devices: list[Any]) -> Any:
