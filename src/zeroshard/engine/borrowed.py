@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.engine.backward import current_scale
-from zeroshard.engine.slot import Slot
+from zeroshard.engine.parameter_hooks import adapt_gradient_hooks
+from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.tensor.backing import editing
 from zeroshard.tensor.sharded import flatten_like
 
@@ -28,13 +28,20 @@ class Borrowed(torch.Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> Any:
-        return self._lender().data  # type: ignore[union-attr]
+        return self._settled().data
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        param: Any = self._lender()
+        param = self._settled()
         with _compat.no_torch_function():
             param.data = values.to(param.dtype) if values.dtype == self.dtype else values
+
+    def _settled(self) -> Any:
+        """The parameter, once it has the edits that were made to this copy."""
+        param: Any = self._lender()
+        if (slot := slot_of(param)) is not None:
+            slot.engine.lender.carry_edits(slot)
+        return param
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -82,26 +89,6 @@ class _Lend(torch.autograd.Function):
         return None, *grads
 
 
-class _TrueGradients:
-    """A user's hook on a parameter. It sees the gradient unscaled, and in the parameter's dtype."""
-
-    def __init__(self, hook: Callable[[torch.Tensor], Any], dtype: torch.dtype) -> None:
-        self._hook, self._dtype = hook, dtype
-
-    @classmethod
-    def wrap(cls, hooks: dict[int, Any], dtype: torch.dtype) -> None:
-        hooks.update({key: cls(hook, dtype) for key, hook in hooks.items() if not isinstance(hook, cls)})
-
-    def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None:
-            return None
-        scale = current_scale()
-        true = grad.to(self._dtype) if scale == 1 else grad.to(self._dtype) / scale
-        changed = self._hook(true)
-        result = true if changed is None else changed
-        return (result if scale == 1 else result * scale).to(grad.dtype)
-
-
 def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Views of the slots' gathered buckets, which share the parameters' gradients and version counters."""
     copies, together = [], []
@@ -114,7 +101,7 @@ def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.T
     if torch.is_grad_enabled():
         for index, slot in enumerate(slots):
             if slot.param.requires_grad and slot.param._backward_hooks:  # such a hook must not hear of an unused weight
-                _TrueGradients.wrap(slot.param._backward_hooks, slot.bucket.dtype)
+                adapt_gradient_hooks(slot)
                 (copies[index],) = _Lend.apply([copies[index]], slot.param)
             elif slot.param.requires_grad:
                 together.append(index)
@@ -127,6 +114,7 @@ def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.T
 
 def write_back(slot: Slot, copy: torch.Tensor) -> None:
     """Carry an in-place edit of a borrowed tensor to the master, which keeps its precision where nothing changed."""
+    slot.bucket.edited = True
     with torch.no_grad():
         values = flatten_like(copy.detach(), slot.like)
         with editing([slot.param._backing], "edit within forward", [values]):

@@ -21,6 +21,7 @@ from zeroshard.engine.backward import Backward, current_scale
 from zeroshard.engine.borrowed import Borrowed
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.lending import Lender, Unit
+from zeroshard.engine.parameter_hooks import adapt_accumulation_hooks
 from zeroshard.engine.reducer import Reducer
 from zeroshard.engine.schedule import Pass, Schedule
 from zeroshard.engine.slot import Slot, slot_of
@@ -85,6 +86,7 @@ class Engine:
         self.lender.roots = {unit for unit in self.units if unit.module in roots}
         self.state_dicts = StateDicts(roots, self.undo)
         self.lender.before_forward = self.state_dicts.refuse_edits
+        self.lender.before_training = self.check_parameters  # if only new layers train, no gradient reaches us
         if self.home.mesh.shards > 1:  # torch would bury an error from the copies in one of its own
             meet = attachments.hook(lambda *_: self.home.session.meet("model.load_state_dict()"))
             self.undo.enter_context(roots[-1].register_load_state_dict_pre_hook(meet))
@@ -121,8 +123,9 @@ class Engine:
         """Refuse a trainable parameter that was added since: each rank would train a copy of its own."""
         if self._registrations == _registrations:
             return
+        own = {id(slot.param) for slot in self.slots}  # plain within gathered()
         for name, param in self.model.named_parameters():
-            if param.requires_grad and slot_of(param) is None:
+            if id(param) not in own and isinstance(param, nn.Parameter) and param.requires_grad and not slot_of(param):
                 raise ZeroshardError(
                     f"{name} joined the model after prepare(), so its gradient is not averaged. Add or replace layers "
                     "before prepare(), or call zeroshard.release(model), change it, and prepare it again."
@@ -152,6 +155,8 @@ def _on_gradient(reference: weakref.ref[Slot], grads: tuple[torch.Tensor | None,
     with _compat.no_torch_function(), torch.no_grad():
         grad = grads[0] if slot.param.requires_grad else None
         engine.check_parameters()
+        if slot.param._post_accumulate_grad_hooks:
+            adapt_accumulation_hooks(slot)
         if engine.syncing:
             engine.backward.arrive(engine, slot, grad)
         elif grad is not None:

@@ -65,6 +65,7 @@ class Lender:
         self.scopes: list[_Scope] = []
         self.roots: set[Unit] = set()
         self.before_forward: Callable[[], None] = lambda: None
+        self.before_training: Callable[[], None] = lambda: None
         self._watcher = Watcher(home.device) if precision else None
         self._passes = 0
 
@@ -82,6 +83,15 @@ class Lender:
             while self.scopes:
                 self._close(self.scopes.pop())
 
+    def carry_edits(self, slot: Slot) -> None:
+        """Write back now, and not when the scope closes, what forward has changed in a borrowed copy."""
+        for scope in self.scopes:
+            for at, (lent, copy, version) in enumerate(scope.loans):
+                if lent is slot and slot.witness._version != version:
+                    scope.loans[at] = slot, copy, slot.witness._version
+                    with _compat.no_torch_function():
+                        write_back(slot, copy)
+
     def recall(self, slot: Slot) -> None:
         """The parameter was frozen or unfrozen within forward, so its further uses must borrow it anew."""
         for scope in self.scopes:
@@ -94,6 +104,8 @@ class Lender:
             self.recover(unit)
         if not self.scopes and not _compat.in_backward():
             self.home.session.settle()
+            if torch.is_grad_enabled():
+                self.before_training()
             if unit in self.roots:
                 self.before_forward()
                 self._passes += 1

@@ -148,7 +148,8 @@ class Watcher:
             return helped(lambda tensor: tensor._lender() if isinstance(tensor, Borrowed) else tensor.float())
         narrow = watched[0].dtype
         meets_narrow = any(tensor.dtype == narrow and not isinstance(tensor, Watched) for tensor in tensors)
-        if not torch.is_autocast_enabled(self._device) and not meets_narrow:
+        sparse = any(tensor.layout != torch.strided for tensor in tensors)  # mixed dtypes would fail only in backward
+        if (sparse or not torch.is_autocast_enabled(self._device)) and not meets_narrow:
             return helped(torch.Tensor.float)
         try:
             result = func(*args, **kwargs)

@@ -90,9 +90,6 @@ def _view(call: Call) -> Any:
 
 
 def _reshape_in_place(call: Call) -> Any:
-    if call.op is aten.set_.source_Tensor and isinstance(call.args[0], ShardedTensor):
-        call.args[0].data = call.args[1]
-        return call.args[0]
     if isinstance(call.args[0], ShardedParameter) or call.name.startswith(("resize", "set_")):
         raise ZeroshardError(
             f"{call.name} would change the shape or the memory of {call.sharded[0]._backing.name}, which is sharded. "

@@ -49,6 +49,14 @@ class ShardedTensor(torch.Tensor):
         with _compat.no_torch_function(), torch.no_grad():
             _rebind(self, values)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's own would also discard a parameter's accumulation node, through which its gradient enters."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)  # raises, with the fix
+        self.data = args[0]
+        torch.autograd.graph.increment_version(self)
+        return self
+
     def numpy(self, *, force: bool = False) -> Any:
         """A read-only copy: an edit of the array could not reach the shards."""
         with _compat.no_torch_function():
