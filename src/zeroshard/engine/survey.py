@@ -143,6 +143,12 @@ def _node(
     modules: dict[str, nn.Module],
     seen: set[nn.Module],
 ) -> layout.Node:
+    if isinstance(module, torch.jit.ScriptModule):
+        if next(module.parameters(), None) is None:
+            return layout.Node(name, [], callable=False)
+        raise ZeroshardError(
+            f"{name or 'The model'} is TorchScript, which hides its parameters from hooks. Prepare the Python module."
+        )
     modules[name] = module
     seen.add(module)
     children = []

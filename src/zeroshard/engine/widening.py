@@ -148,18 +148,19 @@ class Watcher:
             return helped(lambda tensor: tensor._lender() if isinstance(tensor, Borrowed) else tensor.float())
         narrow = watched[0].dtype
         meets_narrow = any(tensor.dtype == narrow and not isinstance(tensor, Watched) for tensor in tensors)
-        sparse = any(tensor.layout != torch.strided for tensor in tensors)  # mixed dtypes would fail only in backward
-        if (sparse or not torch.is_autocast_enabled(self._device)) and not meets_narrow:
+        if not torch.is_autocast_enabled(self._device) and not meets_narrow:
             return helped(torch.Tensor.float)
-        try:
-            result = func(*args, **kwargs)
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+        if all(tensor.layout == torch.strided for tensor in tensors):  # a sparse product would fail only in backward
+            try:
+                result = func(*args, **kwargs)
+            except torch.OutOfMemoryError:
                 raise
-        else:
-            if len(watched) == len(tensors) and type(result) is torch.Tensor and result.dtype == narrow:
-                self._mark(result, Watched, slots)
-            return result
+            except (RuntimeError, ValueError):
+                pass  # if the dtypes were not the cause, it raises again below
+            else:
+                if len(watched) == len(tensors) and type(result) is torch.Tensor and result.dtype == narrow:
+                    self._mark(result, Watched, slots)
+                return result
         self._awkward |= slots
 
         def widen(tensor: torch.Tensor) -> torch.Tensor:

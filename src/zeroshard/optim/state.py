@@ -44,19 +44,24 @@ def shard(optimizer: Optimizer, in_place: bool = False) -> None:
     """
     with _compat.no_torch_function(), torch.no_grad():
         for _, slot in slots_of(optimizer):
-            state = optimizer.state.get(slot.param)
-            for key, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor) and _wants_sharding(key, value, slot):
-                    sharded = _sharded(value, slot, key)
-                    if in_place and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
-                        _compat.swap(value, sharded)
-                    else:
-                        state[key] = sharded  # type: ignore[index]
-                elif isinstance(value, ShardedTensor):
-                    value._backing.shard.buffer.allocate()
+            _shard_within(optimizer.state.get(slot.param), slot, in_place)
 
 
-def _wants_sharding(key: str, value: torch.Tensor, slot: Slot) -> bool:
+def _shard_within(state: Any, slot: Slot, in_place: bool) -> None:
+    for key, value in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
+        if isinstance(value, ShardedTensor):
+            value._backing.shard.buffer.allocate()
+        elif not isinstance(value, torch.Tensor):
+            _shard_within(value, slot, in_place)
+        elif _wants_sharding(key, value, slot):
+            sharded = _sharded(value, slot, str(key))
+            if in_place and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
+                _compat.swap(value, sharded)
+            else:
+                state[key] = sharded
+
+
+def _wants_sharding(key: object, value: torch.Tensor, slot: Slot) -> bool:
     # For a scalar parameter, a count of steps cannot be told from a moment by its shape. Both stay whole.
     plain = not isinstance(value, ShardedTensor) and value.layout == torch.strided
     return plain and value.shape == slot.shape and value.ndim > 0 and key != "step"

@@ -41,12 +41,7 @@ class Call:
         return [tensor._backing for tensor in self.written if isinstance(tensor, ShardedTensor)]
 
     def map(self, change: Callable[[torch.Tensor], Any]) -> Arguments:
-        def visit(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [visit(item) for item in value]
-            return change(value) if isinstance(value, torch.Tensor) else value
-
-        return tuple(map(visit, self.args)), {name: visit(value) for name, value in self.kwargs.items()}
+        return tuple(_mapped(change, self.args)), {name: _mapped(change, value) for name, value in self.kwargs.items()}
 
     def returned(self) -> Any:
         """What an in-place or `out=` operation returns: the tensors that it wrote."""
@@ -72,6 +67,13 @@ class Call:
         rows = zip(*(args for args, _ in columns), strict=True)
         args = tuple([item for items in row for item in items] if isinstance(row[0], list) else row[0] for row in rows)
         return args, columns[0][1]
+
+
+def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep gathered tensors until Python collects it."""
+    if isinstance(value, list | tuple):
+        return [_mapped(change, item) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def _flatten(values: Sequence[Any]) -> list[Any]:

@@ -35,7 +35,8 @@ def is_pointwise(op: _compat.Op) -> bool:
     # Only some in-place variants carry the tag of their functional twin.
     twin = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), op._overloadname, op)
     tagged = torch.Tag.pointwise in (*op.tags, *twin.tags) and torch.Tag.nondeterministic_seeded not in twin.tags
-    return name in _ALSO_POINTWISE or takes_lists(op) or (tagged and "Tensor" in str(op._schema.returns[:1]))
+    gives_tensor = any(isinstance(result.type, torch.TensorType) for result in op._schema.returns)  # `equal` does not
+    return name in _ALSO_POINTWISE or takes_lists(op) or (tagged and gives_tensor)
 
 
 class Local:
