@@ -41,7 +41,7 @@ def compare(ours: Description, first: Description, our_name: str, first_name: st
     """Raise, naming the first thing that differs from the first rank's."""
     for own, other in itertools.zip_longest(ours, first):
         if own != other:
-            own_values, other_values = dict(map(tuple, ours)), dict(map(tuple, first))
+            own_values, other_values = ({line[0]: line[1] for line in lines} for lines in (ours, first))
             subjects = [line[0] for line in (other, own) if line]
             subject = next((s for s in subjects if own_values.get(s) != other_values.get(s)), None)
             if subject is None:

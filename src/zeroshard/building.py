@@ -48,7 +48,7 @@ def _same_randomness(session: Session, device: torch.device) -> Iterator[None]:
         (lambda: list(random.getstate()[1]), lambda state: random.setstate((3, tuple(state), None))),
         (
             lambda: [np.random.get_state()[1].tolist(), *np.random.get_state()[2:]],  # type: ignore[index, union-attr]
-            lambda state: np.random.set_state(("MT19937", *state)),
+            lambda state: np.random.set_state(("MT19937", *state)),  # type: ignore[arg-type]
         ),
     ]
     if device.type != "cpu":

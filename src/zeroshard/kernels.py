@@ -12,6 +12,7 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 _BLOCK = 2048  # elements summed at a time, within the first-level cache
+_intrinsic: Any = intrinsic  # its functions are called without their first argument
 
 
 def _kernel(function: Callable[..., Any]) -> Any:
@@ -22,14 +23,14 @@ def _kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
-@intrinsic
+@_intrinsic
 def _pointer(context: Any, address: Any) -> Any:
     return types.voidptr(types.int64), lambda _, builder, __, args: builder.inttoptr(
         args[0], ir.IntType(8).as_pointer()
     )
 
 
-@intrinsic
+@_intrinsic
 def _from_bf16(context: Any, bits: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         word = ir.IntType(32)
@@ -38,7 +39,7 @@ def _from_bf16(context: Any, bits: Any) -> Any:
     return types.float32(types.uint16), generate
 
 
-@intrinsic
+@_intrinsic
 def _to_bf16(context: Any, value: Any) -> Any:
     """Rounds to the nearest, ties to even, as torch does."""
 

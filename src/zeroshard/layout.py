@@ -62,9 +62,11 @@ class Node:
     children: list[Node] = field(default_factory=list)
     callable: bool = True
     chosen: bool = False
+    weights: list[int] = field(init=False)  # its own and all below it
 
     def __post_init__(self) -> None:
-        self.weights = list(dict.fromkeys([*self.own, *(index for child in self.children for index in child.weights)]))
+        below = [index for child in self.children for index in child.weights]
+        self.weights = list(dict.fromkeys([*self.own, *below]))
         self.holds_chosen: bool = any(child.chosen or child.holds_chosen for child in self.children)
 
 

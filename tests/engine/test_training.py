@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from support.oracle import STAGES, matches_oracle
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+
+from zeroshard.comm import pairwise
 
 pytestmark = pytest.mark.parametrize("stage", STAGES)
 
@@ -125,3 +128,14 @@ def test_every_rank_starts_from_the_first_ranks_weights_and_buffers(stage):
         return train(run, *prepared(run, model))
 
     matches_oracle(loop, stage=stage)
+
+
+@pytest.mark.ranks(3)
+def test_a_bucket_that_travels_in_pieces(stage):
+    def loop(run):
+        model, optimizer = prepared(run, LanguageModel(width=21))
+        run.backward(loss_of(run, model))
+        return [param.grad.norm() for param in model.parameters()], train(run, model, optimizer)
+
+    with mock.patch.object(pairwise, "_PIECE", 100):
+        matches_oracle(loop, stage=stage, units=[Block])

@@ -131,7 +131,7 @@ def _await_everyone(group: dist.ProcessGroup, store: dist.Store) -> None:
                 warned = True
                 message = f"Still waiting for rank {names[absent]} to call zeroshard.prepare(), as every rank must."
                 warnings.warn(message, ZeroshardWarning, stacklevel=2)
-            if time.monotonic() - start > store.timeout.total_seconds():
+            if time.monotonic() - start > store.timeout.total_seconds():  # type: ignore[attr-defined]
                 raise ZeroshardError(
                     f"rank {names[absent]} did not call zeroshard.prepare() within the process group's time limit. "
                     "Call it on every rank."

@@ -34,7 +34,7 @@ class Mailbox:
         self._listener = threading.Thread(target=self._listen, name="zeroshard-listener", daemon=True)
         self.sent = 0
 
-    def on(self, kind: str, handler: Callable[..., None]) -> None:
+    def on(self, kind: str, handler: Any) -> None:
         """Call `handler(sender, *fields)` for each message of this kind."""
         self._handlers[kind] = handler
 

@@ -178,7 +178,7 @@ class Native(Transport):
                 torch.accelerator.synchronize(self._device)
             self._gather(shard, self.pool.take(shard.split.numel, shard.compute_dtype))
 
-        future = self._fetching.submit(job, wish and wish.ready)
+        future = self._fetching.submit(job, wish.ready if wish else None)
         if wish is None:
             Pending(self.session, future, alone=True).tracked()
         else:

@@ -19,7 +19,6 @@ from zeroshard.memory.shared import SharedMemory
 
 Finish = Callable[[], None]
 _INLINE = 1 << 15  # bytes: this little travels in the message itself
-_PIECE = 1 << 20
 _CONNECTING = "zeroshard.prepare()"
 
 
@@ -63,51 +62,39 @@ class Nearby:
                 self._awaiting.pop(key).set_exception(ConnectionError("the connection closed"))
 
     def expect(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
-        offsets = [] if _inline(tensors) else [self.memory.offset(tensor) for tensor in tensors]
-        if offsets:
-            self._mailbox.send(peer, "note", ["where", tag], offsets)
-        if offsets and -1 not in offsets:
-            done = self._awaited(peer, "done", tag)
-            return lambda: _keeping(done, tensors)
-        pieces = _pieces(tensors)
-        notes = [self._awaited(peer, "bytes", tag, index) for index in range(len(pieces))]
+        sizes = [tensor.nbytes for tensor in tensors]
+        if not sum(sizes):
+            return lambda: None
+        inboxes = tensors
+        if sum(sizes) > _INLINE:
+            if any(self.memory.offset(tensor) < 0 for tensor in tensors):
+                inboxes = self.memory.allocate(sum(sizes)).split(sizes)
+            self._mailbox.send(peer, "note", ["where", tag], [self.memory.offset(inbox) for inbox in inboxes])
+        done = self._awaited(peer, "done", tag)
 
         def finish() -> None:
-            for piece in pieces:
-                bytes_of(piece)[:] = notes.pop(0).result()
+            inline = done.result()
+            arrived = torch.frombuffer(inline, dtype=torch.uint8).split(sizes) if inline else inboxes
+            for tensor, values in zip(tensors, arrived, strict=True):
+                if values is not tensor:
+                    bytes_of(tensor)[:] = bytes_of(values)
 
         return finish
 
     def deliver(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
-        def send() -> None:
-            for index, piece in enumerate(_pieces(tensors)):
-                self._mailbox.send(peer, "note", ["bytes", tag, index], blob=bytes(bytes_of(piece)))
-
-        if _inline(tensors):
-            send()
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        if nbytes <= _INLINE:
+            if nbytes:
+                self._mailbox.send(peer, "note", ["done", tag], blob=b"".join(map(bytes_of, tensors)))
             return lambda: None
         where = self._awaited(peer, "where", tag)
 
         def write() -> None:
-            if -1 in where.result():
-                return send()
             for offset, tensor in zip(where.result(), tensors, strict=True):
                 write_at(self.inboxes[peer], offset, tensor)
             self._mailbox.send(peer, "note", ["done", tag])
 
         return write
-
-
-def _inline(tensors: Sequence[torch.Tensor]) -> bool:
-    return sum(tensor.nbytes for tensor in tensors) <= _INLINE
-
-
-def _pieces(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [piece for tensor in tensors if tensor.numel() for piece in tensor.split(_PIECE)]
-
-
-def _keeping(done: Future[Any], keep_alive: object) -> None:
-    done.result()
 
 
 def connect(session: Session) -> Nearby | None:

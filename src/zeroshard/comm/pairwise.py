@@ -5,6 +5,7 @@ Gloo's own collectives take two to three times as long, and its reduce-scatter m
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -22,7 +23,9 @@ from zeroshard.comm.wire import finish_all
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
+Start = Callable[[], Finish]
 _TAGS_EACH = 2**16
+_PIECE = 1 << 22  # elements
 
 
 class Pairwise(Transport):
@@ -39,7 +42,7 @@ class Pairwise(Transport):
     def _tag(self) -> int:
         return self._first_tag + next(self._count) % _TAGS_EACH
 
-    def _submit(self, start: Callable[[], Finish]) -> Pending:
+    def _submit(self, start: Start) -> Pending:
         """Post the messages now, so that they flow while the lane is busy with earlier ones."""
         try:
             finish = start()
@@ -49,41 +52,43 @@ class Pairwise(Transport):
 
     def reduce(self, runs: Sequence[Run], length: int, commit: Commit) -> Pending:
         row, column = self.mesh.row, self.mesh.column
-        tags = self._tag(), self._tag(), self._tag()
         if len(column) == 1:
-            return self._submit(lambda: self._scatter(runs, length, row, tags[0], commit))
+            return self._submit(self._scatter(runs, length, row, commit))
         start, dtype = self.mesh.position * length, torch.promote_types(runs[0][1].dtype, torch.float32)
         summed, each = self.pool.take(length, dtype), -(-length // len(column))
         mine = [(offset - start, values) for offset, values in overlaps(runs, start, start + length)]
         local = [(offset, summed[offset : offset + values.numel()]) for offset, values in mine]
+        phases = [self._scatter(runs, length, row, _into(summed, start))] if len(row) > 1 else []
+        phases.append(self._scatter(local if phases else runs, each, column, _into(summed, 0)))
+        phases.append(functools.partial(self._all_gather, summed, Split(0, length, each), column, self._tag()))
 
-        def across_replicas() -> None:
-            self._scatter(local, each, column, tags[1], _into(summed, 0))()
-            gather()
-
-        def gather() -> None:
-            self._all_gather(summed, Split(0, length, each), column, tags[2])()
+        def commit_all() -> None:
             for offset, values in local:
                 commit(start + offset, [values])
 
-        if len(row) == 1:
-            return self._submit(lambda: _then(self._scatter(runs, each, column, tags[1], _into(summed, 0)), gather))
-        return self._submit(
-            lambda: _then(self._scatter(runs, length, row, tags[0], _into(summed, start)), across_replicas)
-        )
+        return self._submit(_in_turn([*phases, lambda: commit_all]))
 
-    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, tag: int, commit: Commit) -> Finish:
-        """Send each rank its `length` of the runs. The terms of a sum stand in rank order, so results repeat."""
-        start = ranks.index(self.mesh.rank) * length
-        mine = overlaps(runs, start, start + length)
+    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, commit: Commit) -> Start:
+        """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox."""
+        pieces = max(1, round(length / _PIECE))
+        bounds = [length * at // pieces for at in range(pieces + 1)]
+        exchange = functools.partial(self._exchange, runs, length, ranks, commit)
+        return _in_turn([functools.partial(exchange, *piece, self._tag()) for piece in itertools.pairwise(bounds)])
+
+    def _exchange(
+        self, runs: Sequence[Run], length: int, ranks: range, commit: Commit, start: int, stop: int, tag: int
+    ) -> Finish:
+        """The terms of a sum stand in rank order, so results repeat."""
+
+        def part(position: int) -> list[Run]:
+            return overlaps(runs, position * length + start, position * length + stop)
+
+        mine = part(ranks.index(self.mesh.rank))
         terms, receipts = {self.mesh.rank: [values for _, values in mine]}, []
         for _, peer in self._others(ranks):
             terms[peer] = self._inbox(mine)
             receipts.append(self._wire.expect(peer, terms[peer], tag))
-        deliveries = [
-            self._wire.deliver(peer, [values for _, values in overlaps(runs, at * length, (at + 1) * length)], tag)
-            for at, peer in self._others(ranks)
-        ]
+        deliveries = [self._wire.deliver(peer, [run[1] for run in part(at)], tag) for at, peer in self._others(ranks)]
 
         def finish() -> None:
             finish_all([*deliveries, *receipts])
@@ -154,8 +159,20 @@ def _into(summed: torch.Tensor, start: int) -> Commit:
     return commit
 
 
-def _then(first: Finish, second: Finish) -> Finish:
-    return lambda: finish_all([first, second])
+def _in_turn(starts: Sequence[Start]) -> Start:
+    """Start the first at once, and each of the rest when the one before it has finished."""
+
+    def start() -> Finish:
+        first = [starts[0]()]
+
+        def finish() -> None:
+            first.pop()()
+            for later in starts[1:]:
+                later()()
+
+        return finish
+
+    return start
 
 
 def _raising(error: Exception) -> Finish:

@@ -24,7 +24,7 @@ _READ = 1 << 16
 class Pipes:
     """One pipe from each nearby rank and one to it. Sending never blocks."""
 
-    def __init__(self, on_message: Callable[[int, bytes, bytes], None], on_closed: Callable[[int], None]) -> None:
+    def __init__(self, on_message: Callable[[int, bytes, bytes], object], on_closed: Callable[[int], None]) -> None:
         self._on_message, self._on_closed = on_message, on_closed
         self.outgoing: dict[int, int] = {}
         self._backlog: dict[int, Future[Any]] = {}

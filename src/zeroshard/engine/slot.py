@@ -37,7 +37,7 @@ class Slot:
     def shard(self) -> None:
         """Turn the parameter into a sharded one, in place, and free its whole values."""
         backing = Backing(self.bucket.home, self.master, self.name, self.bucket, self.bucket)
-        sharded = _sharded_class(getattr(self.param, "original", type(self.param))).over(
+        sharded = _sharded_class(getattr(self.param, "original", self.param.__class__)).over(
             backing, self.shape, self.stride
         )
         sharded._slot = weakref.ref(self)

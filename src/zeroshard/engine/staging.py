@@ -104,7 +104,7 @@ class Staging:
                 backing = home.zeros(split, flat.dtype, f"a parameter of shape {tuple(shape)}")
                 backing.shard.buffer.kind = Kind.PARAMETERS
                 backing.scatter(0, flat)
-        staged = _staged_class(type(param)).over(backing, shape, stride).requires_grad_(param.requires_grad)
+        staged = _staged_class(param.__class__).over(backing, shape, stride).requires_grad_(param.requires_grad)
         staged.__dict__.update(users_attributes(param), _staging=self, _slot=lambda: None)
         _compat.swap(param, staged)
         self._untidy += flat.nbytes

@@ -73,14 +73,16 @@ class Sum:
             bisect.bisect_right(offsets, offset) - 1 : bisect.bisect_left(offsets, offset + numel)
         ]
         if squares is None or len(slots) > 1:
-            parts = [total[max(slot.grad.start - start, 0) :][: slot.grad.numel] for slot in slots]
+            spans = [(slot.split.offset - offset, slot.split.numel) for slot in slots]
+            parts = [total[max(first, 0) : max(first + count, 0)] for first, count in spans]
             wide = torch.promote_types(total.dtype, torch.float32)
             squares = torch.stack(torch._foreach_norm(parts, 2, dtype=wide)).double().square_()
-        self._squares[slots[0].index : slots[-1].index + 1] = squares
+        self._squares[slots[0].index : slots[-1].index + 1] += squares
 
     def _begin(self) -> None:
-        self._begun = True
-        for slot in self._packing.slots:
+        self._begun, slots = True, self._packing.slots
+        self._squares[slots[0].index : slots[-1].index + 1] = 0
+        for slot in slots:
             if slot in self._kept:
                 slot.grad.fold()
             elif self._kept:
@@ -98,7 +100,8 @@ def _combine(
 
         sources = np.array([term.data_ptr() for term in terms], np.int64)
         return kernels.combine(total.data_ptr(), sources, total.numel(), dtype == torch.bfloat16, factor, add)
-    return _with_torch(total, terms, factor, add)
+    _with_torch(total, terms, factor, add)
+    return None
 
 
 def _with_torch(total: torch.Tensor, terms: Sequence[torch.Tensor], factor: float, add: bool) -> None:

@@ -10,6 +10,7 @@ import torch
 from zeroshard import _compat
 
 _SMALL = 1 << 15  # bytes: the heap reuses blocks like these well enough
+_SIMILAR = 4  # a small request must not tie up a huge block, or the next huge one would need another
 
 
 class Pool:
@@ -35,13 +36,14 @@ class Pool:
         if self.device.type != "cpu" or nbytes < _SMALL:
             return torch.empty(numel, dtype=dtype, device=self.device)
         with self._lock:
-            free = [entry for entry in self._blocks if _compat.storage_users(entry[0]) <= entry[1]]
+            similar = [entry for entry in self._blocks if nbytes / _SIMILAR <= entry[0].numel() <= nbytes * _SIMILAR]
+            free = [entry for entry in similar if _compat.storage_users(entry[0]) <= entry[1]]
             block = next((block for block, _ in free if block.numel() >= nbytes), None)
             if block is None:
                 # The new block stands in for the largest one that was too small, so the pool stays as short as
                 # the most buffers ever in use at once.
                 self._blocks = [entry for entry in self._blocks if not free or entry is not free[-1]]
-                del free
+                del free, similar
                 block = self._allocate(-(-nbytes // _SMALL) * _SMALL)
                 self._blocks.append((block, _compat.storage_users(block)))
                 self._blocks.sort(key=lambda entry: entry[0].numel())

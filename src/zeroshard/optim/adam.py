@@ -104,12 +104,14 @@ def update(optimizer: Optimizer, work: dict[Bucket, list[tuple[dict[str, Any], S
             slot.master.norm = shards[2].norm = shards[3].norm = None
             if all(shard.buffer.tier is Tier.DEVICE for shard in shards):
                 master, grad, mean, square = (shard.stored() for shard in shards)
-                runs.append(_Run(master, grad, mean, square, None if copy is None else copy[: len(master)], settings))
+                runs.append(
+                    _Run(master, grad, mean, square, None if copy is None else copy[: master.numel()], settings)
+                )
             else:
                 for key in _MOMENTS if later else ():
                     later[key]._backing.shard.read_ahead()  # type: ignore[index]
                 _update_offloaded(shards, copy, settings)
-        _launch([run for run in runs if len(run.master)], bucket.home.tiers.frugal)
+        _launch([run for run in runs if run.master.numel()], bucket.home.tiers.frugal)
         bucket.announce()
 
 
@@ -175,17 +177,7 @@ def _kernel_casts(copy: torch.Tensor | None) -> bool:
 def _on_host(runs: Sequence[_Run]) -> None:
     from zeroshard import kernels  # Numba takes a while to load
 
-    table = np.array(
-        [
-            [
-                len(run.master),
-                *(tensor.data_ptr() for tensor in run[:4]),
-                _kernel_casts(run.copy) and run.copy.data_ptr(),
-            ]  # type: ignore[union-attr]
-            for run in runs
-        ],
-        np.int64,
-    )
+    table = np.array([_addresses(run) for run in runs], np.int64)
     settings = np.array([_kernel_settings(run.settings) for run in runs], np.float32)
     threads = min(torch.get_num_threads(), int(table[:, 0].sum()) // _PER_THREAD)
     if threads <= 1:
@@ -196,6 +188,11 @@ def _on_host(runs: Sequence[_Run]) -> None:
     kernels.adam(_share(table, 0, threads), settings)
     for job in jobs:
         job.result()
+
+
+def _addresses(run: _Run) -> list[int]:
+    copy = run.copy.data_ptr() if run.copy is not None and _kernel_casts(run.copy) else 0
+    return [run.master.numel(), *(tensor.data_ptr() for tensor in run[:4]), copy]
 
 
 @functools.lru_cache(maxsize=64)
