@@ -72,8 +72,8 @@ class Watched(torch.Tensor):
             return watched[0]._watcher.run(func, name, args, kwargs or {}, tensors, watched)
 
 
-class WatchedLoan(Watched, Borrowed):
-    pass
+class WatchedLoan(Watched, Borrowed):  # type: ignore[misc]
+    """The copy itself."""
 
 
 class Watcher:
@@ -136,7 +136,7 @@ class Watcher:
             if slot not in self.trusted[self._training]:
                 self._first_use.setdefault((slot, self._training), self._clock)
 
-        def helped(change: Callable[[Any], torch.Tensor]) -> Any:
+        def helped(change: Callable[[Any], Any]) -> Any:
             self._awkward |= slots
             new_args, new_kwargs = _compat.tree_map_only(Watched, change, (args, kwargs))
             return func(*new_args, **new_kwargs)

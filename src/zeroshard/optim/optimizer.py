@@ -123,7 +123,7 @@ def adopt(optimizer: Optimizer) -> None:
         # A scheduler built earlier has wrapped the old class's step, which would bypass ours.
         if getattr(optimizer.__dict__.get("step"), "_wrapped_by_lr_sched", False):
             del optimizer.__dict__["step"]
-        optimizer.__class__ = _prepared_class(type(optimizer))
+        optimizer.__class__ = _prepared_class(type(optimizer))  # type: ignore[arg-type]
     optimizer._engines = list(engines)  # type: ignore[attr-defined]
     for engine in engines:
         engine.optimizers.add(optimizer)

@@ -161,8 +161,13 @@ def _unscale(call: Call) -> None:
     found.fill_(float(home.any_partner(overflowed, "GradScaler's unscale_()")))
 
 
+def _with_defaults(call: Call, *defaults: Any) -> list[Any]:
+    """The positional arguments, of which all but the first have defaults."""
+    return [*call.args, *defaults[len(call.args) - 1 :]]
+
+
 def _norm(call: Call) -> Any:
-    tensor, order, dim, keepdim = (*call.args, *(2, None, False)[len(call.args) - 1 :])
+    tensor, order, dim, keepdim = _with_defaults(call, 2, None, False)
     if keepdim or not covers(tensor) or (dim and len({axis % max(1, tensor.ndim) for axis in dim}) < tensor.ndim):
         return run_gathered(call)
     if tensor._backing.home.partners is not None and _in_stock_clipping():
@@ -171,7 +176,7 @@ def _norm(call: Call) -> Any:
 
 
 def _foreach_norm(call: Call) -> Any:
-    tensors, order, dtype = (*call.args, *(2, call.kwargs.get("dtype"))[len(call.args) - 1 :])
+    tensors, order, dtype = _with_defaults(call, 2, call.kwargs.get("dtype"))
     values, partners = norms.norms(tensors, float(order)), call.sharded[0]._backing.home.partners
     if partners is not None and _in_stock_clipping():
         # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.

@@ -81,7 +81,7 @@ class ShardedTensor(torch.Tensor):
     def share_memory_(self) -> Any:
         raise ZeroshardError(f"{self._backing.name} is sharded, so it cannot move to shared memory. Share a deepcopy.")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with _compat.no_torch_function():
             return repr(self._unsharded())
 
@@ -117,7 +117,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     on_use: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]  # set by engine/lending.py
 
     def _unsharded(self) -> torch.Tensor:
-        plain = torch.Tensor._make_subclass(self.original, whole(self), self.requires_grad)
+        plain: torch.Tensor = torch.Tensor._make_subclass(self.original, whole(self), self.requires_grad)
         plain.__dict__.update(users_attributes(self))
         return plain
 
