@@ -51,7 +51,10 @@ def start_process_group(device: torch.device) -> None:
     backend = dist.get_default_backend_for_device(device)
     backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
     if not missing:
-        dist.init_process_group(backend)
+        # torchrun's store outlives a restart, and would give gloo the addresses of the dead ranks.
+        store, rank, size = next(dist.rendezvous("env://"))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        dist.init_process_group(backend, store=dist.PrefixStore(f"attempt{attempt}", store), rank=rank, world_size=size)
     elif os.environ.get("WORLD_SIZE", "1") == "1":
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
