@@ -121,6 +121,7 @@ class Draft:
         if lock is not None:
             with lock:
                 self._sweep()
+                self._sweep()  # a rank that was still writing may have renamed its file under the first
 
     def _sweep(self) -> None:
         """Remove our own files that the manifest does not name. Under one that cannot be read, all may be needed."""

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from zeroshard.checkpoint import files, huggingface, manifest, tree
@@ -17,6 +16,7 @@ from zeroshard.checkpoint.errand import errand
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.reader import Reader
 from zeroshard.checkpoint.subject import Subject, engines_of
+from zeroshard.checkpoint.team import explained, world_ranks, world_size
 from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.weights import MAX_SHARD_SIZE, Export, Weight
 from zeroshard.engine.slot import slot_of
@@ -40,7 +40,7 @@ def export(
     """
     engine = engines_of(model, EXPORTING)[0]
     session, target = engine.home.session, files.as_path(path, EXPORTING)
-    ranks = dist.get_process_group_ranks(session.group) if session.size < dist.get_world_size() else None
+    ranks = world_ranks(session) if session.size < world_size() else None
     job = Export(target, dtype, max_shard_size, ranks)
 
     def write() -> None:
@@ -89,7 +89,7 @@ def export_checkpoint(
         raise ZeroshardError(
             f"{folder} holds a model in {len(parts)} model-parallel parts. Choose one with --part, counting from 0."
         )
-    with Reader(folder, parts[part or 0]) as reader:
+    with explained("The export"), Reader(folder, parts[part or 0]) as reader:
         weights = [
             Weight(name, stored.dtype, stored.shape, functools.partial(_stored_blocks, reader, stored))
             for name, stored in reader.parameters.items()

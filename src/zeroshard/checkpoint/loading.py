@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.reader import Reader
 from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team
+from zeroshard.checkpoint.team import Team, if_alike
 from zeroshard.comm.shard import Shard
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
@@ -51,8 +52,7 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
             reader = stack.enter_context(Reader(folder, _our_part(content, team, folder)))
             _check_parameters(subject, reader)
             optimizers.check(subject, reader)
-        ours = [content["save"], len(subject.optimizers)]
-        if team.meet(ours, lambda ours, theirs: ours if ours == theirs else None) is None:
+        if team.meet([content["save"], len(subject.optimizers)], if_alike) is None:
             raise ZeroshardError(
                 f"The ranks found different checkpoints (this one in {folder}), or were given different optimizers. "
                 "Pass the same on every rank, on a file system that all hosts share."
@@ -69,7 +69,7 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
     return job.extra
 
 
-def _our_part(content: dict[str, Any], team: Team, folder: Any) -> dict[str, Any]:
+def _our_part(content: dict[str, Any], team: Team, folder: Path) -> dict[str, Any]:
     if len(content["parts"]) != len(team.groups):
         raise ZeroshardError(
             f"{folder} holds a model in {len(content['parts'])} model-parallel parts, and this one has "

@@ -20,6 +20,8 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.optim.optimizer import PreparedOptimizer
 from zeroshard.tensor.sharded import ShardedTensor
 
+_POSITIONAL = ("params", "param_names")  # of a group: these follow the order of the optimizer at hand
+
 
 def describe(subject: Subject, number: int, collection: Collection) -> dict[str, Any]:
     """The manifest's entry for an optimizer. Its tensors go to `collection`."""
@@ -46,9 +48,6 @@ def describe(subject: Subject, number: int, collection: Collection) -> dict[str,
     entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
     entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
     return entry
-
-
-_POSITIONAL = ("params", "param_names")
 
 
 def _names(subject: Subject, optimizer: PreparedOptimizer) -> list[list[str]]:

@@ -17,7 +17,7 @@ from zeroshard.checkpoint.draft import Draft, check_shared, partial
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
 from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team
+from zeroshard.checkpoint.team import Team, if_alike
 from zeroshard.engine.slot import slot_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
@@ -51,7 +51,10 @@ def save(
             job.collect(files.as_path(path, SAVING), Subject(model, optimizer, SAVING), extra)
         job.begin()
         with team.all_or_none():
-            job.copy() if background else job.write(shown=team.leads)
+            if background:
+                job.copy()
+            else:
+                job.write(shown=team.leads)
         if background:
             return BackgroundSave(team, job)
         with team.all_or_none():
@@ -104,10 +107,9 @@ class _Save:
         """Agree on what is saved and where, and open the files."""
         team, first = self.team, self.team.session.rank == 0
         digest = files.checksum(json.dumps(self._description["tensors"]).encode())
-        if team.session.meet(SAVING, digest, lambda ours, theirs: ours if ours == theirs else None) is None:
-            digest = ""
+        agreed = team.session.meet(SAVING, digest, if_alike)
         with team.all_or_none():
-            if not digest:
+            if agreed is None:
                 raise ZeroshardError(f"The ranks gave {SAVING} different things. Pass the same model and optimizers.")
             if team.leads:
                 self._draft = Draft(self.folder, team.groups, team.world_size)

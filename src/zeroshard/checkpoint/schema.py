@@ -39,8 +39,8 @@ def expect(value: Any, form: Any, where: str = "") -> None:
     """A form is a type, `[item]`, `(first, second, ...)`, `{str: item}` or `{"field": form}`. An int is a count."""
     if form is ANYTHING:
         return
-    kind = form if isinstance(form, type) else dict if isinstance(form, dict) else list
-    if type(value) is not kind:
+    kind: Any = form if isinstance(form, type) else dict if isinstance(form, dict) else list
+    if kind is not type(value):
         raise Malformed(f"{where or 'its content'} is not of type {kind.__name__}")
     if form is int and not 0 <= value < _LARGEST:
         raise Malformed(f"{where} is out of range")

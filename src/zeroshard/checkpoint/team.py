@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zeroshard.comm.session import Merge
+from zeroshard.comm.session import Merge, Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.backing import Home
 
@@ -19,13 +19,13 @@ class Team:
     def __init__(self, home: Home, doing: str) -> None:
         self.session, self.doing = home.session, doing
         self._sessions = [home.session, *([home.partners] if home.partners else [])]
-        ours = dist.get_process_group_ranks(home.session.group)
+        ours = world_ranks(home.session)
         groups = home.partners.collect(doing, ours) if home.partners else [ours]
         self.groups = [list(group) for group in sorted(set(map(tuple, groups)))]
         self.part = self.groups.index(ours)
         self.number = sum(map(len, self.groups[: self.part])) + home.session.rank
         self.leads = self.number == 0
-        self.world_size = dist.get_world_size()
+        self.world_size = world_size()
 
     @property
     def usable(self) -> bool:
@@ -57,6 +57,23 @@ class Team:
                     return True
                 watch.mailbox.send(peer, "probe")  # only a send shows that a connection has closed
         return False
+
+
+def if_alike(ours: Any, theirs: Any) -> Any:
+    """A merge that gives None unless every rank brought the same."""
+    return ours if ours == theirs else None
+
+
+def world_ranks(session: Session) -> list[int]:
+    """The session's ranks as the world numbers them. A session outlives `destroy_process_group()`."""
+    if session.watch is not None:
+        return list(session.watch.names)
+    return dist.get_process_group_ranks(session.group) if dist.is_initialized() else [0]
+
+
+def world_size() -> int:
+    """0 once there is no telling."""
+    return dist.get_world_size() if dist.is_initialized() else 0
 
 
 @contextlib.contextmanager
