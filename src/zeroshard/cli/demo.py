@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from zeroshard import ZeroshardError
+from zeroshard.checkpoint import manifest
 from zeroshard.demo import report
 from zeroshard.demo.launch import launch
 from zeroshard.demo.messages import Job
@@ -26,6 +27,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 if the hardware computes in it, else fp32"
     )
     parser.add_argument("--text", type=Path, metavar="FILE", help="text to learn (default: Python's own reference)")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write a checkpoint as it goes, and at the end")
+    parser.add_argument("--resume", type=Path, metavar="FOLDER", help="go on from a checkpoint, up to --steps in all")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.set_defaults(run=run)
 
@@ -45,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _job(arguments: argparse.Namespace) -> Job:
     text = builtin_text() if arguments.text is None else read_text(arguments.text)
+    if arguments.resume:
+        manifest.read(arguments.resume)  # A wrong path is told at once, before any rank starts.
     gpus = torch.cuda.device_count()
     ranks = arguments.ranks or min(gpus, BATCH_SIZE) or 2
     if ranks > BATCH_SIZE:
@@ -56,7 +61,7 @@ def _job(arguments: argparse.Namespace) -> Job:
         )
     device = torch.device("cuda" if gpus else "cpu")
     precision = arguments.precision or ("bf16" if computes_natively(device, torch.bfloat16) else "fp32")
-    return Job(text, arguments.steps, arguments.stage, ranks, precision, device.type)
+    return Job(text, arguments.steps, arguments.stage, ranks, precision, device.type, arguments.save, arguments.resume)
 
 
 def _count(text: str) -> int:

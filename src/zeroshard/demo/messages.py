@@ -1,6 +1,7 @@
 """What the command and its ranks tell each other."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,8 @@ class Job:
     ranks: int
     precision: str
     device: str
+    save: Path | None = None
+    resume: Path | None = None
 
 
 @dataclass(frozen=True)

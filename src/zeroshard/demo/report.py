@@ -25,6 +25,7 @@ class Result:
     precision: str
     device: str
     parameters: int
+    first_step: int  # above 0 in a resumed run, whose losses start there
     losses: list[float]
     tokens_per_second: float
     sample: str
@@ -50,13 +51,14 @@ def collect(job: Job, messages: Iterable[tuple[int, Step | Finished]], *, show_p
                 speeds.append(BATCH_SIZE * CONTEXT / max(share.seconds for share in shares))
                 speed = median(speeds[-SMOOTHING_STEPS:])
                 bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
-                bar.update()
+                bar.update(message.number + 1 - bar.n)
     return Result(
         stage=job.stage,
         ranks=job.ranks,
         precision=job.precision,
         device=job.device,
         parameters=finished[0].parameters,
+        first_step=job.steps - len(losses),
         losses=losses,
         tokens_per_second=median(speeds),
         sample=finished[0].sample,

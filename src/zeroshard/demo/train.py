@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 import zeroshard
 from zeroshard.demo.messages import Finished, Job, RankMemory, Step
@@ -17,6 +19,7 @@ from zeroshard.demo.text import BATCH_SIZE, CONTEXT, batch
 LEARNING_RATE = 3e-3
 WARMUP_STEPS = 20
 DECAY_FROM_STEP = 100
+SAVE_EVERY = 100
 PROMPT_BYTES = 16
 SAMPLE_BYTES = 160
 TEMPERATURE = 0.6
@@ -29,8 +32,9 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
     adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
     model, optimizer = zeroshard.prepare(model, adamw, stage=job.stage, precision=job.precision)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
+    first_step = _resume(job, model, optimizer, scheduler)
 
-    for step in range(job.steps):
+    for step in range(first_step, job.steps):
         started = time.perf_counter()
         inputs, targets = (tensor.to(device) for tensor in batch(tokens, step, rank, job.ranks))
         # Summed, not averaged: the ranks' batches differ in size when their number doesn't divide the whole.
@@ -44,11 +48,26 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
         optimizer.zero_grad()
         scheduler.step()
         yield Step(step, share.item(), time.perf_counter() - started)
+        if job.save and ((step + 1) % SAVE_EVERY == 0 or step + 1 == job.steps):
+            zeroshard.save(job.save, model, optimizer, extra={"steps": step + 1, "scheduler": scheduler.state_dict()})
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     sample = _generate(model, tokens[:PROMPT_BYTES].long().to(device))
     memory = RankMemory(rank, held.model_state, held.total - held.model_state, _peak_bytes(device))
     yield Finished(parameters, memory, sample)
+
+
+def _resume(job: Job, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler) -> int:
+    """The number of steps that are done already."""
+    if job.resume is None:
+        return 0
+    extra = zeroshard.load(job.resume, model, optimizer)
+    if extra["steps"] >= job.steps:
+        raise zeroshard.ZeroshardError(
+            f"{job.resume} has made {extra['steps']} steps already. --steps counts from the start, so pass more."
+        )
+    scheduler.load_state_dict(extra["scheduler"])
+    return extra["steps"]
 
 
 def _schedule(step: int) -> float:
