@@ -1,7 +1,7 @@
 """A transport that is as late as it may be, as a GPU stream is. On the CPU everything is prompt, which hides races.
 
-    with late(Native):
-        matches_oracle(loop, stage=3)
+with late(Native):
+    matches_oracle(loop, stage=3)
 """
 
 import contextlib
