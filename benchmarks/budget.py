@@ -4,6 +4,7 @@ python -m benchmarks.budget [--dir FOLDER]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
@@ -44,7 +45,7 @@ def train(depth: int, options: dict[str, Any]) -> dict[str, Any]:
     held = {kind: tiers["disk"] for kind, tiers in zeroshard.memory_report(model).bytes.items()}
     return {
         "losses": losses,
-        "seconds": statistics.median(after - before for before, after in zip(marks, marks[1:], strict=False)),
+        "seconds": statistics.median(after - before for before, after in itertools.pairwise(marks)),
         "peak": 1024 * (counter("status", "VmHWM") - imports),
         # A step reads parameters for forward, backward and the update, and everything else once. It writes all once.
         "read": sum(held.values()) + 2 * held["parameters"],

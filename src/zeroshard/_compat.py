@@ -26,6 +26,7 @@ storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 Op = torch._ops.OpOverload
+raw_grad: Any = torch._C.TensorBase.grad
 _data = torch._C.TensorBase.data
 
 

@@ -72,10 +72,8 @@ def test_a_rank_that_ends_early_is_named(tmp_path, ending, statuses, message):
 
 
 def test_ranks_started_by_multiprocessing_serve_until_the_end_too(tmp_path):
-    (tmp_path / "spawning.py").write_text(
-        SCRIPT
-        + f"\nif __name__ == '__main__':\n    torch.multiprocessing.start_processes(main, (2, 'plain', '{tmp_path}/store'), 2, start_method='fork')"
-    )
+    start = f"torch.multiprocessing.start_processes(main, (2, 'plain', '{tmp_path}/store'), 2, start_method='fork')"
+    (tmp_path / "spawning.py").write_text(SCRIPT + start)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = ["timeout", "-s", "KILL", "90", sys.executable, tmp_path / "spawning.py"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -1,15 +1,18 @@
 """Real processes for tests: a job of gloo ranks over loopback, which runs the functions that it is sent."""
 
+import faulthandler
 import gc
 import importlib.util
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import cloudpickle
 import torch
@@ -48,6 +51,8 @@ class Job:
         waiting, outcomes, deadline = dict(zip(self.pipes, range(self.size), strict=True)), {}, time.time() + seconds
         while waiting:
             ready = wait(list(waiting), max(0, deadline - time.time()))
+            if not ready:
+                self._print_stacks()
             assert ready, f"ranks {sorted(waiting.values())} hung for {seconds} s; the others gave {outcomes}"
             for pipe in ready:
                 rank = waiting.pop(pipe)
@@ -61,6 +66,13 @@ class Job:
     def run(self, function, *args, seconds=60, **kwargs):
         """Every rank's result. Fails as soon as one rank does."""
         return [result for _, result in self.outcomes(function, *args, seconds=seconds, stop_at_failure=True, **kwargs)]
+
+    def _print_stacks(self):
+        for process in filter(lambda process: process.is_alive(), self.processes):
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(1)
+        for file in sorted(Path(self._folder.name).glob("stacks-*")):
+            print(file.name, file.read_text())
 
     def kill(self):
         for process in self.processes:
@@ -93,6 +105,7 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
     sys.path[:] = path
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
     gc.freeze()  # collections between tests stay quick
     while True:

@@ -128,7 +128,7 @@ class Server:
         self._serving.submit(job)
 
     def _answer_read(self, peer: int, key: Key, start: int, stop: int, dtype: str, ticket: int) -> None:
-        values = self.shard(key).read_as(getattr(torch, dtype.removeprefix("torch.")), start, stop).to(HOST)
+        values = self.shard(key).read(start, stop).to(getattr(torch, dtype.removeprefix("torch."))).to(HOST)
         self._sending.submit(self.wire.deliver(peer, [values], ticket))
 
     def _answer_norms(self, peer: int, keys: list[Key], order: float, ticket: int) -> None:

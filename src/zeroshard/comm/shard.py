@@ -22,7 +22,7 @@ class Shard:
     the factor as it reads.
     """
 
-    __slots__ = ("buffer", "compute_dtype", "copy", "factor", "holder", "key", "norm", "span", "split", "start")
+    __slots__ = ("buffer", "compute_dtype", "factor", "holder", "key", "norm", "span", "split", "start")
 
     def __init__(self, key: Key, split: Split, position: int, buffer: Buffer, start: int = 0) -> None:
         self.key, self.split, self.span, self.buffer, self.start = key, split, split.span(position), buffer, start
@@ -30,7 +30,6 @@ class Shard:
         self.holder: Callable[[], Any] = _nobody  # a weak reference to the tensor whose values these are
         self.factor = 1.0
         self.norm: torch.Tensor | float | None = None  # the 2-norm of the whole tensor, where it is known
-        self.copy: torch.Tensor | None = None  # these elements in the compute dtype, while there is such a copy
 
     @property
     def numel(self) -> int:
@@ -47,11 +46,11 @@ class Shard:
         """The true values, which the caller must not change."""
         return self.stored(start, stop) if self.factor == 1 else self.stored(start, stop) * self.factor
 
-    def read_as(self, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
-        copy = self.copy
-        if copy is not None and copy.dtype == dtype:
-            return copy[start - self.span[0] : stop - self.span[0]]
-        return self.read(start, stop).to(dtype)
+    @property
+    def address(self) -> int:
+        """Where the stored values start, for a kernel. The buffer must be in memory."""
+        assert self.buffer.tensor is not None
+        return self.buffer.tensor.data_ptr() + self.start * self.buffer.dtype.itemsize
 
     def write(self, values: torch.Tensor, start: int | None = None) -> None:
         """Store true values: all of them, or some from `start` on."""

@@ -114,7 +114,6 @@ def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.T
 
 def write_back(slot: Slot, copy: torch.Tensor) -> None:
     """Carry an in-place edit of a borrowed tensor to the master, which keeps its precision where nothing changed."""
-    slot.bucket.edited = True
     with torch.no_grad():
         values = flatten_like(copy.detach(), slot.like)
         with editing([slot.param._backing], "edit within forward", [values]):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch.profiler import record_function
 
-from zeroshard.comm.pairwise import Pairwise
 from zeroshard.comm.session import Pending
 from zeroshard.comm.shard import Shard
 from zeroshard.layout import Split, lay_out
@@ -32,7 +31,6 @@ class Bucket:
         self.start = home.mesh.position * self.length
         self.nbytes = self.numel * compute.itemsize
         self.copy: torch.Tensor | None = home.tiers.pool.keep(self.numel, compute) if resident else None
-        self.edited, self._born = False, home.session.steps  # whether a forward pass has edited the copy in place
         self.pins = 0  # units that are using the copy
         self._arriving: Pending | None = None
 
@@ -81,9 +79,6 @@ class Bucket:
         with record_function(f"zeroshard gather {self.name}"):
             copy = self.home.tiers.pool.take(self.numel, self.compute)
             self._arriving, self.copy = self.home.transport.fetch(self.master, copy), copy
-            # Other ranks may read from the copy if its own part is filled at once, and forward does not edit it.
-            if isinstance(self.home.transport, Pairwise) and self.home.session.steps > self._born and not self.edited:
-                self.master.copy = self.own_copy
 
     def values(self) -> torch.Tensor:
         self.prefetch()
@@ -94,7 +89,7 @@ class Bucket:
     def evict(self) -> None:
         if not self.resident and not self.pins:
             self._await()
-            self.copy = self.master.copy = None
+            self.copy = None
 
     def _await(self) -> None:
         arriving, self._arriving = self._arriving, None

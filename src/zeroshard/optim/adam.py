@@ -16,7 +16,7 @@ from zeroshard import _compat
 from zeroshard.comm.shard import Shard
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
-from zeroshard.memory.buffer import HOST, Tier
+from zeroshard.memory.buffer import HOST, Tier, Tiers
 from zeroshard.optim import state as sharded_state
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
@@ -55,6 +55,12 @@ class _Settings(NamedTuple):
     factor: float  # still to be applied to the gradient
 
 
+class _Work(NamedTuple):
+    group: dict[str, Any]
+    state: dict[str, Any]
+    shards: tuple[Shard, Shard, Shard, Shard]  # master, gradient and both moments
+
+
 class _Run(NamedTuple):
     """Flat tensors of one length, on one device."""
 
@@ -76,43 +82,66 @@ def applies(optimizer: Optimizer, cls: type) -> bool:
     )
 
 
-def gather_work(optimizer: Optimizer) -> dict[Bucket, list[tuple[dict[str, Any], Slot]]]:
+def gather_work(optimizer: Optimizer) -> dict[Bucket, list[_Work]]:
     """The parameters to update, by bucket in forward order. Their state exists, and has room, once this returns."""
-    work: dict[Bucket, list[tuple[dict[str, Any], Slot]]] = {}
+    work: dict[Bucket, list[_Work]] = {}
     entries = sorted(sharded_state.slots_of(optimizer), key=lambda entry: (entry[1].engine.serial, entry[1].index))
     for group, slot in entries:
         if slot.param.grad is not None:
-            _complete_state(optimizer.state[slot.param], slot)
-            work.setdefault(slot.bucket, []).append((group, slot))
+            state = optimizer.state[slot.param]
+            _complete_state(state, slot)
+            shards = slot.master, slot.grad, state["exp_avg"]._backing.shard, state["exp_avg_sq"]._backing.shard
+            work.setdefault(slot.bucket, []).append(_Work(group, state, shards))
     return work
 
 
-def update(optimizer: Optimizer, work: dict[Bucket, list[tuple[dict[str, Any], Slot]]]) -> None:
+def update(work: dict[Bucket, list[_Work]]) -> None:
     """Update bucket by bucket, so that each travels while the next is computed."""
-    states = [optimizer.state[slot.param] for entries in work.values() for _, slot in entries]
-    if states:
-        torch._foreach_add_([state["step"] for state in states], 1)
-    upcoming = iter(states[1:])
+    everything = [entry for entries in work.values() for entry in entries]
+    if not everything:
+        return
+    counts = [entry.state["step"] for entry in everything]
+    torch._foreach_add_(counts, 1)
+    upcoming = iter(everything[1:])
     for bucket, entries in work.items():
-        runs = []
-        for group, slot in entries:
-            state = optimizer.state[slot.param]
-            shards = [slot.master, slot.grad, *(state[key]._backing.shard for key in _MOMENTS)]
+        copy = bucket.own_copy if bucket.resident and bucket.separate else None
+        in_place = []
+        for group, state, shards in entries:
+            master, grad, mean, square = shards
             later = next(upcoming, None)
-            settings = _settings(group, float(state["step"]), slot.grad.factor)
-            copy = bucket.own_copy[slot.master.start :] if bucket.resident and bucket.separate else None
-            slot.master.norm = shards[2].norm = shards[3].norm = None
-            if all(shard.buffer.tier is Tier.DEVICE for shard in shards):
-                master, grad, mean, square = (shard.stored() for shard in shards)
-                runs.append(
-                    _Run(master, grad, mean, square, None if copy is None else copy[: master.numel()], settings)
-                )
-            else:
-                for key in _MOMENTS if later else ():
-                    later[key]._backing.shard.read_ahead()  # type: ignore[index]
-                _update_offloaded(shards, copy, settings)
-        _launch([run for run in runs if run.master.numel()], bucket.home.tiers.frugal)
+            master.norm = mean.norm = square.norm = None
+            if not master.numel:
+                continue
+            settings = _settings(group, state["step"].item(), grad.factor)
+            if master.buffer.tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier is Tier.DEVICE:
+                in_place.append((shards, settings))
+                continue
+            for shard in later.shards if later else ():
+                shard.read_ahead()
+            _update_offloaded(shards, None if copy is None else copy[master.start :], settings)
+        if in_place:
+            _update_in_place(in_place, copy, bucket.home.tiers)
         bucket.announce()
+
+
+def _update_in_place(entries: list[tuple[Sequence[Shard], _Settings]], copy: torch.Tensor | None, tiers: Tiers) -> None:
+    if tiers.device == HOST and not tiers.frugal and (copy is None or _kernel_casts(copy)):
+        # Addresses, not views: making five of those for each small parameter costs more than its update.
+        rows = [
+            [
+                shards[0].numel,
+                *(shard.address for shard in shards),
+                0 if copy is None else copy.data_ptr() + 2 * shards[0].start,
+            ]
+            for shards, _ in entries
+        ]
+        return _run_kernel(rows, [settings for _, settings in entries])
+    runs = []
+    for shards, settings in entries:
+        master, grad, mean, square = (shard.stored() for shard in shards)
+        part = None if copy is None else copy.narrow(0, shards[0].start, shards[0].numel)
+        runs.append(_Run(master, grad, mean, square, part, settings))
+    _launch(runs, tiers.frugal)
 
 
 def _complete_state(state: dict[str, Any], slot: Slot) -> None:
@@ -121,12 +150,15 @@ def _complete_state(state: dict[str, Any], slot: Slot) -> None:
         state["step"] = torch.tensor(float(step), dtype=torch.float32, device=HOST)
     for key in _MOMENTS:
         earlier = state.get(key)
+        if getattr(earlier, "_checked_for", None) is slot.master:
+            continue
         if not sharded_state.lines_up(earlier, slot) or earlier.dtype != torch.float32:  # type: ignore[union-attr]
             state[key] = sharded_state.zeros(slot, key, torch.float32)
             if earlier is not None:
                 values = whole(earlier) if isinstance(earlier, ShardedTensor) else earlier
                 state[key]._backing.shard.write(flatten_like(values, slot.like)[slice(*slot.master.span)])
         state[key]._backing.shard.buffer.allocate()
+        state[key]._checked_for = slot.master
 
 
 def _settings(group: dict[str, Any], step: float, factor: float) -> _Settings:
@@ -148,8 +180,6 @@ def _update_offloaded(shards: Sequence[Shard], copy: torch.Tensor | None, settin
     first, last = shards[0].span
     tiers = shards[2].buffer.tiers
     device = tiers.device if shards[2].buffer.tier is Tier.DEVICE else HOST
-    for shard in shards[:2]:
-        shard.read_ahead()
     for start in range(first, last, PIECE):
         stop = min(start + PIECE, last)
         master, grad, mean, square = (shard.stored(start, stop).to(device) for shard in shards)
@@ -161,10 +191,11 @@ def _update_offloaded(shards: Sequence[Shard], copy: torch.Tensor | None, settin
 
 def _launch(runs: Sequence[_Run], frugal: bool) -> None:
     """A `frugal` rank uses torch's kernel on the CPU too, and so never spends memory on Numba."""
-    if not runs:
-        return
     on_host = runs[0].master.is_cpu and not frugal
-    (_on_host if on_host else _with_torch)(runs)
+    if on_host:
+        _run_kernel([_addresses(run) for run in runs], [run.settings for run in runs])
+    else:
+        _with_torch(runs)
     for run in runs:
         if run.copy is not None and not (on_host and _kernel_casts(run.copy)):
             run.copy.copy_(run.master)
@@ -174,11 +205,11 @@ def _kernel_casts(copy: torch.Tensor | None) -> bool:
     return copy is not None and copy.is_cpu and copy.dtype == torch.bfloat16
 
 
-def _on_host(runs: Sequence[_Run]) -> None:
+def _run_kernel(rows: list[list[int]], each: list[_Settings]) -> None:
     from zeroshard import kernels  # Numba takes a while to load
 
-    table = np.array([_addresses(run) for run in runs], np.int64)
-    settings = np.array([_kernel_settings(run.settings) for run in runs], np.float32)
+    table = np.array(rows, np.int64)
+    settings = np.array([_kernel_settings(settings) for settings in each], np.float32)
     threads = min(torch.get_num_threads(), int(table[:, 0].sum()) // _PER_THREAD)
     if threads <= 1:
         return kernels.adam(table, settings)

@@ -141,8 +141,8 @@ class Step:
     def _fused(self) -> None:
         with _compat.no_torch_function(), torch.no_grad(), self._all_or_nothing():
             work = adam.gather_work(self.optimizer)
-            adam.update(self.optimizer, work)
-            torch.autograd.graph.increment_version([slot.witness for entries in work.values() for _, slot in entries])
+            adam.update(work)
+            torch.autograd.graph.increment_version([slot.witness for slot in self.slots if slot.param.grad is not None])
 
     def _general(self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The optimizer's own code, on sharded tensors. See Note [Regions]."""

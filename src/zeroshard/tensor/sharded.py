@@ -114,6 +114,21 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
         with _compat.no_torch_function():
             return ShardedParameter.on_use(func, args, kwargs or {})
 
+    @property  # type: ignore[override]
+    def grad(self) -> torch.Tensor | None:
+        """Past `__torch_function__`, since a step asks each parameter for it several times."""
+        with _compat.no_torch_function():
+            return _compat.raw_grad.__get__(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        with _compat.no_torch_function():
+            _compat.raw_grad.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
     on_use: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]  # set by engine/lending.py
 
     def _unsharded(self) -> torch.Tensor:
