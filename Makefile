@@ -16,6 +16,7 @@ train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
 
 test: $(INSTALLED)-dev
+	$(BIN)/python -m compileall -q src  # the tests start many processes
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(INSTALLED)-dev

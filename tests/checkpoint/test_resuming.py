@@ -338,4 +338,4 @@ def test_saving_loading_and_exporting_need_little_beyond_the_shards(tmp_path):
     for call in (zeroshard.save, zeroshard.load, lambda path, model, _: zeroshard.export(path, model, dtype="bf16")):
         peak = PeakMemory()
         call(tmp_path, model, optimizer)
-        assert peak.growth() < 2 * layer  # a rank's weights and momenta are six layers' worth
+        assert peak.growth() < 2 * layer, peak.growth()  # a rank's weights and momenta are six layers' worth

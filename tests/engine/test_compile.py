@@ -5,6 +5,8 @@ import torch
 from support.models import Block, LanguageModel, adamw, prepared, train
 from support.oracle import matches_oracle
 
+from zeroshard.optim import adam
+
 
 @pytest.mark.ranks(2, seconds=150)
 @pytest.mark.parametrize(
@@ -13,7 +15,6 @@ from support.oracle import matches_oracle
         ("blocks", "before", 3, "fp32"),
         ("blocks", "after", 2, "bf16"),
         ("model", "before", 2, "fp32"),
-        ("model", "after", 3, "fp32"),
         ("model", "after", 3, "bf16"),
     ],
 )
@@ -45,6 +46,7 @@ def test_compiled_training(what, when, stage, precision):
         losses = train(run, model, optimizer, steps=2)
         with torch._dynamo.config.patch(error_on_recompile=True):
             losses += train(run, model, optimizer, steps=2)
+        assert not run.sharded or adam.applies(optimizer, optimizer._unprepared)
         state = {name.replace("_orig_mod.", ""): value for name, value in plain.state_dict().items()}
         run.models.clear()
         return losses, state

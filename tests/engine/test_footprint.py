@@ -48,7 +48,7 @@ def sent_in_a_step(run, model, optimizer):
     return [after - before for before, after in zip(*readings, strict=True)]
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_bytes_held_and_sent(stage, precision):

@@ -28,6 +28,7 @@ def simulate(ranks, stage, shard_size):
     with (  # the meta device plays the accelerator; it has no autocast, and no values to check
         mock.patch.object(hardware, "local_device", lambda: META),
         mock.patch.object(building, "on_meta", lambda _: False),
+        mock.patch("zeroshard.engine.widening.Watcher.watch"),
         mock.patch.object(step, "_overflowed", lambda _: False),
         mock.patch("zeroshard.engine.lending.autocast_if_off", lambda *_: None),
     ):

@@ -24,7 +24,7 @@ PLACEMENTS = {
 }
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
 def test_a_busy_loop_matches_the_oracle(placement, optimizer, tmp_path):

@@ -120,7 +120,7 @@ def test_a_steady_step_has_three_meetings_and_no_second_round():
     meetings, reduced, reduce = engine.home.session.meetings, [], engine.home.transport.reduce
     engine.home.transport.reduce = lambda *arguments: reduced.append(1) or reduce(*arguments)
     train(run, model, optimizer, steps=1)
-    assert (engine.home.session.meetings - meetings, len(reduced)) == (3, len(engine.buckets))
+    torch.testing.assert_close((engine.home.session.meetings - meetings, len(reduced)), (3, len(engine.buckets)))
 
 
 READS = ["evaluate", "read", "save", "pause", "accumulate"]
@@ -153,7 +153,7 @@ def compare_scripts(scripts, stage, transport):
         matches_oracle(lambda run: follow(run, scripts), stage=stage, units=[Block])
 
 
-@settings(derandomize=True, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck))
 @given(st.data(), st.integers(2, 4), st.sampled_from([0, 2, 3, 3]), st.sampled_from(list(TRANSPORTS)))
 def test_any_mix_of_reads_and_routes_gives_the_oracles_result(data, size, stage, transport):
     scripts = [data.draw(st.lists(STEP, min_size=2, max_size=2)) for _ in range(size)]

@@ -35,49 +35,55 @@ def main(rank, size, ending, store):
 """
 
 
-def start(tmp_path, ending, size):
-    """The ranks are forked from one process that has imported torch, and leave through the usual exit handlers."""
-    launcher = f"""
+# Ranks are forked from one process that has imported torch, and leave through the usual exit handlers.
+LAUNCHER = """
 import torch._dynamo
-for rank in range({size}):
-    if os.fork() == 0:
-        os.dup2(os.open(f"{tmp_path}/{{rank}}.log", os.O_WRONLY | os.O_CREAT), 1)
-        os.dup2(1, 2)
-        main(rank, {size}, "{ending}", "{tmp_path}/store")
-        sys.exit()
-print(sorted(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range({size})))
+for ending, size in [("plain", 3), ("destroy", 2), ("short", 3), ("raise", 3)]:
+    for rank in range(size):
+        if os.fork() == 0:
+            os.dup2(os.open(f"{ending}-{rank}", os.O_WRONLY | os.O_CREAT), 1)
+            os.dup2(1, 2)
+            main(rank, size, ending, os.path.abspath(ending + ".store"))
+            sys.exit()
+    with open(ending, "w") as file:
+        file.write(str(sorted(os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(size))))
+torch.multiprocessing.start_processes(main, (2, "plain", os.path.abspath("store")), 2, start_method="fork")
 """
+
+
+@pytest.fixture(scope="module")
+def ended(tmp_path_factory):
+    """For each ending: the ranks' exit statuses, and what each printed."""
+    folder = tmp_path_factory.mktemp("exits")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = ["timeout", "-s", "KILL", "90", sys.executable, "-c", SCRIPT + launcher]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    return done.stdout.strip(), [(tmp_path / f"{rank}.log").read_text() for rank in range(size)]
+    command = ["timeout", "-s", "KILL", "150", sys.executable, "-c", SCRIPT + LAUNCHER]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+    def outcome(ending):
+        if ending == "multiprocessing":
+            return done.returncode, done.stdout, done.stderr
+        return (folder / ending).read_text(), [log.read_text() for log in sorted(folder.glob(f"{ending}-*"))]
+
+    return outcome
 
 
 @pytest.mark.parametrize(("ending", "size"), [("plain", 3), ("destroy", 2)])
-def test_finished_ranks_serve_a_late_reader_and_all_exit_cleanly(tmp_path, ending, size):
-    assert start(tmp_path, ending, size) == (str([0] * size), ["read 300\n", *[""] * (size - 1)])
+def test_finished_ranks_serve_a_late_reader_and_all_exit_cleanly(ended, ending, size):
+    assert ended(ending) == (str([0] * size), ["read 300\n", *[""] * (size - 1)])
+
+
+def test_ranks_started_by_multiprocessing_serve_until_the_end_too(ended):
+    assert ended("multiprocessing") == (0, "read 300\n", "")
 
 
 @pytest.mark.parametrize(
-    ("ending", "statuses", "message"),
-    [
-        ("short", [0, 1, 1], "rank 1 has left its loop"),
-        ("raise", [1, 1, 1], "rank 1 has died of ValueError: a bad batch"),
-    ],
+    ("ending", "expected", "message"),
+    [("short", [0, 1, 1], "rank 1 has left its loop"), ("raise", [1, 1, 1], "rank 1 has died of ValueError: a bad")],
 )
-def test_a_rank_that_ends_early_is_named(tmp_path, ending, statuses, message):
-    printed, logs = start(tmp_path, ending, 3)
-    assert printed == str(statuses), logs
+def test_a_rank_that_ends_early_is_named(ended, ending, expected, message):
+    statuses, logs = ended(ending)
+    assert statuses == str(expected), logs
     assert all(f"ZeroshardError: {message}" in logs[rank] for rank in (0, 2)), logs
-
-
-def test_ranks_started_by_multiprocessing_serve_until_the_end_too(tmp_path):
-    start = f"torch.multiprocessing.start_processes(main, (2, 'plain', '{tmp_path}/store'), 2, start_method='fork')"
-    (tmp_path / "spawning.py").write_text(SCRIPT + start)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = ["timeout", "-s", "KILL", "90", sys.executable, tmp_path / "spawning.py"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "read 300\n"), done.stderr
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import multiprocessing.util
 import os
 import sys
 import time
 import warnings
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class Link:
 
 
 _links: dict[dist.ProcessGroup, Link] = {}
-_joined: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_joined: collections.Counter[tuple[Any, ...]] = collections.Counter()  # a later group may reuse a name and its store
 _exit_hooks: set[int] = set()
 
 
@@ -82,9 +82,10 @@ def leave(link: Link, linger: bool = True) -> None:
 
 
 def _new_link(group: dist.ProcessGroup, timeout: float) -> Link:
-    _joined[group] = _joined.get(group, 0) + 1
+    name = group.group_name, *dist.get_process_group_ranks(group)
+    _joined[name] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart
-    store = dist.PrefixStore(f"zeroshard/{attempt}/{_joined[group]}", _compat.group_store(group))
+    store = dist.PrefixStore(f"zeroshard/{attempt}/{_joined[name]}", _compat.group_store(group))
     if group.size() == 1 or dist.get_backend(group) == "fake":
         session = Session(group, store, None, timeout)
         wire = Wire(None)

@@ -241,6 +241,8 @@ def _mask(indices: set[int]) -> str:
 
 
 def _flat(slot: Slot, grad: torch.Tensor) -> torch.Tensor:
+    if type(grad) is torch.Tensor and grad.dtype == slot.usual_dtype and not grad.is_sparse and grad.is_contiguous():
+        return grad.view(-1)
     grad = whole(grad) if isinstance(grad, ShardedTensor) else grad.detach()
     if grad.dtype != slot.bucket.compute:
         grad = grad.to(slot.bucket.dtype)

@@ -28,6 +28,8 @@ class Slot:
         self.split, self.master, self.grad = bucket.splits[at], bucket.masters[at], bucket.grads[at]
         self.lent = False  # to a module's forward, since the last step
         self.widened = param.dtype != bucket.dtype
+        # A contiguous gradient of this dtype is flat already.
+        self.usual_dtype = bucket.compute if like.is_contiguous() and bucket.compute.is_floating_point else None
         self.node: Any = None
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ from zeroshard.comm.transport import Run
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
 
-_LARGE = 1 << 15  # elements: a gradient this large is sent from where autograd left it, and summed by the kernel
+_LARGE = 1 << 17  # elements: a gradient this large is sent from where autograd left it
+_KERNEL = 1 << 15  # elements: a run this long is summed by the kernel
 
 
 class Packing:
@@ -95,7 +96,7 @@ def _combine(
 ) -> torch.Tensor | float | None:
     """total (+)= factor * sum(terms). Returns the sum of its squares, where that comes free."""
     dtype = terms[0].dtype
-    if total.is_cpu and total.numel() >= _LARGE and total.dtype == torch.float32 and dtype != torch.float16:
+    if total.is_cpu and total.numel() >= _KERNEL and total.dtype == torch.float32 and dtype != torch.float16:
         from zeroshard import kernels  # Numba takes a while to load, and small models never need it
 
         sources = np.array([term.data_ptr() for term in terms], np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from torch.optim import Adam, Optimizer
 
-from zeroshard import _compat
 from zeroshard.comm.shard import Shard
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
@@ -22,6 +22,7 @@ from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 PIECE = 1 << 20  # elements loaded at a time from another tier
 _PER_THREAD = 1 << 16  # elements: fewer are not worth waking a thread for
+_ADAMS_OWN = ("step", "_init_group")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -75,8 +76,9 @@ class _Run(NamedTuple):
 def applies(optimizer: Optimizer, cls: type) -> bool:
     """Whether the optimizer is stock Adam, with options and dtypes that the kernels have."""
     return (
-        _compat.unhooked_step(cls) is _compat.unhooked_step(Adam)
-        and cls._init_group is Adam._init_group  # type: ignore[attr-defined]
+        issubclass(cls, Adam)
+        # torch wraps these class by class, for hooks and for torch.compile.
+        and all(inspect.unwrap(getattr(cls, name)) is inspect.unwrap(getattr(Adam, name)) for name in _ADAMS_OWN)
         and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
         and all(s.bucket.dtype == torch.float32 or s.param.grad is None for _, s in sharded_state.slots_of(optimizer))
     )

@@ -18,6 +18,7 @@ from zeroshard.memory.buffer import HOST, Buffer, Kind, Tiers
 from zeroshard.tensor.digest import Digest
 
 READING = "a read of sharded weights or gradients"
+_POOLED = 1 << 21  # elements
 _SHORT_LIVED = 8  # operations
 
 
@@ -147,15 +148,18 @@ class Backing:
         """Elements [start, stop), on the device. Unless `copy`, the caller must not change them."""
         self.home.session.settle()
         whole = self.at_hand()
-        values = self._fetch(start, stop) if whole is None else whole[start:stop]
+        values = self._fetch(start, stop, copy) if whole is None else whole[start:stop]
         if self.unsynced is not None:
             return values + self.unsynced[start:stop]
         return values.clone() if copy and whole is not None else values
 
-    def _fetch(self, start: int, stop: int) -> torch.Tensor:
+    def _fetch(self, start: int, stop: int, to_keep: bool) -> torch.Tensor:
         home, shard, region = self.home, self.shard, self.home.region
         if region is None:
-            values = torch.empty(stop - start, dtype=shard.buffer.dtype, device=HOST)
+            if to_keep or stop - start > _POOLED:
+                values = torch.empty(stop - start, dtype=shard.buffer.dtype, device=HOST)
+            else:  # a stream of pieces, as in an export, would fragment the heap
+                values = home.tiers.on_host(stop - start, shard.buffer.dtype)
             home.server.read(shard, home.mesh.row, start, values).wait(READING)
             return values.to(home.device)
         doing = f"a read of {self.name} within {region.doing}"
