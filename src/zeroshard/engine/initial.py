@@ -13,6 +13,7 @@ from zeroshard.engine.staging import StagedParameter
 from zeroshard.tensor.backing import Home
 
 PREPARING = "zeroshard.prepare()"
+_PIECE = 1 << 20  # elements: reads this short reuse pooled memory, where long ones would fragment the heap
 
 
 def fill(bucket: Bucket, slots: list[Slot]) -> None:
@@ -30,8 +31,9 @@ def _from_staging(bucket: Bucket, slots: list[Slot]) -> None:
     flat = home.tiers.pool.take(stop - start, bucket.dtype).zero_()
     for slot in slots:
         low, high = (0, slot.split.numel) if bucket.resident else slot.master.span
-        if low < high:
-            flat[slot.split.offset + low - start :][: high - low] = slot.param._backing.gather(low, high)
+        for first in range(low, high, _PIECE):
+            values = slot.param._backing.gather(first, min(first + _PIECE, high))
+            flat[slot.split.offset + first - start :][: values.numel()] = values
     if bucket.resident:
         bucket.fill(flat)
     else:
