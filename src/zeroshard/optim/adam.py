@@ -126,7 +126,9 @@ def update(work: dict[Bucket, list[_Work]]) -> None:
         bucket.announce()
 
 
-def _update_in_place(entries: list[tuple[Sequence[Shard], _Settings]], copy: torch.Tensor | None, tiers: Tiers) -> None:
+def _update_in_place(
+    entries: Sequence[tuple[Sequence[Shard], _Settings]], copy: torch.Tensor | None, tiers: Tiers
+) -> None:
     if tiers.device == HOST and not tiers.frugal and (copy is None or _kernel_casts(copy)):
         # Addresses, not views: making five of those for each small parameter costs more than its update.
         rows = [
