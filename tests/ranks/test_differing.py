@@ -71,7 +71,8 @@ def test_a_model_that_only_one_ranks_backward_reaches():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("transport", ["pairwise", "native"])
-def test_a_slow_reader_sees_its_own_step_at_every_point_of_it(transport):
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_slow_reader_sees_its_own_step_at_every_point_of_it(transport, on_disk):
     def loop(run):
         model, optimizer = prepared(run, LanguageModel(depth=1))
         seen = []
@@ -97,7 +98,7 @@ def test_a_slow_reader_sees_its_own_step_at_every_point_of_it(transport):
         return seen
 
     with TRANSPORTS[transport]():
-        matches_oracle(loop, stage=3)
+        matches_oracle(loop, stage=3, on_disk=on_disk)
 
 
 @pytest.mark.ranks(2)

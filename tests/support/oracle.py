@@ -4,6 +4,8 @@ A loop takes a `Run`, and uses its `prepare` and `backward`. It returns anything
 """
 
 import contextlib
+import os
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -69,7 +71,11 @@ class ShardedRun(Run):
     def prepare(self, model, optimizer=None, **options):
         small = LEAVES if any(isinstance(module, LEAVES) for module in model.modules()) else None
         self.models.append(model.to(self.device))
-        return zeroshard.prepare(model, optimizer, **{"units": small} | self.options | options)
+        options = {"units": small} | self.options | options
+        if options.pop("on_disk", os.environ.get("ZEROSHARD_TEST_DISK")) and "offload_dir" not in options:
+            tiers = ["offload_optimizer", *["offload_params"] * (options.get("stage") == 3)]
+            options |= dict.fromkeys(tiers, "disk") | {"offload_dir": tempfile.gettempdir()}
+        return zeroshard.prepare(model, optimizer, **options)
 
     def backward(self, loss, optimizer=None, **kwargs):
         if optimizer is None:
