@@ -113,6 +113,11 @@ def accumulation_node(parameter: torch.Tensor) -> Any:
     return node
 
 
+def run_first(node: Any) -> None:
+    """Have backward run a node as soon as it can, as it does an accumulation node. Otherwise the oldest goes last."""
+    node._set_sequence_nr(1 << 62)
+
+
 def in_autograd_node() -> bool:
     return torch._C._current_autograd_node() is not None
 

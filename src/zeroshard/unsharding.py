@@ -41,6 +41,7 @@ def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Ten
 @contextlib.contextmanager
 def _plain(slot: Slot) -> Iterator[None]:
     param = slot.param
+    slot.engine.lender.recall(param)
     with _compat.no_torch_function(), torch.inference_mode(False):
         other = param._unsharded()
         other.grad, before = param.grad, raw.checksum(other)

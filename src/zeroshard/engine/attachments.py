@@ -34,6 +34,29 @@ def hook(function: Callable[..., Any]) -> Attachment:
     return Attachment(function, (Inert, ()))
 
 
+class _WatchedParameters(dict[str, Any]):
+    """A module's `_parameters`, which says when an entry is about to change. `functional_call` writes here directly."""
+
+    before_change: Callable[[Any], None]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.before_change(self.get(name))
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self.before_change(self.get(name))
+        super().__delitem__(name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+def watch_parameters(undo: contextlib.ExitStack, module: nn.Module, before_change: Callable[[Any], None]) -> None:
+    module._parameters = watched = _WatchedParameters(module._parameters)
+    watched.before_change = before_change
+    undo.callback(lambda: module.__dict__.update(_parameters=dict(module._parameters)))
+
+
 def own_forward(module: nn.Module) -> tuple[Any, ...]:
     """How a copy of `module` gets the forward that the module has now."""
     earlier = module.__dict__.get("forward")

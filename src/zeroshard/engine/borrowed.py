@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -58,10 +58,13 @@ class Borrowed(torch.Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Any:
         param: Any = self._lender()
-        if param.requires_grad != mode:
-            param.requires_grad_(mode)
-            param._slot().engine.lender.recall(param._slot())
-        return param
+        return param.requires_grad_(mode)
+
+    def register_hook(self, hook: Any) -> Any:
+        return self._lender().register_hook(hook)  # type: ignore[union-attr]
+
+    def retain_grad(self) -> None:
+        """A parameter keeps its gradient anyway."""
 
     @property  # type: ignore[misc]
     def grad(self) -> Any:  # type: ignore[override]
@@ -70,45 +73,50 @@ class Borrowed(torch.Tensor):
         return None if asker.startswith("torch.") else self._lender().grad  # type: ignore[union-attr]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
+        return deepcopy(self._settled(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
 
 
 class _Lend(torch.autograd.Function):
-    """Ties gathered copies to their parameters in the graph. Gradients pass through unchanged."""
+    """Ties gathered copies to their parameters in the graph. Gradients pass through unchanged.
+
+    It saves no tensor, so one node can serve pass after pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, copies: list[torch.Tensor], *params: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.params = params
         return tuple(copies)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        with _compat.no_torch_function():
+            for param in ctx.params:
+                if param._backward_hooks:
+                    adapt_gradient_hooks(param)
         return None, *grads
 
 
-def borrow(slots: Sequence[Slot], flats: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Views of the slots' gathered buckets, which share the parameters' gradients and version counters."""
-    copies, together = [], []
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-        for slot, flat in zip(slots, flats, strict=True):
-            copy = _compat.with_version_of(slot.witness, slot.view(flat))
+def borrow(slots: Sequence[Slot], flat: torch.Tensor) -> dict[Slot, torch.Tensor]:
+    """Views of the slots' gathered bucket, which share the parameters' gradients and version counters."""
+    copies: dict[Slot, torch.Tensor] = {}
+    groups: list[list[Slot]] = [[]]
+    with torch.inference_mode(False), torch.enable_grad():
+        for slot in slots:
+            copies[slot] = copy = _compat.with_version_of(slot.witness, slot.view(flat))
             copy._lender = weakref.ref(slot.param)  # type: ignore[attr-defined]
             copy.__class__ = Borrowed
-            copies.append(copy)
-    if torch.is_grad_enabled():
-        for index, slot in enumerate(slots):
             if slot.param.requires_grad and slot.param._backward_hooks:  # such a hook must not hear of an unused weight
-                adapt_gradient_hooks(slot)
-                (copies[index],) = _Lend.apply([copies[index]], slot.param)
+                groups.append([slot])
             elif slot.param.requires_grad:
-                together.append(index)
-    if together:
-        tied = _Lend.apply([copies[index] for index in together], *[slots[index].param for index in together])
-        for index, copy in zip(together, tied, strict=True):
-            copies[index] = copy
+                groups[0].append(slot)
+        for group in filter(None, groups):
+            tied = _Lend.apply([copies[slot] for slot in group], *[slot.param for slot in group])
+            _compat.run_first(tied[0].grad_fn)
+            copies.update(zip(group, tied, strict=True))
     return copies
 
 

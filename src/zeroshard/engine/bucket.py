@@ -32,6 +32,8 @@ class Bucket:
         self.nbytes = self.numel * compute.itemsize
         self.copy: torch.Tensor | None = home.tiers.pool.keep(self.numel, compute) if resident else None
         self.pins = 0  # units that are using the copy
+        self.on_loan = False  # whether modules hold views of the copy
+        self.replayed = False  # whether it was last lent within backward, to a checkpoint's replay
         self._arriving: Pending | None = None
 
         kind = Kind.MASTERS if resident else Kind.PARAMETERS
@@ -87,7 +89,7 @@ class Bucket:
         return self.copy
 
     def evict(self) -> None:
-        if not self.resident and not self.pins:
+        if not (self.resident or self.pins or self.on_loan):
             self._await()
             self.copy = None
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from zeroshard.engine.backward import Backward, current_scale
 from zeroshard.engine.borrowed import Borrowed
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.lending import Lender, Unit
+from zeroshard.engine.loan import Loan, Place
 from zeroshard.engine.parameter_hooks import adapt_accumulation_hooks
 from zeroshard.engine.reducer import Reducer
 from zeroshard.engine.schedule import Pass, Schedule
@@ -74,15 +75,25 @@ class Engine:
 
     def _hook_modules(self, survey: Survey) -> None:
         _compat.allow_in_compiled_code(Borrowed)
-        by_param = {slot.param: slot for slot in self.slots}
-        self.units = [Unit(name, module, whole, by_param) for name, module, whole in survey.units]
-        first_guess = list({bucket: None for unit in self.units for bucket in unit.buckets})
-        self.schedule = Schedule(self.buckets, first_guess, self.config.overlap)
-        self.lender = Lender(self.home, self.schedule, self.precision, regather=self.config.stage == 3)
+        by_param = {id(slot.param): slot for slot in self.slots}
+
+        def places(modules: Iterable[nn.Module]) -> list[Place]:
+            held = [(owner, name, id(param)) for owner in modules for name, param in owner._parameters.items()]
+            return [Place(owner, name, by_param[param]) for owner, name, param in held if param in by_param]
+
+        loans = {packing.bucket: Loan(packing.slots) for packing in self.packings}
+        for place in places(self.model.modules()):
+            loans[place.slot.bucket].add(place)
+        self.units = [
+            Unit(name, module, [place.slot for place in places(module.modules() if whole else [module])], loans)
+            for name, module, whole in survey.units
+        ]
+        first_guess = list({loan.bucket: None for unit in self.units for loan in unit.loans})
+        self.schedule = Schedule(loans, first_guess, self.config.overlap)
+        self.lender = Lender(self.home, self.schedule, loans, self.precision, regather=self.config.stage == 3)
         wrappers = [module for module in self.model.modules() if isinstance(module, DistributedDataParallel)]
         roots = list(dict.fromkeys([self.model, *(wrapper.module for wrapper in wrappers)]))
-        for unit in self.units:
-            self.lender.install(unit, self.undo)
+        self.lender.install(self.units, self.undo)
         self.lender.roots = {unit for unit in self.units if unit.module in roots}
         self.state_dicts = StateDicts(roots, self.undo)
         self.lender.before_forward = self.state_dicts.refuse_edits
@@ -116,7 +127,7 @@ class Engine:
     def dissolve(self) -> None:
         """Free the shards now, and not whenever Python next collects cycles."""
         self.home.tiers.pool.clear()
-        for holder in (*self.slots, *self.buckets, self.reducer, self.schedule, self):
+        for holder in (*self.slots, *self.buckets, *self.lender.loans.values(), self.reducer, self.schedule, self):
             holder.__dict__.clear()
 
     def check_parameters(self) -> None:

@@ -13,7 +13,8 @@ from torch.profiler import record_function
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
-from zeroshard.engine.borrowed import borrow, write_back
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.loan import Loan
 from zeroshard.engine.precision import autocast_if_off, widened
 from zeroshard.engine.saving import regathering
 from zeroshard.engine.schedule import Pass, Schedule
@@ -26,176 +27,166 @@ from zeroshard.tensor.sharded import ShardedParameter
 class Unit:
     """A module whose parameters are gathered together when it is called."""
 
-    def __init__(self, name: str, module: nn.Module, whole: bool, slots: dict[torch.Tensor, Slot]) -> None:
-        self.name, self.module = name or type(module).__name__, module
-        owners = list(module.modules()) if whole else [module]
-        self.places = [
-            (owner, attribute, slots[param])
-            for owner in owners
-            for attribute, param in owner._parameters.items()
-            if param in slots
-        ]
-        self.rnns = [owner for owner in owners if isinstance(owner, nn.RNNBase)]
-        self.buckets = list({slot.bucket: None for _, _, slot in self.places})
-
-
-class _Scope:
-    """One call of a unit, or one operation on parameters outside theirs."""
-
-    def __init__(self, unit: Unit | None) -> None:
-        self.unit = unit
-        self.contexts: list[Any] = []
-        self.widen = False
-        self.pinned: list[Any] = []
-        self.loans: list[tuple[Slot, torch.Tensor, int]] = []  # each with its version when it was made
-        self.shadows: list[tuple[nn.Module, str, torch.Tensor | None]] = []  # each with what it hides
-
-    def enter(self, context: Any) -> bool:
-        if context is not None:
-            context.__enter__()
-            self.contexts.append(context)
-        return context is not None
+    def __init__(self, name: str, module: nn.Module, slots: Sequence[Slot], loans: dict[Bucket, Loan]) -> None:
+        self.name, self.module, self.slots = name or type(module).__name__, module, slots
+        self.loans = list({loans[slot.bucket]: None for slot in slots})
 
 
 class Lender:
-    """A borrowed tensor goes in the module's `__dict__`, where it hides the parameter from `self.weight` alone."""
+    """Opens a bucket's loan when a unit first needs it, and closes it when it is evicted or the outermost unit returns.
 
-    def __init__(self, home: Home, schedule: Schedule, precision: torch.dtype | None, regather: bool) -> None:
-        self.home, self.schedule, self.precision, self.regather = home, schedule, precision, regather
-        self.scopes: list[_Scope] = []
+    So the work is done bucket by bucket, and entering one more small unit of an open bucket costs next to nothing.
+    """
+
+    def __init__(
+        self, home: Home, schedule: Schedule, loans: dict[Bucket, Loan], precision: torch.dtype | None, regather: bool
+    ) -> None:
+        self.home, self.schedule, self.loans, self.precision, self.regather = home, schedule, loans, precision, regather
+        self.running: list[Unit] = []  # outermost first
         self.roots: set[Unit] = set()
         self.before_forward: Callable[[], None] = lambda: None
         self.before_training: Callable[[], None] = lambda: None
+        self._contexts: list[tuple[int, Any]] = []  # each with the depth of the unit that entered it
+        self._opened: dict[Loan, None] = {}
+        self._latest: Loan | None = None
         self._watcher = Watcher(home.device) if precision else None
         self._passes = 0
 
-    def install(self, unit: Unit, undo: contextlib.ExitStack) -> None:
-        enter, leave = (torch.compiler.disable(functools.partial(method, unit)) for method in (self.enter, self.leave))
-        undo.enter_context(unit.module.register_forward_pre_hook(attachments.hook(enter), prepend=True))
-        undo.enter_context(unit.module.register_forward_hook(attachments.hook(leave), always_call=True))
-        for rnn in unit.rnns:  # cuDNN would move the weights to memory of its own
-            attachments.attach(undo, rnn, "flatten_parameters", attachments.hook(attachments.Inert()))
+    def install(self, units: Sequence[Unit], undo: contextlib.ExitStack) -> None:
+        enter, leave = torch.compiler.disable(self.enter), torch.compiler.disable(self.leave)
+        for unit in units:
+            before, after = (attachments.hook(functools.partial(method, unit)) for method in (enter, leave))
+            undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
+            undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
+            if self._watcher is not None:
+                self._watcher.holders |= dict.fromkeys(unit.slots, unit.module)
+        for owner in {place.owner for loan in self.loans.values() for place in loan.places}:
+            attachments.watch_parameters(undo, owner, self.recall)
+            if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own
+                attachments.attach(undo, owner, "flatten_parameters", attachments.hook(attachments.Inert()))
 
     def recover(self, entering: Unit | None = None) -> None:
-        """Close the scopes that Ctrl-C left open. torch runs no hook for it, as it does for an exception."""
-        unit = self.scopes[0].unit if self.scopes else None
+        """Leave the units that Ctrl-C left running. torch runs no hook for it, as it does for an exception."""
+        unit = self.running[0] if self.running else None
         if unit is not None and _compat.calls_running(unit.module) <= (unit is entering):
-            while self.scopes:
-                self._close(self.scopes.pop())
+            self._unwind(0)
 
     def carry_edits(self, slot: Slot) -> None:
-        """Write back now, and not when the scope closes, what forward has changed in a borrowed copy."""
-        for scope in self.scopes:
-            for at, (lent, copy, version) in enumerate(scope.loans):
-                if lent is slot and slot.witness._version != version:
-                    scope.loans[at] = slot, copy, slot.witness._version
-                    with _compat.no_torch_function():
-                        write_back(slot, copy)
+        """Write back now, and not when the loan closes, what forward has changed in a borrowed tensor."""
+        self.loans[slot.bucket].carry_edits([slot])
 
-    def recall(self, slot: Slot) -> None:
-        """The parameter was frozen or unfrozen within forward, so its further uses must borrow it anew."""
-        for scope in self.scopes:
-            for owner, attribute, lent in scope.unit.places if scope.unit else ():
-                if lent is slot:
-                    owner.__dict__.pop(attribute, None)
+    def recall(self, param: Any) -> None:
+        """The parameter is about to be replaced, frozen or unfrozen, so its further uses must borrow it anew."""
+        slot = slot_of(param)
+        for loan in [self.loans[slot.bucket]] if slot and slot.bucket in self.loans else list(self._opened):
+            loan.close()
+        self._latest = None
 
     def enter(self, unit: Unit, *_: Any) -> None:
-        if self.scopes and self.scopes[0].unit is unit:
+        running = self.running
+        if running and running[0] is unit:
             self.recover(unit)
-        if not self.scopes and not _compat.in_backward():
-            self.home.session.settle()
-            if torch.is_grad_enabled():
-                self.before_training()
-            if unit in self.roots:
-                self.before_forward()
-                self._passes += 1
-            if self._watcher is not None:
-                self._watcher.tick(self._passes + self.home.session.steps)
-            self.schedule.begin(Pass.TRAINING if torch.is_grad_enabled() else Pass.INFERENCE)
-        scope = _Scope(unit)
-        self.scopes.append(scope)
+        outermost = not running
+        if outermost and not _compat.in_backward():
+            self._begin_pass(unit)
+        running.append(unit)
+        for loan in unit.loans:
+            loan.bucket.pins += 1
         if torch.autograd._profiler_enabled():
-            scope.enter(record_function(f"zeroshard unit {unit.name}"))
-        scope.widen = scope.enter(autocast_if_off(self.home.device, self.precision))
-        # A parameter may have been replaced, as `functional_call` does, or be plain within `gathered`.
-        places = [
-            (owner, attribute, slot)
-            for owner, attribute, slot in unit.places
-            if owner._parameters.get(attribute) is slot.param and isinstance(slot.param, ShardedParameter)
-        ]
-        with _compat.no_torch_function():
-            copies = self._lend(scope, list({slot: None for _, _, slot in places}))
-        for owner, attribute, slot in places:
-            scope.shadows.append((owner, attribute, owner.__dict__.get(attribute)))
-            owner.__dict__[attribute] = copies[slot]
-        for rnn in unit.rnns:
-            _compat.rebind_rnn(rnn)
+            self._enter_context(record_function(f"zeroshard unit {unit.name}"))
+        if self.precision:
+            self._enter_context(autocast_if_off(self.home.device, self.precision))
+        if outermost and self.regather:
+            self._enter_context(regathering(self.schedule))
+        for loan in unit.loans:
+            if loan is not self._latest:
+                self._use(loan)
+
+    def _begin_pass(self, unit: Unit) -> None:
+        self.home.session.settle()
+        if torch.is_grad_enabled():
+            self.before_training()
+        if unit in self.roots:
+            self.before_forward()
+            self._passes += 1
+        if self._watcher is not None:
+            self._watcher.tick(self._passes + self.home.session.steps)
+        self.schedule.begin(Pass.TRAINING if torch.is_grad_enabled() else Pass.INFERENCE)
+
+    def _enter_context(self, context: Any) -> None:
+        if context is not None:
+            context.__enter__()
+            self._contexts.append((len(self.running), context))
+
+    def _use(self, loan: Loan, even_if_replaced: bool = False) -> None:
+        was_open = loan.bucket.on_loan
+        places = [] if was_open else loan.wanted()
+        if was_open or places or even_if_replaced:
+            with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+                flat = self.schedule.need(loan.bucket)
+                if not was_open:
+                    self._opened[loan] = None
+                    loan.open(places, flat)
+                    if self._watcher is not None:
+                        self._watcher.watch(loan)
+        self._latest = loan
 
     def leave(self, unit: Unit, module: nn.Module, args: Any, output: Any) -> Any:
-        if not any(scope.unit is unit for scope in self.scopes):
+        running = self.running
+        if unit not in running:
             return None  # an earlier hook raised before ours ran
-        while (scope := self.scopes.pop()).unit is not unit:
-            self._close(scope)  # interrupted, as by Ctrl-C
-        self._close(scope)
-        if self._watcher is not None and not self.scopes:
+        depth = len(running) - 1
+        while running[depth] is not unit:  # those within it were interrupted, as by Ctrl-C
+            depth -= 1
+        widen = self.precision and any(at == depth + 1 and type(made) is torch.autocast for at, made in self._contexts)
+        self._unwind(depth)
+        if not depth and self._watcher is not None:
             self._watcher.unwatch()
-        if not self.scopes and unit in self.roots and not torch.is_grad_enabled() and not _compat.in_backward():
+        if not depth and unit in self.roots and not torch.is_grad_enabled() and not _compat.in_backward():
             self.schedule.end(Pass.INFERENCE)
-        return widened(output, self.precision) if scope.widen and self.precision else None
+        return widened(output, self.precision) if widen and self.precision else None
 
-    def _lend(self, scope: _Scope, slots: Sequence[Slot]) -> dict[Slot, torch.Tensor]:
-        scope.pinned = list({slot.bucket: None for slot in slots})
-        for bucket in scope.pinned:
-            bucket.pins += 1
-        if self.regather:
-            scope.enter(regathering(self.schedule))
-        with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
-            flats = {bucket: self.schedule.need(bucket) for bucket in scope.pinned}
-            copies = borrow(slots, [flats[slot.bucket] for slot in slots])
-        for slot, copy in zip(slots, copies, strict=True):
-            slot.lent = True
-            scope.loans.append((slot, copy, slot.witness._version))
-        loans = dict(zip(slots, copies, strict=True))
-        if self._watcher is not None:
-            self._watcher.watch(loans, scope.unit.module if scope.unit else None)
-        return loans
+    def _unwind(self, depth: int) -> None:
+        """Leave units until `depth` of them run."""
+        while len(self.running) > depth:
+            unit = self.running.pop()
+            for loan in unit.loans:
+                loan.bucket.pins -= 1
+        while self._contexts and self._contexts[-1][0] > depth:
+            self._contexts.pop()[1].__exit__(None, None, None)
+        if not depth:
+            self._close_all()
+        elif self.regather:  # ranks meet for each edit, and evict at moments that may differ
+            for loan in unit.loans:
+                loan.carry_edits(unit.slots)
 
-    def _close(self, scope: _Scope) -> None:
-        for owner, attribute, hidden in reversed(scope.shadows):
-            owner.__dict__.pop(attribute, None)
-            if hidden is not None:
-                owner.__dict__[attribute] = hidden
-        for rnn in scope.unit.rnns if scope.unit else ():
-            _compat.rebind_rnn(rnn)
-        for context in reversed(scope.contexts):
-            context.__exit__(None, None, None)
-        for bucket in scope.pinned:
-            bucket.pins -= 1
-        for slot, copy, version in scope.loans:
-            if slot.witness._version != version:
-                with _compat.no_torch_function():
-                    write_back(slot, copy)
+    def _close_all(self) -> None:
+        opened, self._opened, self._latest = self._opened, {}, None
+        with contextlib.ExitStack() as each:  # even if carrying an edit raises
+            for loan in reversed(opened):
+                each.callback(loan.close)
 
     def computing(self, slot: Slot) -> bool:
         """Whether a use of the parameter now is part of forward, or of a checkpoint's replay of it."""
-        return bool(self.scopes) or (slot.lent and _compat.in_backward() and torch.is_grad_enabled())
+        return bool(self.running) or (slot.lent and _compat.in_backward() and torch.is_grad_enabled())
 
     def call(self, func: Callable[..., Any], slots: Sequence[Slot], args: Any, kwargs: Any) -> Any:
-        """Run one operation on parameters whose own unit is not being called, such as a tied head's weight."""
-        scope = _Scope(None)
+        """Run one operation that was given the parameters themselves, such as a tied head's weight."""
+        loans = list({self.loans[slot.bucket]: None for slot in slots})
+        for loan in loans:
+            loan.bucket.pins += 1
         try:
-            copies = {slot.param: copy for slot, copy in self._lend(scope, slots).items()}
+            for loan in loans:
+                self._use(loan, even_if_replaced=True)
+            copies = {slot.param: self.loans[slot.bucket].copies[slot] for slot in slots}
             args, kwargs = _compat.tree_map_only(ShardedParameter, lambda p: copies.get(p, p), (args, kwargs))
-            result = Watched.__torch_function__(func, (), args, kwargs) if self._watcher else func(*args, **kwargs)
-            if self.scopes and isinstance(result, torch.Tensor) and _aliases(result, list(copies.values())):
-                self.scopes[-1].loans += scope.loans  # it may be edited later
-            return result
+            with (self.regather and not self.running and regathering(self.schedule)) or contextlib.nullcontext():
+                return Watched.__torch_function__(func, (), args, kwargs) if self._watcher else func(*args, **kwargs)
         finally:
-            self._close(scope)
-
-
-def _aliases(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
-    return tensor.layout == torch.strided and _compat.storage_id(tensor) in map(_compat.storage_id, others)
+            for loan in loans:
+                loan.bucket.pins -= 1
+            if not self.running:
+                self._close_all()
 
 
 _CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
@@ -205,6 +196,8 @@ def _on_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any use of a sharded parameter. During forward it is borrowed; otherwise the sharded tensor's rules apply."""
     name = name_of(func)
     if not uses_values(func, name):
+        if name in ("requires_grad_", "__set__") and (slot := slot_of(args[0])) and slot.bucket.on_loan:
+            slot.engine.lender.recall(args[0])
         if name == "dtype" and (slot := args[0]._slot()) and slot.engine.lender.computing(slot):
             return slot.bucket.compute
         result = func(*args, **kwargs)

@@ -40,8 +40,8 @@ class _AfterAveraging:
             self._hook(param)
 
 
-def adapt_gradient_hooks(slot: Slot) -> None:
-    hooks, dtype = slot.param._backward_hooks, slot.bucket.dtype
+def adapt_gradient_hooks(param: Any) -> None:
+    hooks, dtype = param._backward_hooks, param.dtype
     hooks.update({key: _TrueGradient(hook, dtype) for key, hook in hooks.items() if type(hook) is not _TrueGradient})
 
 

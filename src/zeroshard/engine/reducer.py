@@ -77,6 +77,8 @@ class Reducer:
         if grad is not None:
             self._differentiable |= grad.requires_grad
             self._hold(track, slot, _flat(slot, grad))
+        elif track.bucket.replayed:
+            return  # each reentrant checkpoint reports all that it did not use, and another may yet use it
         self._clock += 1
         track.arrived, track.last_arrival = track.arrived + 1, self._clock
         if track.arrived == track.expected and not track.sent and track.idle < _IDLE_PASSES:

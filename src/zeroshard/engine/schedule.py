@@ -9,6 +9,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.loan import Loan
 
 _HORIZON = 16  # needs looked ahead
 _LONGEST_TRACE = 64  # times the number of buckets
@@ -22,8 +23,8 @@ class Pass(enum.Enum):
 class Schedule:
     """A wrong guess costs a wait and never a wrong result, so ranks need not agree on any of this."""
 
-    def __init__(self, buckets: Sequence[Bucket], first_guess: Sequence[Bucket], prefetch: bool) -> None:
-        self._prefetch = prefetch
+    def __init__(self, loans: dict[Bucket, Loan], first_guess: Sequence[Bucket], prefetch: bool) -> None:
+        self._loans, self._prefetch, buckets = loans, prefetch, list(loans)
         self._expected = {Pass.INFERENCE: list(first_guess), Pass.TRAINING: [*first_guess, *first_guess[-2::-1]]}
         self._pass, self._cursor = Pass.TRAINING, 0
         self._trace: list[Bucket] = []
@@ -92,7 +93,10 @@ class Schedule:
 
     def _keep_only(self, wanted: dict[Bucket, None]) -> None:
         for bucket in [bucket for bucket in self._held if bucket not in wanted and not bucket.pins]:
+            if self._loans[bucket].in_use():
+                continue
             storage = self._held.pop(bucket)
             if self.by_storage.get(storage) is bucket:
                 del self.by_storage[storage]
+            self._loans[bucket].forget()
             bucket.evict()

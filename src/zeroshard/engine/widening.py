@@ -16,9 +16,11 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.engine.borrowed import Borrowed
+from zeroshard.engine.loan import Loan
 from zeroshard.engine.slot import Slot
 from zeroshard.tensor.sharded import ShardedParameter
 
+_Use = tuple[Slot, bool]  # a weight, and whether its module is in training mode
 _PASSES = 2
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "get_device"),
@@ -56,7 +58,7 @@ class Watched(torch.Tensor):
     """A 16-bit copy of a weight, or a value computed from such copies alone."""
 
     _watcher: Watcher
-    _slots: frozenset[Slot]
+    _uses: frozenset[_Use]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,44 +83,43 @@ class Watcher:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device.type
-        self._clock, self._training = 0, True
-        self._first_use: dict[tuple[Slot, bool], int] = {}
+        self.holders: dict[Slot, torch.nn.Module] = {}  # each weight's unit
+        self._clock = 0
+        self._first_use: dict[_Use, int] = {}
         self._awkward: set[Slot] = set()
         self._marked: list[weakref.ref[torch.Tensor]] = []
-        self.trusted: dict[bool, set[Slot]] = {True: set(), False: set()}
+        self.trusted: set[_Use] = set()
 
     def tick(self, clock: int) -> None:
         """At the start of a pass."""
         if clock == self._clock:
             return
         self._clock = clock
-        for (slot, training), first in list(self._first_use.items()):
-            if clock >= first + _PASSES and slot not in self._awkward:
-                self.trusted[training].add(slot)
-                del self._first_use[slot, training]
+        for use, first in list(self._first_use.items()):
+            if clock >= first + _PASSES and use[0] not in self._awkward:
+                self.trusted.add(use)
+                del self._first_use[use]
 
-    def watch(self, copies: dict[Slot, torch.Tensor], module: torch.nn.Module | None) -> None:
-        """Without a module, the copies serve one operation within the module that came last."""
-        self._training = self._training if module is None else module.training
-        trusted = self.trusted[self._training]
-        if trusted.issuperset(copies):
+    def watch(self, loan: Loan) -> None:
+        if loan.bucket.compute == loan.bucket.dtype:
             return
-        compiled = _compat.is_compiled(module)  # a change of class would compile it twice
-        for slot in copies.keys() - trusted:
-            if compiled or slot.bucket.compute == slot.bucket.dtype:
-                trusted.add(slot)
+        for owner, _, slot in loan.places:
+            if (use := (slot, owner.training)) in self.trusted or slot not in loan.copies:
+                continue
+            if _compat.is_compiled(self.holders.get(slot, owner)):  # a change of class would compile it twice
+                self.trusted.add(use)
             else:
-                self._mark(copies[slot], WatchedLoan, frozenset([slot]))
+                self._mark(loan.copies[slot], WatchedLoan, frozenset([use]))
 
     def unwatch(self) -> None:
         """Forward is over, and what it leaves in the user's hands must be plain."""
         while self._marked:
             if isinstance(tensor := self._marked.pop()(), Watched):
-                del tensor.__dict__["_watcher"], tensor.__dict__["_slots"]
+                del tensor.__dict__["_watcher"], tensor.__dict__["_uses"]
                 tensor.__class__ = Borrowed if isinstance(tensor, Borrowed) else torch.Tensor  # type: ignore[assignment]
 
-    def _mark(self, tensor: torch.Tensor, cls: type, slots: frozenset[Slot]) -> None:
-        tensor.__dict__.update(_watcher=self, _slots=slots)
+    def _mark(self, tensor: torch.Tensor, cls: type, uses: frozenset[_Use]) -> None:
+        tensor.__dict__.update(_watcher=self, _uses=uses)
         tensor.__class__ = cls
         self._marked.append(weakref.ref(tensor))
 
@@ -131,10 +132,10 @@ class Watcher:
         tensors: list[torch.Tensor],
         watched: list[Watched],
     ) -> Any:
-        slots = frozenset().union(*(tensor._slots for tensor in watched))
-        for slot in slots:
-            if slot not in self.trusted[self._training]:
-                self._first_use.setdefault((slot, self._training), self._clock)
+        uses = frozenset().union(*(tensor._uses for tensor in watched))
+        slots = {slot for slot, _ in uses}
+        for use in uses - self.trusted:
+            self._first_use.setdefault(use, self._clock)
 
         def helped(change: Callable[[Any], Any]) -> Any:
             self._awkward |= slots
@@ -159,7 +160,7 @@ class Watcher:
                 pass  # if the dtypes were not the cause, it raises again below
             else:
                 if len(watched) == len(tensors) and type(result) is torch.Tensor and result.dtype == narrow:
-                    self._mark(result, Watched, slots)
+                    self._mark(result, Watched, uses)
                 return result
         self._awkward |= slots
 
