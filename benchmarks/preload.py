@@ -8,13 +8,9 @@ import os
 
 import torch._dynamo
 import torch.distributed.tensor  # noqa: F401
-from numba.core.registry import cpu_target
 
 import benchmarks.trial  # noqa: F401
 from benchmarks.systems import deepspeed
-
-# Numba imports most of itself when it first loads a kernel.
-cpu_target.target_context.refresh()
 
 if "DS_ACCELERATOR" in os.environ:
     deepspeed.preload()

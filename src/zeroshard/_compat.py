@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import sys
@@ -27,6 +28,7 @@ tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 Op = torch._ops.OpOverload
 raw_grad: Any = torch._C.TensorBase.grad
+grad_of: Callable[[torch.Tensor], Any] = raw_grad.__get__  # within `no_torch_function`: past any property
 _data = torch._C.TensorBase.data
 
 
@@ -98,6 +100,13 @@ def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
         for (device, _), group in groups.items():
             torch._amp_foreach_non_finite_check_and_unscale_(group, found[device], found[device].new_full((), inverse))
     return any(bool(flag) for flag in found.values())
+
+
+def span(*words: str) -> Any:
+    """A named stretch of a profiler's trace. With no profiler it is skipped: it can take a tenth of a millisecond."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(" ".join(("zeroshard", *words)))
+    return contextlib.nullcontext()
 
 
 # Autograd

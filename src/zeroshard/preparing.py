@@ -22,6 +22,7 @@ from zeroshard.comm.native import Native
 from zeroshard.comm.pairwise import Pairwise
 from zeroshard.comm.server import dropped_by_all
 from zeroshard.comm.transport import Mesh, Transport
+from zeroshard.comm.window import open_window
 from zeroshard.config import Config, resolve
 from zeroshard.engine import initial
 from zeroshard.engine.engine import Engine
@@ -32,7 +33,7 @@ from zeroshard.engine.survey import COMPUTE_DTYPES, Survey, survey, widen_norm_b
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.estimate import estimate
 from zeroshard.memory import meter, placement, raw
-from zeroshard.memory.buffer import HOST
+from zeroshard.memory.buffer import HOST, Kind
 from zeroshard.optim import state
 from zeroshard.optim.optimizer import adopt, adopt_later_optimizers
 from zeroshard.optim.scaler import DynamicGradScaler
@@ -87,8 +88,12 @@ def prepare(
         model.to(device)  # its buffers
 
     home = Home(transport_for(device)(link, mesh, tiers.pool), tiers, _partners(settings))
+    if settings.stage == 3 and isinstance(home.transport, Pairwise) and tiers.roomy and not tiers.default.get(Kind.PARAMETERS):
+        home.window = open_window(link, mesh)
     with session.failing_together(PREPARING), torch.no_grad():
         _shard(model, optimizer, settings, plan, home)
+    if device == HOST:
+        tiers.cpu_kernels()  # loading them takes memory for a moment, which must not fall on a step's peak
     tiers.pool.clear()
     raw.trim()
     _warn_if_slow(device, settings.precision)

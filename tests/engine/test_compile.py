@@ -46,7 +46,7 @@ def test_compiled_training(what, when, stage, precision):
         losses = train(run, model, optimizer, steps=2)
         with torch._dynamo.config.patch(error_on_recompile=True):
             losses += train(run, model, optimizer, steps=2)
-        assert not run.sharded or adam.applies(optimizer, optimizer._unprepared)
+        assert not run.sharded or adam.applies(optimizer, optimizer._unprepared, [])
         state = {name.replace("_orig_mod.", ""): value for name, value in plain.state_dict().items()}
         run.models.clear()
         return losses, state

@@ -40,6 +40,7 @@ def late(transport=Pairwise, seed=0, jitter=0.002):
     cls = type(f"Late{transport.__name__}", (_Late, transport), {})
     with (
         mock.patch.object(preparing, "transport_for", lambda *_: cls),
+        mock.patch.object(preparing, "open_window", lambda *_: None),
         mock.patch.object(Lane, "submit", slow_submit),
         mock.patch.object(Pool, "take", poisoned_take),
     ):

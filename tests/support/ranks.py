@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "zeroshard.kernels", "numba.np.linalg", "pytest", "hypothesis"])
+_context.set_forkserver_preload(["torch._dynamo", "zeroshard", "pytest", "hypothesis"])
 DIED = "died"
 
 

@@ -97,10 +97,14 @@ class Nearby:
         return write
 
 
+def wanted() -> bool:
+    return os.environ.get("ZEROSHARD_SHARED_MEMORY") != "0"
+
+
 def connect(session: Session) -> Nearby | None:
     """Find the ranks of this host whose memory and pipes this rank can open, and that can open this rank's."""
     host = None
-    if os.environ.get("ZEROSHARD_SHARED_MEMORY") != "0":
+    if wanted():
         with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox that forbids it
             memory, token = SharedMemory(), secrets.token_bytes(16)
             mark = memory.allocate(len(token))

@@ -34,6 +34,7 @@ class Server:
         self._dropped: set[int] = set()
         self._tickets = itertools.count()
         self._answers: dict[int, Future[list[float]]] = {}
+        self._caught_up: tuple[int, range] | None = None
         if session.watch is not None:
             self._mailbox = session.watch.mailbox
             self._serving, self._sending, self._reading = map(session.lane, ("serve", "send", "read"))
@@ -113,6 +114,12 @@ class Server:
             self.session.wait(answers[peer], _READING, [peer], alone=True) if peer in answers else own for peer in ranks
         ]
         return [functools.reduce(functools.partial(merge_norms, order), column) for column in zip(*parts, strict=True)]
+
+    def catch_up(self, ranks: range) -> None:
+        """Wait until these ranks have made every change that this one has, which any answer shows."""
+        if self._caught_up != (epoch := self.session.epoch, ranks):
+            self.norms([], ranks, 2)
+            self._caught_up = epoch, ranks
 
     # Answering
 

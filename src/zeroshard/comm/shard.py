@@ -22,18 +22,14 @@ class Shard:
     the factor as it reads.
     """
 
-    __slots__ = ("buffer", "compute_dtype", "factor", "holder", "key", "norm", "span", "split", "start")
+    __slots__ = ("buffer", "compute_dtype", "factor", "holder", "key", "norm", "numel", "span", "split", "start")
 
     def __init__(self, key: Key, split: Split, position: int, buffer: Buffer, start: int = 0) -> None:
         self.key, self.split, self.span, self.buffer, self.start = key, split, split.span(position), buffer, start
-        self.compute_dtype = buffer.dtype
+        self.numel, self.compute_dtype = self.span[1] - self.span[0], buffer.dtype
         self.holder: Callable[[], Any] = _nobody  # a weak reference to the tensor whose values these are
         self.factor = 1.0
         self.norm: torch.Tensor | float | None = None  # the 2-norm of the whole tensor, where it is known
-
-    @property
-    def numel(self) -> int:
-        return self.span[1] - self.span[0]
 
     def stored(self, start: int | None = None, stop: int | None = None) -> torch.Tensor:
         """Elements [start, stop) of the tensor as they are stored, on their tier. By default, all that are here."""

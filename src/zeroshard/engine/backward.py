@@ -61,13 +61,14 @@ class Backward:
             current, self._scale = _Pass(self), _scale
             self.running = weakref.ref(current)
             _compat.after_backward(current.end)
-        self._reach(model).arrive(slot, grad)
+        if model.serial not in self._reached:
+            self._reach(model)
+        model.reducer.arrive(slot, grad)
 
-    def _reach(self, model: Model) -> Reducer:
+    def _reach(self, model: Model) -> None:
         if model.serial not in self._reached:
             self._reached[model.serial] = model
             model.reducer.begin(self._scale)
-        return model.reducer
 
     def settle(self) -> None:
         """Wind up a backward pass that raised, so that the ranks' messages pair up again."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.profiler import record_function
 
+from zeroshard import _compat
 from zeroshard.comm.session import Pending
 from zeroshard.comm.shard import Shard
 from zeroshard.layout import Split, lay_out
@@ -38,7 +38,11 @@ class Bucket:
 
         kind = Kind.MASTERS if resident else Kind.PARAMETERS
         self.separate = not (resident and dtype == compute and home.tiers.default.get(kind) in (None, Tier.DEVICE))
-        if self.separate:
+        if home.window is not None:
+            self._place_in_window, own = home.window.add(self.length, dtype)
+            self.master_buffer = Buffer.over(home.tiers, kind, own)
+            self.master_buffer.fix()
+        elif self.separate:
             self.master_buffer = Buffer(home.tiers, kind, self.length, dtype)
         else:
             self.master_buffer = Buffer.over(home.tiers, kind, self.own_copy, borrowed=True)
@@ -73,17 +77,24 @@ class Bucket:
             self.copy.copy_(values)
 
     def prefetch(self) -> None:
+        if self.home.window is None:  # through a window there is nothing to wait for
+            self._fetch()
+
+    def _fetch(self) -> None:
         if self.copy is not None:
             return
         if self.home.mesh.shards == 1:
             self.copy = self.master.read().to(self.home.device, self.compute)
             return
-        with record_function(f"zeroshard gather {self.name}"):
+        with _compat.span("gather", self.name):
+            if self.home.window is not None:
+                self.copy = self.home.window.gather(self._place_in_window, self.master, self.home.tiers.pool)
+                return
             copy = self.home.tiers.pool.take(self.numel, self.compute)
             self._arriving, self.copy = self.home.transport.fetch(self.master, copy), copy
 
     def values(self) -> torch.Tensor:
-        self.prefetch()
+        self._fetch()
         self._await()
         assert self.copy is not None
         return self.copy
@@ -97,7 +108,7 @@ class Bucket:
         arriving, self._arriving = self._arriving, None
         if arriving is not None:
             try:
-                with record_function(f"zeroshard wait {self.name}"):
+                with _compat.span("wait", self.name):
                     arriving.wait(f"the gathering of {self.name}")
             except BaseException:
                 self._arriving = arriving
@@ -110,7 +121,7 @@ class Bucket:
             if self.copy is not None:
                 self.refresh(self.master)
         elif self.home.mesh.shards > 1:
-            with record_function(f"zeroshard share {self.name}"):
+            with _compat.span("share", self.name):
                 self._await()
                 self._arriving = self.home.transport.share(self.values(), self.master.split).tracked()
 

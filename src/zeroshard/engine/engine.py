@@ -32,6 +32,7 @@ from zeroshard.engine.survey import COMPUTE_DTYPES, Survey
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.backing import Home
 
+_ALREADY = contextlib.nullcontext()
 engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
 
 
@@ -163,7 +164,7 @@ def _on_gradient(reference: weakref.ref[Slot], grads: tuple[torch.Tensor | None,
     if slot is None:
         return None
     engine = slot.engine
-    with _compat.no_torch_function(), torch.no_grad():
+    with _compat.no_torch_function(), torch.no_grad() if torch.is_grad_enabled() else _ALREADY:
         grad = grads[0] if slot.param.requires_grad else None
         engine.check_parameters()
         if slot.param._post_accumulate_grad_hooks:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.profiler import record_function
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
@@ -93,7 +92,7 @@ class Lender:
         for loan in unit.loans:
             loan.bucket.pins += 1
         if torch.autograd._profiler_enabled():
-            self._enter_context(record_function(f"zeroshard unit {unit.name}"))
+            self._enter_context(_compat.span("unit", unit.name))
         if self.precision:
             self._enter_context(autocast_if_off(self.home.device, self.precision))
         if outermost and self.regather:

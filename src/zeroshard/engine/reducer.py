@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.profiler import record_function
 
+from zeroshard import _compat
+from zeroshard._compat import grad_of
 from zeroshard.comm.session import Pending
 from zeroshard.engine.slot import Slot
 from zeroshard.engine.summing import Packing, Sum
@@ -25,6 +26,7 @@ from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 BACKWARD = "backward"
 _IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the plan
+_DIGITS = bytes.maketrans(b"\0\1", b"01")
 Report = dict[str, Any]
 
 
@@ -33,6 +35,7 @@ class _Track:
 
     def __init__(self, index: int, packing: Packing) -> None:
         self.index, self.packing, self.bucket, self.slots = index, packing, packing.bucket, packing.slots
+        self.span = slice(self.slots[0].index, self.slots[-1].index + 1)
         self.expected = sum(slot.param.requires_grad for slot in self.slots)
         self.learned = False
         self.turn = -float(index)
@@ -65,7 +68,7 @@ class Reducer:
 
     def begin(self, scale: float) -> None:
         self._scale, self._cursor, self._clock, self._waiting_bytes = scale, 0, 0, 0
-        self._used: set[int] = set()
+        self._used = bytearray(len(self._slots))  # a flag for each slot
         self._in_flight: collections.deque[Pending] = collections.deque()
         self._patient, self._differentiable = True, False
         self._squares = torch.zeros(len(self._slots), dtype=torch.float64, device=self.home.device)
@@ -90,13 +93,18 @@ class Reducer:
 
     def keep_local(self, slot: Slot, grad: torch.Tensor, scale: float) -> None:
         """Under no_sync: add to this rank's own gradient, in the master's dtype."""
-        param, flat = slot.param, _flat(slot, grad)
-        if slot.owns(param.grad):
-            backing = param.grad._backing
+        param = slot.param
+        earlier = grad_of(param)
+        if type(earlier) is torch.Tensor and type(grad) is torch.Tensor:
+            earlier.add_(grad, alpha=1 / scale)
+            return
+        flat = _flat(slot, grad)
+        if slot.owns(earlier):
+            backing = earlier._backing
             if backing.unsynced is None:
                 backing.unsynced = torch.zeros_like(flat, dtype=slot.bucket.dtype)
             backing.unsynced.add_(flat, alpha=1 / scale)
-        elif param.grad is None:
+        elif earlier is None:
             flat = flat.to(slot.bucket.dtype, copy=True)
             param.grad = (flat if scale == 1 else flat.div_(scale)).as_strided(slot.shape, slot.stride).data
         else:
@@ -111,12 +119,12 @@ class Reducer:
             flat = flat * alpha
         track.held[slot] = flat
         track.saw_wide |= flat.dtype != track.bucket.compute
-        self._used.add(slot.index)
+        self._used[slot.index] = True
 
     def _take_local(self, track: _Track) -> None:
         """A gradient that is this rank's own, from no_sync or from the user, is averaged with the rest."""
         for slot in track.slots:
-            grad = slot.param.grad
+            grad = grad_of(slot.param)
             if grad is None:
                 continue
             if not slot.owns(grad):
@@ -144,13 +152,13 @@ class Reducer:
         dtype = bucket.dtype if track.wide else bucket.compute
         grads = {slot: flat for slot, flat in track.held.items() if track.wide or flat.dtype == dtype}
         track.held = {slot: flat for slot, flat in track.held.items() if slot not in grads}
-        kept = {slot for slot in track.slots if track.sent or slot.param.grad is not None}
+        kept = {slot for slot in track.slots if track.sent or grad_of(slot.param) is not None}
         for slot in track.slots:
             slot.grad.norm = None
             if slot not in kept and (earlier := slot.grad.holder()) is not None and earlier.private is None:
                 earlier.cut_loose()  # the user still holds a gradient that was cleared
         track.sent = True
-        with record_function(f"zeroshard reduce {bucket.name}"):
+        with _compat.span("reduce", bucket.name):
             self.home.tiers.observe(in_forward=False)
             with self.home.session.failing_together(BACKWARD):
                 bucket.grad_buffer.allocate()
@@ -165,10 +173,10 @@ class Reducer:
         """What this rank brings to the meeting at the end of the pass."""
         for track in self._tracks:
             self._take_local(track)
-        touched = [track for track in self._tracks if track.held or any(s.index in self._used for s in track.slots)]
+        touched = [track for track in self._tracks if track.held or any(self._used[track.span])]
         return {
             "used": _mask(self._used),
-            "kept": _mask({slot.index for slot in self._slots if slot.param.grad is not None}),
+            "kept": _mask(bytes([grad_of(slot.param) is not None for slot in self._slots])),
             "buckets": {
                 str(track.index): [track.last_arrival / max(1, self._clock), track.saw_wide, bool(track.held)]
                 for track in touched
@@ -197,8 +205,9 @@ class Reducer:
         norms = self.home.transport.total(self._squares, BACKWARD)
         used = [self._slots[index] for index, bit in enumerate(bin(int(merged["used"], 16))[:1:-1]) if bit == "1"]
         for slot in used:
-            if slot.param.grad is None:
-                slot.param.grad = _Averaged.apply(slot.param, slot) if self._differentiable else slot.new_grad()
+            if grad_of(slot.param) is None:
+                grad = _Averaged.apply(slot.param, slot) if self._differentiable else slot.new_grad()
+                _compat.raw_grad.__set__(slot.param, grad)
         for track in self._tracks:
             if track.sent:
                 for slot in track.slots:
@@ -237,9 +246,9 @@ def merge_reports(ours: Report, theirs: Report) -> Report:
     return {"used": used, "kept": ours["kept"] if ours["kept"] == theirs["kept"] else None, "buckets": buckets}
 
 
-def _mask(indices: set[int]) -> str:
-    bits = "".join("01"[index in indices] for index in range(max(indices, default=0), -1, -1))
-    return f"{int(bits, 2):x}"
+def _mask(flags: bytes | bytearray) -> str:
+    """In hexadecimal, with the first flag as the lowest bit."""
+    return f"{int(b'0' + flags.translate(_DIGITS)[::-1], 2):x}"
 
 
 def _flat(slot: Slot, grad: torch.Tensor) -> torch.Tensor:

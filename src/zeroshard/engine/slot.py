@@ -77,12 +77,17 @@ class Slot:
     def owns(self, grad: torch.Tensor | None) -> bool:
         """Whether `grad` is the tensor that stands for this slot's gradient shard."""
         return (
-            isinstance(grad, ShardedTensor) and grad._backing is self.grad.holder() and grad.stride() == self.stride
-        ) and grad._backing.private is None
+            isinstance(grad, ShardedTensor)
+            and (backing := grad._backing) is self.grad.holder()
+            and backing.private is None
+            and (grad._entire or grad.stride() == self.stride)
+        )
 
     def new_grad(self) -> torch.Tensor:
         backing = Backing(self.bucket.home, self.grad, f"{self.name}.grad", keeper=self.bucket)
-        return ShardedTensor.over(backing, self.shape, self.stride)
+        grad = ShardedTensor.over(backing, self.shape, self.stride)
+        grad._entire = True
+        return grad
 
 
 def slot_of(param: torch.Tensor) -> Slot | None:

@@ -111,7 +111,7 @@ class Staging:
         del flat, like, staged
         if self._untidy > _TIDY_BYTES:
             self._untidy = 0
-            raw.forget_mapped_weights()
+            raw.forget_mapped()
             raw.trim()
 
 

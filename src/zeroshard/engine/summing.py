@@ -5,15 +5,14 @@ from __future__ import annotations
 import bisect
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from zeroshard.comm.transport import Run
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
+from zeroshard.memory.buffer import Tiers
 
 _LARGE = 1 << 17  # elements: a gradient this large is sent from where autograd left it
-_KERNEL = 1 << 15  # elements: a run this long is summed by the kernel
 
 
 class Packing:
@@ -66,19 +65,12 @@ class Sum:
         total = (bucket.grad_buffer.load if add else bucket.grad_buffer.blank)(start, start + numel)
         if total.device != device:
             total = total.to(device) if add else torch.empty_like(total, device=device)
-        combine = _with_torch if bucket.home.tiers.frugal else _combine
-        squares = combine(total, terms, self._factor, add)
-        bucket.grad_buffer.store(start, total)
         offsets = self._packing.offsets
-        slots = self._packing.slots[
-            bisect.bisect_right(offsets, offset) - 1 : bisect.bisect_left(offsets, offset + numel)
-        ]
-        if squares is None or len(slots) > 1:
-            spans = [(slot.split.offset - offset, slot.split.numel) for slot in slots]
-            parts = [total[max(first, 0) : max(first + count, 0)] for first, count in spans]
-            wide = torch.promote_types(total.dtype, torch.float32)
-            squares = torch.stack(torch._foreach_norm(parts, 2, dtype=wide)).double().square_()
-        self._squares[slots[0].index : slots[-1].index + 1] += squares
+        first, last = bisect.bisect_right(offsets, offset) - 1, bisect.bisect_left(offsets, offset + numel)
+        bounds = [0, *(later - offset for later in offsets[first + 1 : last]), numel]  # padding holds zeros
+        index = self._packing.slots[first].index
+        _combine(bucket.home.tiers, total, terms, self._factor, add, bounds, self._squares[index : index + last - first])
+        bucket.grad_buffer.store(start, total)
 
     def _begin(self) -> None:
         self._begun, slots = True, self._packing.slots
@@ -92,20 +84,19 @@ class Sum:
 
 
 def _combine(
-    total: torch.Tensor, terms: Sequence[torch.Tensor], factor: float, add: bool
-) -> torch.Tensor | float | None:
-    """total (+)= factor * sum(terms). Returns the sum of its squares, where that comes free."""
+    tiers: Tiers,
+    total: torch.Tensor,
+    terms: Sequence[torch.Tensor],
+    factor: float,
+    add: bool,
+    bounds: list[int],
+    squares: torch.Tensor,
+) -> None:
+    """total (+)= factor * sum(terms), and each of `squares` gains those of the part of it between two `bounds`."""
     dtype = terms[0].dtype
-    if total.is_cpu and total.numel() >= _KERNEL and total.dtype == torch.float32 and dtype != torch.float16:
-        from zeroshard import kernels  # Numba takes a while to load, and small models never need it
-
-        sources = np.array([term.data_ptr() for term in terms], np.int64)
-        return kernels.combine(total.data_ptr(), sources, total.numel(), dtype == torch.bfloat16, factor, add)
-    _with_torch(total, terms, factor, add)
-    return None
-
-
-def _with_torch(total: torch.Tensor, terms: Sequence[torch.Tensor], factor: float, add: bool) -> None:
+    if total.is_cpu and total.dtype == torch.float32 and dtype != torch.float16 and (fast := tiers.cpu_kernels()):
+        sources = [term.data_ptr() for term in terms]
+        return fast.combine(total.data_ptr(), sources, dtype == torch.bfloat16, factor, add, bounds, squares.data_ptr())
     wide = torch.promote_types(total.dtype, torch.float32)
     summed = total.copy_(terms[0]) if total.dtype == wide and not add else terms[0].to(wide, copy=len(terms) > 1)
     for term in terms[1:]:
@@ -114,3 +105,4 @@ def _with_torch(total: torch.Tensor, terms: Sequence[torch.Tensor], factor: floa
         total.add_(summed, alpha=factor)
     else:
         torch.mul(summed, factor, out=total)
+    squares += torch.stack(torch._foreach_norm(total.tensor_split(bounds[1:-1]), 2, dtype=wide)).double().square_()

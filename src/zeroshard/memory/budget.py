@@ -72,7 +72,7 @@ class Budget(Tiers):
         return Tier.DISK if self.disk else Tier.DEVICE
 
     def _by_usefulness(self) -> list[Buffer]:
-        movable = [buffer for buffer in self.buffers if buffer.tier and buffer.placed and not buffer.borrowed]
+        movable = [buffer for buffer in self.buffers if buffer.tier and buffer.placed and not buffer.fixed]
         return sorted(movable, key=lambda buffer: (_USEFULNESS.index(buffer.kind), buffer.number))
 
     def _demote(self, gradients_are_still: bool) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from zeroshard import kernels
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
 
@@ -44,8 +45,13 @@ class Tiers:
     disk: Disk | None = None
     default: dict[Kind, Tier] = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
-    frugal: bool = False  # whether a budget is too tight to load Numba
+    frugal: bool = False  # whether a budget is too tight to build and load the kernels
+    roomy: bool = True  # whether parameters will never have to leave the tier where they start
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
+
+    def cpu_kernels(self) -> kernels.Kernels | None:
+        """For shards on the host. Without them, torch's own operations do the work."""
+        return None if self.frugal else kernels.load()
 
     def observe(self, in_forward: bool) -> None:
         """A moment at which memory may peak. Only a budget cares."""
@@ -73,7 +79,7 @@ class Buffer:
         self.tiers, self.kind, self.numel, self.dtype = tiers, kind, numel, dtype
         self.tier: Tier | None = None
         self.tensor: torch.Tensor | None = None
-        self.borrowed = False
+        self.borrowed = self.fixed = False
         self.placed = False  # whether its tier was chosen, and is not just where it was made
         self.number = next(_numbers)
         self._extent = 0
@@ -86,12 +92,16 @@ class Buffer:
         """A buffer on the device, made of `tensor`. If `borrowed`, that is part of another buffer."""
         buffer = cls(tiers, kind, tensor.numel(), tensor.dtype)
         buffer.tier, buffer.tensor, buffer.borrowed = Tier.DEVICE, tensor, borrowed
-        buffer.placed = borrowed
+        buffer.placed = buffer.fixed = borrowed
         return buffer
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    def fix(self) -> None:
+        """It stays where it is for good."""
+        self.placed = self.fixed = True
 
     def allocate(self) -> None:
         """Give the buffer room on the tier where its kind belongs."""

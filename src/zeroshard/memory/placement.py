@@ -17,7 +17,7 @@ from zeroshard.memory.pool import Pool
 from zeroshard.sizes import format_bytes, parse_bytes
 
 _ROOMY = 0.6  # of the budget: model state this small starts on the device
-_WITH_NUMBA = 10**9  # bytes of budget; Numba takes about a tenth of this
+_WITH_KERNELS = 10**9  # bytes of budget; building the CPU kernels takes about a fifth of this, once
 
 
 def budget_bytes(config: Config, device: torch.device) -> int | None:
@@ -67,7 +67,8 @@ def tiers_for(
         return Tiers(device, pool, pin, disk, default)
     host_room = meter.capacity(HOST) * 3 // 4 if device != HOST else 0
     budget = Budget(device, pool, pin, disk, limit=limit, baseline=baseline, host_room=host_room)
-    budget.frugal = device == HOST and limit < _WITH_NUMBA
+    budget.frugal = device == HOST and limit < _WITH_KERNELS
+    budget.roomy = needs is not None and needs.model_state + needs.in_flight <= limit / 4
     budget.in_flight = needs.in_flight if needs else 0
     # Until the first step has been measured, leave most of a tight budget to it.
     if needs is None or needs.model_state + needs.in_flight > _ROOMY * limit:

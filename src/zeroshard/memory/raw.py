@@ -1,22 +1,30 @@
-"""Host memory below torch: the bytes of a tensor, and handing pages back to the system."""
+"""Host memory below torch: the bytes of a tensor, mapped files, and handing pages back to the system."""
 
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import re
+import weakref
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+_ALL_BYTES = ctypes.c_ubyte * 2**46  # one type for any length: ctypes takes long to make another
 _WEIGHT_FILE = r"(?:\.safetensors|/blobs/\w+)$"  # the second is how the Hugging Face cache names them
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous host tensor, without a copy. The caller keeps the tensor alive."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    return _bytes_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def _bytes_at(address: int, nbytes: int) -> memoryview:
+    return memoryview(_ALL_BYTES.from_address(address)).cast("B")[:nbytes]
 
 
 def read_at(descriptor: int, offset: int, into: torch.Tensor) -> None:
@@ -35,24 +43,61 @@ def write_at(descriptor: int, offset: int, values: torch.Tensor) -> None:
         rest, offset = rest[done:], offset + done
 
 
+def mapped(
+    descriptor: int,
+    offset: int,
+    nbytes: int,
+    private: bool = False,
+    before_unmapping: Callable[[int], None] = lambda address: None,
+) -> torch.Tensor:
+    """Bytes of a file, mapped until the last tensor over them is freed. Edits of `private` ones stay in this process.
+
+    Python's `mmap` would keep a descriptor open for each mapping, and a process may have only a thousand.
+    """
+    skipped, flags = offset % mmap.PAGESIZE, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    size = skipped + nbytes
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset - skipped)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def unmap() -> None:
+        before_unmapping(address)
+        _libc().munmap(address, size)
+
+    memory = _bytes_at(address + skipped, nbytes)  # lives exactly as long as the storage
+    weakref.finalize(memory, unmap).atexit = False
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def advise(address: int, nbytes: int, advice: int) -> None:
+    _libc().madvise(address, nbytes, advice)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, address, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes, libc.mmap.restype = (address, size, number, number, number, ctypes.c_int64), address
+    libc.munmap.argtypes, libc.madvise.argtypes = (address, size), (address, size, number)
+    return libc
+
+
 def checksum(tensor: torch.Tensor) -> int:
     values = tensor.detach().contiguous().cpu()
     return zlib.crc32(bytes_of(values)) if values.numel() else 0
 
 
-def forget_mapped_weights() -> None:
-    """Unmap the pages of weight files that have only been read. They come back from the file if used again."""
+def forget_mapped(files: str = _WEIGHT_FILE) -> None:
+    """Unmap the pages of matching files that have only been read. They come back from the file if used again."""
     with contextlib.suppress(OSError):
-        if not re.search(_WEIGHT_FILE, Path("/proc/self/maps").read_text(), re.MULTILINE):
+        if not re.search(files, Path("/proc/self/maps").read_text(), re.MULTILINE):
             return
-        pattern = rf"^(\w+)-(\w+) .*{_WEIGHT_FILE}(?:\n[A-Z].*)*?\nAnonymous: +(\d+)"
+        pattern = rf"^(\w+)-(\w+) .*{files}(?:\n[A-Z].*)*?\nAnonymous: +(\d+)"
         for start, stop, written in re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE):
             if written == "0":
-                length = ctypes.c_size_t(int(stop, 16) - int(start, 16))
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(int(start, 16)), length, mmap.MADV_DONTNEED)
+                advise(int(start, 16), int(stop, 16) - int(start, 16), mmap.MADV_DONTNEED)
 
 
 def trim() -> None:
     """Return the heap's free pages to the system, where the C library can."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc().malloc_trim(0)

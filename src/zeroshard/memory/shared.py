@@ -10,6 +10,7 @@ import weakref
 import torch
 
 from zeroshard import _compat
+from zeroshard.memory import raw
 
 
 class SharedMemory:
@@ -24,21 +25,19 @@ class SharedMemory:
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. Their pages go back to the system when the last tensor over them is freed."""
-        size = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
+        size, pid = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE, os.getpid()
         with self._lock:
             offset, self._end = self._end, self._end + size
             os.ftruncate(self.descriptor, self._end)
-        mapping = mmap.mmap(self.descriptor, size, offset=offset)
-        memory = memoryview(mapping)  # lives exactly as long as the storage
-        tensor = torch.frombuffer(memory, dtype=torch.uint8)
-        self._offsets[_compat.storage_id(tensor)] = offset
-        weakref.finalize(memory, self._free, os.getpid(), _compat.storage_id(tensor), mapping).atexit = False
-        return tensor[:nbytes]
 
-    def _free(self, pid: int, storage: int, mapping: mmap.mmap) -> None:
-        self._offsets.pop(storage, None)
-        if pid == os.getpid():  # a forked data loader must not clear its parent's memory
-            mapping.madvise(mmap.MADV_REMOVE)
+        def free(address: int) -> None:
+            self._offsets.pop(storage, None)
+            if pid == os.getpid():  # a forked data loader must not clear its parent's memory
+                raw.advise(address, size, mmap.MADV_REMOVE)
+
+        tensor = raw.mapped(self.descriptor, offset, size, before_unmapping=free)
+        self._offsets[storage := _compat.storage_id(tensor)] = offset
+        return tensor[:nbytes]
 
     def offset(self, tensor: torch.Tensor) -> int:
         """Where `tensor` starts in the file, or -1 if it lives elsewhere."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,12 +18,14 @@ from torch.optim import Adam, Optimizer
 from zeroshard.comm.shard import Shard
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
+from zeroshard.kernels import Kernels
 from zeroshard.memory.buffer import HOST, Tier, Tiers
 from zeroshard.optim import state as sharded_state
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 PIECE = 1 << 20  # elements loaded at a time from another tier
 _PER_THREAD = 1 << 16  # elements: fewer are not worth waking a thread for
+_DEVICE = Tier.DEVICE
 _ADAMS_OWN = ("step", "_init_group")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -56,10 +60,7 @@ class _Settings(NamedTuple):
     factor: float  # still to be applied to the gradient
 
 
-class _Work(NamedTuple):
-    group: dict[str, Any]
-    state: dict[str, Any]
-    shards: tuple[Shard, Shard, Shard, Shard]  # master, gradient and both moments
+_Shards = tuple[Shard, Shard, Shard, Shard]  # master, gradient and both moments
 
 
 class _Run(NamedTuple):
@@ -73,84 +74,74 @@ class _Run(NamedTuple):
     settings: _Settings
 
 
-def applies(optimizer: Optimizer, cls: type) -> bool:
-    """Whether the optimizer is stock Adam, with options and dtypes that the kernels have."""
+def applies(optimizer: Optimizer, cls: type, slots: Iterable[Slot]) -> bool:
+    """Whether the optimizer is stock Adam, with options that the kernels have, and the slots have their dtype."""
     return (
         issubclass(cls, Adam)
         # torch wraps these class by class, for hooks and for torch.compile.
         and all(inspect.unwrap(getattr(cls, name)) is inspect.unwrap(getattr(Adam, name)) for name in _ADAMS_OWN)
         and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
-        and all(s.bucket.dtype == torch.float32 or s.param.grad is None for _, s in sharded_state.slots_of(optimizer))
+        and all(bucket.dtype == torch.float32 for bucket in {slot.bucket for slot in slots})
     )
 
 
-def gather_work(optimizer: Optimizer) -> dict[Bucket, list[_Work]]:
-    """The parameters to update, by bucket in forward order. Their state exists, and has room, once this returns."""
-    work: dict[Bucket, list[_Work]] = {}
-    entries = sorted(sharded_state.slots_of(optimizer), key=lambda entry: (entry[1].engine.serial, entry[1].index))
-    for group, slot in entries:
-        if slot.param.grad is not None:
-            state = optimizer.state[slot.param]
-            _complete_state(state, slot)
-            shards = slot.master, slot.grad, state["exp_avg"]._backing.shard, state["exp_avg_sq"]._backing.shard
-            work.setdefault(slot.bucket, []).append(_Work(group, state, shards))
-    return work
+def update(optimizer: Optimizer, groups: dict[Slot, dict[str, Any]]) -> None:
+    """Update the slots, each by its group's settings, bucket by bucket so that each travels while the next is computed.
 
-
-def update(work: dict[Bucket, list[_Work]]) -> None:
-    """Update bucket by bucket, so that each travels while the next is computed."""
-    everything = [entry for entries in work.values() for entry in entries]
-    if not everything:
+    Their state has room before the first weight changes.
+    """
+    slots = sorted(groups, key=operator.attrgetter("engine.serial", "index"))
+    if not slots:
         return
-    counts = [entry.state["step"] for entry in everything]
-    torch._foreach_add_(counts, 1)
-    upcoming = iter(everything[1:])
+    states = [optimizer.state[slot.param] for slot in slots]
+    shards = list(map(_complete_state, states, slots))
+    counts = [state["step"] for state in states]
+    torch._foreach_add_(counts, torch.ones((), dtype=torch.float32, device=HOST), alpha=1)
+    known: dict[tuple[int, float, float], _Settings] = {}
+    work: dict[Bucket, list[tuple[_Shards, _Settings]]] = {}
+    for slot, four, count in zip(slots, shards, torch.stack(counts).tolist(), strict=True):
+        entries = work.setdefault(slot.bucket, [])
+        four[0].norm = four[2].norm = four[3].norm = None
+        if four[0].numel:
+            key = id(groups[slot]), count, four[1].factor
+            entries.append((four, known.get(key) or known.setdefault(key, _settings(groups[slot], *key[1:]))))
+    upcoming = itertools.islice(itertools.chain.from_iterable(work.values()), 1, None)
     for bucket, entries in work.items():
         copy = bucket.own_copy if bucket.resident and bucket.separate else None
         in_place = []
-        for group, state, shards in entries:
-            master, grad, mean, square = shards
-            later = next(upcoming, None)
-            master.norm = mean.norm = square.norm = None
-            if not master.numel:
+        for entry in entries:
+            (master, grad, mean, square), later = entry[0], next(upcoming, None)
+            if master.buffer.tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier is _DEVICE:
+                in_place.append(entry)
                 continue
-            settings = _settings(group, state["step"].item(), grad.factor)
-            if master.buffer.tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier is Tier.DEVICE:
-                in_place.append((shards, settings))
-                continue
-            for shard in later.shards if later else ():
+            for shard in later[0] if later else ():
                 shard.read_ahead()
-            _update_offloaded(shards, None if copy is None else copy[master.start :], settings)
+            _update_offloaded(entry[0], None if copy is None else copy[master.start :], entry[1])
         if in_place:
             _update_in_place(in_place, copy, bucket.home.tiers)
         bucket.announce()
 
 
-def _update_in_place(
-    entries: Sequence[tuple[Sequence[Shard], _Settings]], copy: torch.Tensor | None, tiers: Tiers
-) -> None:
-    if tiers.device == HOST and not tiers.frugal and (copy is None or _kernel_casts(copy)):
+def _update_in_place(entries: Sequence[tuple[_Shards, _Settings]], copy: torch.Tensor | None, tiers: Tiers) -> None:
+    if tiers.device == HOST and (copy is None or _kernel_casts(copy)) and (kernels := tiers.cpu_kernels()):
         # Addresses, not views: making five of those for each small parameter costs more than its update.
+        casts = 0 if copy is None else copy.data_ptr()
         rows = [
-            [
-                shards[0].numel,
-                *(shard.address for shard in shards),
-                0 if copy is None else copy.data_ptr() + 2 * shards[0].start,
-            ]
-            for shards, _ in entries
+            (master.numel, master.address, grad.address, mean.address, square.address, casts and casts + 2 * master.start)
+            for (master, grad, mean, square), _ in entries
         ]
-        return _run_kernel(rows, [settings for _, settings in entries])
+        return _run_kernel(kernels, rows, [settings for _, settings in entries])
     runs = []
     for shards, settings in entries:
         master, grad, mean, square = (shard.stored() for shard in shards)
         part = None if copy is None else copy.narrow(0, shards[0].start, shards[0].numel)
         runs.append(_Run(master, grad, mean, square, part, settings))
-    _launch(runs, tiers.frugal)
+    _launch(runs, tiers)
 
 
-def _complete_state(state: dict[str, Any], slot: Slot) -> None:
+def _complete_state(state: dict[str, Any], slot: Slot) -> _Shards:
     step = state.get("step", 0.0)
-    if not isinstance(step, torch.Tensor) or not step.is_cpu:  # on the host, reading it stalls nothing
+    if not isinstance(step, torch.Tensor) or not step.is_cpu or step.ndim:  # on the host, reading it stalls nothing
         state["step"] = torch.tensor(float(step), dtype=torch.float32, device=HOST)
     for key in _MOMENTS:
         earlier = state.get(key)
@@ -163,6 +154,7 @@ def _complete_state(state: dict[str, Any], slot: Slot) -> None:
                 state[key]._backing.shard.write(flatten_like(values, slot.like)[slice(*slot.master.span)])
         state[key]._backing.shard.buffer.allocate()
         state[key]._checked_for = slot.master
+    return slot.master, slot.grad, state["exp_avg"]._backing.shard, state["exp_avg_sq"]._backing.shard
 
 
 def _settings(group: dict[str, Any], step: float, factor: float) -> _Settings:
@@ -188,20 +180,19 @@ def _update_offloaded(shards: Sequence[Shard], copy: torch.Tensor | None, settin
         stop = min(start + PIECE, last)
         master, grad, mean, square = (shard.stored(start, stop).to(device) for shard in shards)
         part = None if copy is None else copy[start - first : stop - first]
-        _launch([_Run(master, grad, mean, square, part, settings)], tiers.frugal)
+        _launch([_Run(master, grad, mean, square, part, settings)], tiers)
         for shard, values in ((shards[0], master), (shards[2], mean), (shards[3], square)):
             shard.write(values, start)
 
 
-def _launch(runs: Sequence[_Run], frugal: bool) -> None:
-    """A `frugal` rank uses torch's kernel on the CPU too, and so never spends memory on Numba."""
-    on_host = runs[0].master.is_cpu and not frugal
-    if on_host:
-        _run_kernel([_addresses(run) for run in runs], [run.settings for run in runs])
+def _launch(runs: Sequence[_Run], tiers: Tiers) -> None:
+    kernels = tiers.cpu_kernels() if runs[0].master.is_cpu else None
+    if kernels:
+        _run_kernel(kernels, [_addresses(run) for run in runs], [run.settings for run in runs])
     else:
         _with_torch(runs)
     for run in runs:
-        if run.copy is not None and not (on_host and _kernel_casts(run.copy)):
+        if run.copy is not None and not (kernels and _kernel_casts(run.copy)):
             run.copy.copy_(run.master)
 
 
@@ -209,11 +200,9 @@ def _kernel_casts(copy: torch.Tensor | None) -> bool:
     return copy is not None and copy.is_cpu and copy.dtype == torch.bfloat16
 
 
-def _run_kernel(rows: list[list[int]], each: list[_Settings]) -> None:
-    from zeroshard import kernels  # Numba takes a while to load
-
+def _run_kernel(kernels: Kernels, rows: Sequence[Sequence[int]], each: list[_Settings]) -> None:
     table = np.array(rows, np.int64)
-    settings = np.array([_kernel_settings(settings) for settings in each], np.float32)
+    settings = np.frombuffer(b"".join(map(_kernel_settings, each)), np.float32)
     threads = min(torch.get_num_threads(), int(table[:, 0].sum()) // _PER_THREAD)
     if threads <= 1:
         return kernels.adam(table, settings)
@@ -231,10 +220,11 @@ def _addresses(run: _Run) -> list[int]:
 
 
 @functools.lru_cache(maxsize=64)
-def _kernel_settings(s: _Settings) -> tuple[float, ...]:
+def _kernel_settings(s: _Settings) -> bytes:
     l2, keep = (0.0, 1 - s.lr * s.decay) if s.decoupled else (s.decay, 1.0)
     step_size, inverse_root = s.lr / (1 - s.beta1**s.step), 1 / math.sqrt(1 - s.beta2**s.step)
-    return s.factor, l2, keep, 1 - s.beta1, s.beta2, 1 - s.beta2, step_size, inverse_root, s.eps
+    row = s.factor, l2, keep, 1 - s.beta1, s.beta2, 1 - s.beta2, step_size, inverse_root, s.eps
+    return np.array(row, np.float32).tobytes()
 
 
 def _share(table: np.ndarray, at: int, threads: int) -> np.ndarray:

@@ -68,7 +68,7 @@ class PreparedOptimizer(Optimizer):
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip this optimizer's gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm."""
-        return clip(prepared_slots(self), float(max_norm), float(norm_type))
+        return clip(list(prepared_slots(self)), float(max_norm), float(norm_type))
 
     @_compat.hooked_step
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from zeroshard import _compat
+from zeroshard._compat import grad_of
 from zeroshard.comm.server import dropped_by_all
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
@@ -27,21 +28,21 @@ class _Skipped(Exception):
     """Leaves an optimizer's step from within its closure."""
 
 
-def prepared_slots(optimizer: Optimizer) -> list[Slot]:
-    """The optimizer's parameters, which must all be prepared on one process group."""
-    slots = []
+def prepared_slots(optimizer: Optimizer) -> dict[Slot, dict[str, Any]]:
+    """The optimizer's parameters, each with its group. They must all be prepared on one process group."""
+    slots = {}
     with _compat.no_torch_function():
         for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
                 if (slot := slot_of(param)) is not None:
-                    slots.append(slot)
+                    slots[slot] = group
                 elif param.requires_grad:
                     raise ZeroshardError(
                         f"Group {number} of the optimizer has a parameter of shape {tuple(param.shape)} that is in no "
                         "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
                         "or give it an optimizer of its own."
                     )
-    if len({slot.bucket.home.session for slot in slots}) != 1:
+    if len({bucket.home.session for bucket in {slot.bucket for slot in slots}}) != 1:
         raise ZeroshardError(
             "The optimizer's parameters must be prepared on one process group. Use one for each group."
         )
@@ -50,7 +51,7 @@ def prepared_slots(optimizer: Optimizer) -> list[Slot]:
 
 def clip(slots: Sequence[Slot], max_norm: float, order: float) -> torch.Tensor:
     with _compat.no_torch_function(), torch.no_grad():
-        grads = [slot.param.grad for slot in slots if slot.param.grad is not None]
+        grads = [grad for slot in slots if (grad := grad_of(slot.param)) is not None]
         total = norms.total_norm(grads, order, slots[0].bucket.home).float()
         if grads:
             torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
@@ -62,7 +63,9 @@ class Step:
 
     def __init__(self, optimizer: Optimizer, cls: type, checks_overflow: bool) -> None:
         self.optimizer, self.cls, self.checks_overflow = optimizer, cls, checks_overflow
-        self.slots = prepared_slots(optimizer)
+        self._groups = prepared_slots(optimizer)
+        self.slots = list(self._groups)
+        self._present: list[Slot] = []  # those that have a gradient
         self.engines = list({slot.engine: None for slot in self.slots})
         self.home: Home = self.slots[0].bucket.home
         self.skipped = False
@@ -77,9 +80,7 @@ class Step:
                 self._loss, closure = closure(), None
         try:
             self._begin(gradients_ready=closure is None)
-            with _compat.no_torch_function():
-                fused = closure is None and adam.applies(self.optimizer, self.cls)
-            if fused:
+            if closure is None and adam.applies(self.optimizer, self.cls, self._present):
                 self._fused()
             else:
                 result = self._general(closure, args, kwargs)
@@ -124,25 +125,24 @@ class Step:
             clip(self.slots, limit, 2.0)
 
     def _vote(self, gradients_ready: bool) -> dict[str, Any]:
-        grads = {slot: slot.param.grad for slot in self.slots}
+        grads = {slot: grad_of(slot.param) for slot in self.slots}
         local = any(
             g is not None and (not slot.owns(g) or g._backing.unsynced is not None) for slot, g in grads.items()
         )
-        present = [slot for slot, grad in grads.items() if grad is not None]
+        self._present = present = [slot for slot, grad in grads.items() if grad is not None]
         settings = [value for group in self.optimizer.param_groups for key, value in group.items() if key != "params"]
         return {
             "local": local,
             "overflow": gradients_ready and self.checks_overflow and not local and _overflowed(present),
-            "present": zlib.crc32(bytes(grad is None for grad in grads.values())),
+            "present": zlib.crc32(bytes([grad is None for grad in grads.values()])),
             "settings": Digest(math.log(abs(x)) for x in _compat.tree_leaves(settings) if _is_number(x) and x).values,
             "dropped": self.home.server.dropped(),
         }
 
     def _fused(self) -> None:
         with _compat.no_torch_function(), torch.no_grad(), self._all_or_nothing():
-            work = adam.gather_work(self.optimizer)
-            adam.update(work)
-            torch.autograd.graph.increment_version([slot.witness for slot in self.slots if slot.param.grad is not None])
+            adam.update(self.optimizer, {slot: self._groups[slot] for slot in self._present})
+            torch.autograd.graph.increment_version([slot.witness for slot in self._present])
 
     def _general(self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The optimizer's own code, on sharded tensors. See Note [Regions]."""

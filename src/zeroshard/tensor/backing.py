@@ -13,6 +13,7 @@ import torch
 from zeroshard.comm.session import Session
 from zeroshard.comm.shard import Shard, finish_norm, merge_norms, partial_norms
 from zeroshard.comm.transport import Transport
+from zeroshard.comm.window import Window
 from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tiers
 from zeroshard.tensor.digest import Digest
@@ -60,6 +61,7 @@ class Home:
     transport: Transport
     tiers: Tiers
     partners: Session | None  # the model-parallel ranks
+    window: Window | None = None  # where stage 3's masters lie, if the ranks can read them in place
 
     def __post_init__(self) -> None:
         self.session, self.server, self.mesh = self.transport.session, self.transport.link.server, self.transport.mesh
@@ -125,11 +127,6 @@ class Backing:
     @property
     def numel(self) -> int:
         return self.shard.split.numel
-
-    @property
-    def plain(self) -> bool:
-        """Whether some of its value is outside its shard."""
-        return self.private is not None or self.unsynced is not None
 
     def cut_loose(self) -> None:
         """Keep today's values in a whole copy of our own, because the shard is about to hold another tensor."""

@@ -95,6 +95,7 @@ def _reshape_in_place(call: Call) -> Any:
             f"{call.name} would change the shape or the memory of {call.sharded[0]._backing.name}, which is sharded. "
             "Do it before prepare(), or use `.copy_()` to change the values."
         )
+    call.args[0]._entire = False
     _compat.edit_geometry(call.op, call.args, call.kwargs)
     return call.args[0]
 
@@ -130,7 +131,7 @@ def _foreach(call: Call) -> Any:
 def _scale(call: Call) -> None:
     """Clipping's multiplication. Gradients only note the factor, and keep knowing their norms."""
     tensors, factor = call.args
-    if not all(isinstance(tensor, ShardedTensor) and covers(tensor) and _is_gradient(tensor) for tensor in tensors):
+    if not all(map(_is_gradient, tensors)):
         return _foreach(call)
     if isinstance(factor, ShardedTensor | complex):
         return _foreach(call)
@@ -149,8 +150,11 @@ def _scale(call: Call) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
-def _is_gradient(tensor: ShardedTensor) -> bool:
-    return tensor._backing.shard.buffer.kind is Kind.GRADIENTS and tensor.is_floating_point()
+def _is_gradient(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, ShardedTensor) or not covers(tensor):
+        return False
+    buffer = tensor._backing.shard.buffer
+    return buffer.kind is Kind.GRADIENTS and buffer.dtype.is_floating_point
 
 
 def _unscale(call: Call) -> None:
@@ -182,7 +186,7 @@ def _foreach_norm(call: Call) -> Any:
         # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.
         own = float(torch.linalg.vector_norm(norms.stack(values, tensors[0].device), float(order)))
         values = [norms.across(partners, own, float(order)), *[0.0] * (len(values) - 1)]
-    if len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
+    if len({(tensor.dtype, tensor.is_cpu) for tensor in tensors}) == 1:
         return _as_tensors(values, tensors[0], dtype)
     return [_as_tensors([value], tensor, dtype)[0] for value, tensor in zip(values, tensors, strict=True)]
 

@@ -17,6 +17,7 @@ from zeroshard.tensor.backing import Backing, editing
 from zeroshard.tensor.sharded import ShardedTensor, extent, view_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_LISTS = (list, tuple)
 _EVERY_STEP = 3  # steps in a row
 _gathers: dict[tuple[str, int], tuple[int, int]] = {}  # by line: the last step on which it gathered, and the streak
 
@@ -77,7 +78,13 @@ def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _flatten(values: Sequence[Any]) -> list[Any]:
-    return [leaf for value in values for leaf in (_flatten(value) if isinstance(value, list | tuple) else (value,))]
+    leaves = []
+    for value in values:
+        if isinstance(value, _LISTS):
+            leaves += _flatten(value)
+        else:
+            leaves.append(value)
+    return leaves
 
 
 @functools.cache

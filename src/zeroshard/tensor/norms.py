@@ -18,12 +18,12 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
     """The norm of each whole tensor, with one exchange for the whole list. A gradient's 2-norm needs none."""
     results: list[torch.Tensor | float] = [0.0] * len(tensors)
     unknown: dict[Home, list[tuple[int, ShardedTensor]]] = {}
+    for home in {tensor._backing.home for tensor in tensors if isinstance(tensor, ShardedTensor)}:
+        home.session.settle()
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, ShardedTensor):
             results[index] = torch.linalg.vector_norm(tensor, order) if tensor.numel() else 0.0
-            continue
-        tensor._backing.home.session.settle()
-        if not covers(tensor):
+        elif not covers(tensor):
             results[index] = torch.linalg.vector_norm(read(tensor), order) if tensor.numel() else 0.0
         elif order == 2 and tensor._backing.shard.norm is not None:
             results[index] = tensor._backing.shard.norm
@@ -37,7 +37,7 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
 
 
 def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch.Tensor:
-    if not any(isinstance(value, torch.Tensor) for value in values):
+    if {*map(type, values)} <= {float}:
         return torch.tensor(values, dtype=torch.float64, device=device)
     return torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
 

@@ -21,6 +21,7 @@ class ShardedTensor(torch.Tensor):
     """Its sizes, strides and offset refer to the flat elements of its backing, so a view costs nothing."""
 
     _backing: Backing
+    _entire = False  # a short cut: whether it is known to be its whole backing, in its parameter's layout
     rules: ClassVar[Callable[[_compat.Op, tuple[Any, ...], dict[str, Any]], Any]]  # set by tensor/dispatch.py
     __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
 
@@ -173,9 +174,10 @@ def whole(tensor: ShardedTensor) -> torch.Tensor:
 def covers(tensor: ShardedTensor) -> bool:
     """Whether the tensor is its whole backing, each element once, with all of its value in the shards."""
     backing = tensor._backing
-    return (
+    if backing.private is not None or backing.unsynced is not None:
+        return False
+    return tensor._entire or (
         tensor.numel() == backing.numel
-        and not backing.plain
         and tensor.dtype == backing.shard.buffer.dtype
         and (tensor.is_contiguous() or is_dense(tensor))
     )
