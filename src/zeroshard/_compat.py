@@ -135,6 +135,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_plain_backward() -> bool:
+    """Whether gradients go to the accumulation nodes, and none is handed to the caller as `autograd.grad` does."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the outermost backward pass ends, even from the nested pass of a reentrant checkpoint."""
 

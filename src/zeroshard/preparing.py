@@ -88,7 +88,12 @@ def prepare(
         model.to(device)  # its buffers
 
     home = Home(transport_for(device)(link, mesh, tiers.pool), tiers, _partners(settings))
-    if settings.stage == 3 and isinstance(home.transport, Pairwise) and tiers.roomy and not tiers.default.get(Kind.PARAMETERS):
+    if (
+        settings.stage == 3
+        and isinstance(home.transport, Pairwise)
+        and tiers.roomy
+        and not tiers.default.get(Kind.PARAMETERS)
+    ):
         home.window = open_window(link, mesh)
     with session.failing_together(PREPARING), torch.no_grad():
         _shard(model, optimizer, settings, plan, home)
@@ -125,6 +130,8 @@ def _staging(config: Config, link: joining.Link, device: torch.device) -> Stagin
     with link.session.all_or_none(BUILDING):
         mesh, limit = _mesh(config, link), placement.budget_bytes(config, device)
         tiers = placement.tiers_for(config, device, link.wire.pool(device), limit, baseline, None)
+    if device == HOST:
+        tiers.cpu_kernels()  # while there is no model yet
     return Staging(config, Home(transport_for(device)(link, mesh, tiers.pool), tiers, None), baseline)
 
 

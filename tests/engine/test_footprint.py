@@ -90,10 +90,17 @@ def test_no_sync_sends_nothing(stage):
     assert (link.wire.bytes_sent, link.session.meetings) == before
 
 
+def as_on_several_hosts(wanted=True):
+    return mock.patch.dict(os.environ, {"ZEROSHARD_SHARED_MEMORY": "0" if wanted else "1"})
+
+
 @pytest.mark.ranks(2)
-def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead():
+@pytest.mark.parametrize("ahead", [False, True])
+def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_read_in_place(ahead):
     run = ShardedRun(stage=3)
-    model, optimizer = prepared(run, stack())
+    prepared(run, nn.Linear(1, 1))  # connects the ranks
+    with as_on_several_hosts(ahead):
+        model, optimizer = prepared(run, stack())
     train(run, model, optimizer, loss, steps=1)
     buckets, seen = engine_of(model, "").buckets, []
 
@@ -104,8 +111,8 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead():
         layer.register_forward_pre_hook(look)
         layer.register_forward_hook(lambda _, __, output: output.register_hook(look) and None)
     train(run, model, optimizer, loss, steps=1)
-    assert seen[5] == [5, 6]
-    assert seen[DEPTH + 5] == [6, 7]  # backward is about to enter layer 6
+    assert seen[5] == [5, 6][: 1 + ahead]
+    assert seen[DEPTH + 5] == [6, 7][1 - ahead :]  # backward is about to enter layer 6
     assert max(map(len, seen)) <= 2
 
 
@@ -139,9 +146,11 @@ def test_without_shared_memory_the_count_is_what_crosses_the_network():
 def test_sharding_within_a_host_keeps_most_traffic_there():
     """With two hosts of two ranks, count the bytes that each rank sends to the other host."""
     rank, crossing = dist.get_rank(), {}
+    prepared(ShardedRun(), nn.Linear(1, 1))  # connects the ranks
     for shard_size in (4, 2):
         run = ShardedRun(stage=3, shard_size=shard_size)
-        model, optimizer = prepared(run, stack(), adamw)
+        with as_on_several_hosts(shard_size == 4):
+            model, optimizer = prepared(run, stack(), adamw)
         train(run, model, optimizer, loss, steps=1)
         link = engine_of(model, "").home.transport.link
         with mock.patch.object(link.wire, "deliver", wraps=link.wire.deliver) as deliver:

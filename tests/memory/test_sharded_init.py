@@ -12,6 +12,7 @@ from support.oracle import matches_oracle
 from torch import nn
 
 import zeroshard
+from zeroshard import kernels
 
 
 class Assorted(nn.Module):
@@ -91,6 +92,7 @@ def test_from_pretrained_streams(tmp_path):
     dist.barrier()
     del whole
     gc.collect()
+    kernels.load()
     memory = PeakMemory()
     with zeroshard.sharded_init(offload_params="disk", offload_dir=tmp_path):
         model = LlamaForCausalLM.from_pretrained(tmp_path / "model")

@@ -1,7 +1,7 @@
 """The one-pass update and clipping, against torch's own."""
 
-import functools
 import contextlib
+import functools
 import math
 import sys
 from unittest import mock

@@ -58,7 +58,7 @@ class _Late:
                 commit(offset, terms)
 
         inner = super().reduce(runs, length, lambda offset, terms: arrived.append((offset, [t.clone() for t in terms])))
-        return _Delivery(self.pool, inner, [values for _, values in runs], deliver)
+        return _Delivery(self.pool, inner, [values[:] for _, values in runs], deliver)
 
     def share(self, whole, split):
         start, stop = split.span(self.mesh.position)

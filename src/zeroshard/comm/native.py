@@ -21,7 +21,7 @@ from zeroshard.comm.joining import Link
 from zeroshard.comm.sequencer import Sequencer
 from zeroshard.comm.session import Pending, Session
 from zeroshard.comm.shard import Key, Shard
-from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
+from zeroshard.comm.transport import Commit, Mesh, Run, Transport, spans
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 from zeroshard.layout import Split
@@ -66,6 +66,7 @@ class Native(Transport):
         self._row, self._column = self._communicator("row", mesh.row), self._communicator("column", mesh.column)
         self._fetch_row = self._communicator("fetch", mesh.row)
         self._main, self._fetching = (_Channel(self.session, name, self._device) for name in ("transport", "fetch"))
+        self._connect()
         self._wishes: dict[Key, _Wish] = {}
         self.alone_in: int | None = None  # the epoch in which the other ranks last kept this one waiting
         self.sequencer = Sequencer(self.session, self._name, self._execute) if self.session.watch else None
@@ -87,6 +88,13 @@ class Native(Transport):
         session.backends.append(backend)
         return backend
 
+    def _connect(self) -> None:
+        """NCCL builds a communicator at its first use, which must not overlap with work on another."""
+        for backend in (self._row, self._column, self._fetch_row) if self.session.watch else ():
+            if backend is not None:
+                backend.allreduce([probe := torch.zeros(1, device=self._device)]).wait()
+                probe.item()
+
     def close(self) -> None:
         self._main.lane.close()
 
@@ -105,8 +113,8 @@ class Native(Transport):
         headroom = 1 << (mesh.shards - 1).bit_length() if runs[0][1].dtype == torch.float16 else 1
         whole = self.pool.take(length * mesh.shards, runs[0][1].dtype).zero_()
         for offset, values in runs:
-            torch.div(values, headroom, out=whole[offset : offset + values.numel()])
-        spans = [(offset, values.numel()) for offset, values in overlaps(runs, start, start + length)]
+            torch.div(values[:], headroom, out=whole[offset : offset + values.numel()])
+        own = spans(runs, start, start + length)
         part = whole if self._row is None else self.pool.take(length, whole.dtype)
 
         def job() -> None:
@@ -119,7 +127,7 @@ class Native(Transport):
             if self._column is not None:
                 self._count(summed, mesh.column, passes=2)
                 self._column.allreduce([summed]).wait()
-            _commit_each([(offset, summed[offset - start :][:numel]) for offset, numel in spans], commit)
+            _commit_each([(low, summed[low - start : high - start]) for low, high in own], commit)
 
         return self._submit(job, (whole, part))
 
@@ -215,7 +223,7 @@ class _Wish(Pending):
 
 def _commit_each(runs: Sequence[Run], commit: Commit) -> None:
     for offset, values in runs:
-        commit(offset, [values])
+        commit(offset, [values[:]])
 
 
 def _broadcast(backend: Any, values: torch.Tensor, root: int) -> None:

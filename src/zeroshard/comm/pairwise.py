@@ -18,14 +18,14 @@ from zeroshard.comm.nearby import Finish
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.session import Pending
 from zeroshard.comm.shard import Shard
-from zeroshard.comm.transport import Commit, Mesh, Run, Transport, overlaps
+from zeroshard.comm.transport import Commit, Mesh, Part, Run, Transport, overlaps, spans
 from zeroshard.comm.wire import finish_all
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
 Start = Callable[[], Finish]
 _TAGS_EACH = 2**16
-_PIECE = 1 << 22  # elements
+_PIECE = 1 << 20  # elements
 
 
 class Pairwise(Transport):
@@ -56,8 +56,7 @@ class Pairwise(Transport):
             return self._submit(self._scatter(runs, length, row, commit))
         start, dtype = self.mesh.position * length, torch.promote_types(runs[0][1].dtype, torch.float32)
         summed, each = self.pool.take(length, dtype), -(-length // len(column))
-        mine = [(offset - start, values) for offset, values in overlaps(runs, start, start + length)]
-        local = [(offset, summed[offset : offset + values.numel()]) for offset, values in mine]
+        local = [(low - start, summed[low - start : high - start]) for low, high in spans(runs, start, start + length)]
         phases = [self._scatter(runs, length, row, _into(summed, start))] if len(row) > 1 else []
         phases.append(self._scatter(local if phases else runs, each, column, _into(summed, 0)))
         phases.append(functools.partial(self._all_gather, summed, Split(0, length, each), column, self._tag()))
@@ -80,7 +79,7 @@ class Pairwise(Transport):
     ) -> Finish:
         """The terms of a sum stand in rank order, so results repeat."""
 
-        def part(position: int) -> list[Run]:
+        def part(position: int) -> list[Part]:
             return overlaps(runs, position * length + start, position * length + stop)
 
         mine = part(ranks.index(self.mesh.rank))
@@ -97,7 +96,7 @@ class Pairwise(Transport):
 
         return finish
 
-    def _inbox(self, runs: Sequence[Run]) -> list[torch.Tensor]:
+    def _inbox(self, runs: Sequence[Part]) -> list[torch.Tensor]:
         sizes = [values.numel() for _, values in runs]
         return list(self.pool.take(sum(sizes), runs[0][1].dtype).split(sizes)) if runs else []
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -14,7 +15,20 @@ from zeroshard.comm.shard import Shard
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
-Run = tuple[int, torch.Tensor]  # flat values, and where they start in their bucket
+
+class Flat(Protocol):
+    """A flat tensor, or something that makes slices of one. Ask it for no more at a time than is needed."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def numel(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> torch.Tensor: ...
+
+
+Run = tuple[int, Flat]  # flat values, and where they start in their bucket
+Part = tuple[int, torch.Tensor]
 Commit = Callable[[int, Sequence[torch.Tensor]], None]  # given a start in the bucket, and the terms of the sum there
 
 
@@ -69,7 +83,13 @@ class Transport(abc.ABC):
     def close(self) -> None: ...
 
 
-def overlaps(runs: Sequence[Run], start: int, stop: int) -> list[Run]:
+def spans(runs: Sequence[Run], start: int, stop: int) -> list[tuple[int, int]]:
+    """Where the parts of the runs that lie within [start, stop) begin and end."""
+    bounds = ((max(offset, start), min(offset + values.numel(), stop)) for offset, values in runs)
+    return [(low, high) for low, high in bounds if low < high]
+
+
+def overlaps(runs: Sequence[Run], start: int, stop: int) -> list[Part]:
     """The parts of the runs that lie within [start, stop)."""
     return [
         (max(offset, start), values[max(start - offset, 0) : stop - offset])

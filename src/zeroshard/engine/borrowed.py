@@ -93,11 +93,16 @@ class _Lend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        passed = list(grads)
         with _compat.no_torch_function():
             for param in ctx.params:
                 if param._backward_hooks:
                     adapt_gradient_hooks(param)
-        return None, *grads
+            for at in ctx.by_rows:
+                seen = ctx.params[at]._backward_hooks or torch.is_grad_enabled() or not _compat.in_plain_backward()
+                if seen and (grad := grads[at]) is not None:
+                    passed[at] = grad.to_dense()
+        return None, *passed
 
 
 def borrow(slots: Sequence[Slot], flat: torch.Tensor) -> dict[Slot, torch.Tensor]:
@@ -116,6 +121,7 @@ def borrow(slots: Sequence[Slot], flat: torch.Tensor) -> dict[Slot, torch.Tensor
         for group in filter(None, groups):
             tied = _Lend.apply([copies[slot] for slot in group], *[slot.param for slot in group])
             _compat.run_first(tied[0].grad_fn)
+            tied[0].grad_fn.by_rows = [at for at, slot in enumerate(group) if slot.by_rows]
             copies.update(zip(group, tied, strict=True))
     return copies
 

@@ -57,8 +57,8 @@ class Lender:
             before, after = (attachments.hook(functools.partial(method, unit)) for method in (enter, leave))
             undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
-            if self._watcher is not None:
-                self._watcher.holders |= dict.fromkeys(unit.slots, unit.module)
+            for slot in unit.slots:
+                slot.holder = unit.module
         for owner in {place.owner for loan in self.loans.values() for place in loan.places}:
             attachments.watch_parameters(undo, owner, self.recall)
             if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own

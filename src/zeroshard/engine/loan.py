@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
+from zeroshard.engine import rows
 from zeroshard.engine.borrowed import borrow, write_back
 from zeroshard.engine.slot import Slot
 from zeroshard.tensor.sharded import ShardedParameter
@@ -33,6 +34,8 @@ class Loan:
         self.bucket, self.slots = slots[0].bucket, slots
         self.places: list[Place] = []
         self.rnns: list[nn.Module] = []
+        self._tables: list[Place] = []  # embeddings that may give their gradient as rows
+        self._made_sparse: list[nn.Module] = []
         self._shown: list[Place] = []
         self.copies: dict[Slot, torch.Tensor] = {}
         self._made_from: tuple[torch.Tensor | None, list[Any]] = None, []
@@ -43,6 +46,10 @@ class Loan:
         self.places.append(place)
         if isinstance(place.owner, nn.RNNBase) and place.owner not in self.rnns:
             self.rnns.append(place.owner)
+        is_table = isinstance(place.owner, nn.Embedding) and place.attribute == "weight" and not place.owner.sparse
+        if is_table and rows.suits(place.slot):
+            self._tables.append(place)
+            place.slot.by_rows = True
 
     def wanted(self) -> list[Place]:
         """A parameter may have been replaced, as `functional_call` does, or be plain within `gathered`."""
@@ -70,6 +77,9 @@ class Loan:
             slot.lent = True
         for rnn in self.rnns:
             _compat.rebind_rnn(rnn)
+        self._made_sparse = [t.owner for t in self._tables if t in places and rows.may_be_sparse(t.owner, t.slot)]
+        for owner in self._made_sparse:
+            owner.__dict__["sparse"] = True
         self._references = 0 if self.bucket.resident else self._count_references()
 
     def in_use(self) -> bool:
@@ -85,6 +95,8 @@ class Loan:
             return
         for owner, attribute, _ in self._shown:
             owner.__dict__.pop(attribute, None)
+        for owner in self._made_sparse:
+            owner.__dict__["sparse"] = False
         self._shown, self.bucket.on_loan = [], False
         for rnn in self.rnns:
             _compat.rebind_rnn(rnn)

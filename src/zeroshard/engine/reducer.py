@@ -18,6 +18,8 @@ import torch
 from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.session import Pending
+from zeroshard.comm.transport import Flat
+from zeroshard.engine import rows
 from zeroshard.engine.slot import Slot
 from zeroshard.engine.summing import Packing, Sum
 from zeroshard.errors import ZeroshardError
@@ -44,7 +46,7 @@ class _Track:
         self.reset()
 
     def reset(self) -> None:
-        self.held: dict[Slot, torch.Tensor] = {}
+        self.held: dict[Slot, Flat] = {}
         self.arrived = self.last_arrival = 0
         self.saw_wide = self.sent = False
 
@@ -79,7 +81,8 @@ class Reducer:
         track = self._track_of[slot.index]
         if grad is not None:
             self._differentiable |= grad.requires_grad
-            self._hold(track, slot, _flat(slot, grad))
+            as_rows = grad.is_sparse and grad.sparse_dim() == 1 and grad.dtype == slot.usual_dtype and rows.suits(slot)
+            self._hold(track, slot, rows.Rows(slot, grad) if as_rows else _flat(slot, grad))
         elif track.bucket.replayed:
             return  # each reentrant checkpoint reports all that it did not use, and another may yet use it
         self._clock += 1
@@ -112,11 +115,11 @@ class Reducer:
                 param.grad = whole(param.grad)
             param.grad.add_(flat.as_strided(slot.shape, slot.stride), alpha=1 / scale)
 
-    def _hold(self, track: _Track, slot: Slot, flat: torch.Tensor, alpha: float = 1.0) -> None:
+    def _hold(self, track: _Track, slot: Slot, flat: Flat, alpha: float = 1.0) -> None:
         if slot in track.held:
-            flat = torch.add(track.held[slot], flat, alpha=alpha)
+            flat = torch.add(track.held[slot][:], flat[:], alpha=alpha)
         elif alpha != 1:
-            flat = flat * alpha
+            flat = flat[:] * alpha
         track.held[slot] = flat
         track.saw_wide |= flat.dtype != track.bucket.compute
         self._used[slot.index] = True

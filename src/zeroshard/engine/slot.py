@@ -31,6 +31,8 @@ class Slot:
         # A contiguous gradient of this dtype is flat already.
         self.usual_dtype = bucket.compute if like.is_contiguous() and bucket.compute.is_floating_point else None
         self.node: Any = None
+        self.holder: nn.Module | None = None  # the unit that it belongs to
+        self.by_rows = False  # whether we have its module give a sparse gradient, which the user must never see
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """The parameter, within its whole bucket."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from zeroshard.comm.transport import Run
+from zeroshard.comm.transport import Flat, Run
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot
 from zeroshard.memory.buffer import Tiers
@@ -27,13 +28,13 @@ class Packing:
                 self._groups.append([])
             self._groups[-1].append(slot)
 
-    def runs(self, grads: Mapping[Slot, torch.Tensor], dtype: torch.dtype) -> list[Run]:
+    def runs(self, grads: Mapping[Slot, Flat], dtype: torch.dtype) -> list[Run]:
         """The flat gradients as runs of `dtype`, with zeros for the slots that have none."""
         return [(group[0].split.offset, self._pack(group, grads, dtype)) for group in self._groups]
 
-    def _pack(self, group: list[Slot], grads: Mapping[Slot, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        if len(group) == 1 and group[0] in grads:
-            return grads[group[0]].to(dtype)
+    def _pack(self, group: list[Slot], grads: Mapping[Slot, Any], dtype: torch.dtype) -> Flat:
+        if len(group) == 1 and (grad := grads.get(group[0])) is not None:
+            return grad if grad.dtype == dtype else grad[:].to(dtype)
         start, last = group[0].split.offset, group[-1].split
         flat = self.bucket.home.tiers.pool.take(last.offset + last.numel - start, dtype)
         present = [slot for slot in group if slot in grads]
@@ -69,7 +70,9 @@ class Sum:
         first, last = bisect.bisect_right(offsets, offset) - 1, bisect.bisect_left(offsets, offset + numel)
         bounds = [0, *(later - offset for later in offsets[first + 1 : last]), numel]  # padding holds zeros
         index = self._packing.slots[first].index
-        _combine(bucket.home.tiers, total, terms, self._factor, add, bounds, self._squares[index : index + last - first])
+        _combine(
+            bucket.home.tiers, total, terms, self._factor, add, bounds, self._squares[index : index + last - first]
+        )
         bucket.grad_buffer.store(start, total)
 
     def _begin(self) -> None:

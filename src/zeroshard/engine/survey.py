@@ -78,7 +78,7 @@ def survey(model: nn.Module, config: Config, device: torch.device) -> Survey:
 
 def message_bytes(device: torch.device) -> int:
     """The size of bucket whose transfer takes as long as the fixed cost of moving any bucket."""
-    return 1 << 20 if device.type == "cpu" else 1 << 23
+    return 1 << 21 if device.type == "cpu" else 1 << 23
 
 
 def widen_norm_buffers(model: nn.Module) -> None:

@@ -83,7 +83,6 @@ class Watcher:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device.type
-        self.holders: dict[Slot, torch.nn.Module] = {}  # each weight's unit
         self._clock = 0
         self._first_use: dict[_Use, int] = {}
         self._awkward: set[Slot] = set()
@@ -106,7 +105,9 @@ class Watcher:
         for owner, _, slot in loan.places:
             if (use := (slot, owner.training)) in self.trusted or slot not in loan.copies:
                 continue
-            if _compat.is_compiled(self.holders.get(slot, owner)):  # a change of class would compile it twice
+            if _compat.is_compiled(
+                owner if slot.holder is None else slot.holder
+            ):  # a change of class would compile it twice
                 self.trusted.add(use)
             else:
                 self._mark(loan.copies[slot], WatchedLoan, frozenset([use]))

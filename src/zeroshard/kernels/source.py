@@ -127,8 +127,11 @@ def machine_code() -> bytes:
         compiled = numba.cfunc(types.void(*arguments), error_model="numpy")(kernel)
         modules.append(llvm.parse_assembly(compiled.inspect_llvm()))
         modules[-1].get_function(compiled.native_name).name = f"zeroshard_{kernel.__name__}"
-    module, machine = modules[0], llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
+    module, machine = (
+        modules[0],
+        llvm.Target.from_default_triple().create_target_machine(
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
+        ),
     )
     for other in modules[1:]:
         module.link_in(other)

@@ -127,7 +127,14 @@ def _update_in_place(entries: Sequence[tuple[_Shards, _Settings]], copy: torch.T
         # Addresses, not views: making five of those for each small parameter costs more than its update.
         casts = 0 if copy is None else copy.data_ptr()
         rows = [
-            (master.numel, master.address, grad.address, mean.address, square.address, casts and casts + 2 * master.start)
+            (
+                master.numel,
+                master.address,
+                grad.address,
+                mean.address,
+                square.address,
+                casts and casts + 2 * master.start,
+            )
             for (master, grad, mean, square), _ in entries
         ]
         return _run_kernel(kernels, rows, [settings for _, settings in entries])
