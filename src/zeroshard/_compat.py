@@ -65,6 +65,7 @@ def edit_geometry(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
 
 def swap(old: torch.Tensor, new: torch.Tensor) -> None:
     """`torch.utils.swap_tensors` without its refusal of weak references (LSTM) and of live graphs."""
+    torch.clear_autocast_cache()  # it holds casts of the old values, by weak references that would stop the swap
     old.__class__, new.__class__ = new.__class__, old.__class__
     old.__dict__, new.__dict__ = new.__dict__, old.__dict__
     torch._C._swap_tensor_impl(old, new)

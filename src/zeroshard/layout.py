@@ -95,10 +95,12 @@ def search(root: Node, weights: Sequence[Weight], message_bytes: int) -> tuple[l
 
     def cost(plan: tuple[list[Cut], list[list[int]]]) -> int:
         sizes = sorted((sum(weights[index].nbytes for index in bucket) for bucket in plan[1]), reverse=True)
-        return len(sizes) * message_bytes + sum(sizes[:BUCKETS_IN_FLIGHT]) + sum(sizes[:1])
+        return len(sizes) * message_bytes + sum(sizes[:BUCKETS_IN_FLIGHT]) + 2 * sum(sizes[:1])
 
     total = max(message_bytes, sum(weight.nbytes for weight in weights))
-    return min((attempt(1 << power) for power in range(message_bytes.bit_length(), total.bit_length() + 1)), key=cost)
+    return min(
+        (attempt(1 << power) for power in range(message_bytes.bit_length() - 1, total.bit_length() + 1)), key=cost
+    )
 
 
 def _cut(node: Node, weights: Sequence[Weight], limit: int, top: bool = True) -> Iterator[Cut]:

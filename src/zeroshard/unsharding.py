@@ -52,6 +52,7 @@ def _plain(slot: Slot) -> Iterator[None]:
         yield
     finally:
         _compat.swap(param, other)
+        slot.engine.lender.recall(param)
         with _compat.no_torch_function(), torch.no_grad():
             param.requires_grad_(other.requires_grad)
             param.grad = other.grad if other.shape == param.shape else param.grad

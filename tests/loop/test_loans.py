@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import zeroshard
 from zeroshard.engine.engine import engine_of
 
 pytestmark = pytest.mark.ranks(2)
@@ -75,9 +76,24 @@ def hooked(inner, x):
     return output
 
 
+def edited_through_parameters(inner, x):
+    with torch.no_grad():
+        before = inner(x)
+        inner[4].bias.add_(0.1)
+        for param in inner.parameters():
+            param.mul_(0.9)
+    return before * inner(x)
+
+
+def read_within_gathered(inner, x):
+    with torch.no_grad(), zeroshard.gathered(inner[0]):
+        plain = inner(x)
+    return plain * inner(x)
+
+
 IDIOMS = [
     *(replaced_for_one_call, replaced_by_hand, unfrozen_halfway, frozen_halfway),
-    *(edited_long_after_its_unit_ran, copied, hooked),
+    *(edited_long_after_its_unit_ran, edited_through_parameters, read_within_gathered, copied, hooked),
 ]
 
 
@@ -85,6 +101,17 @@ IDIOMS = [
 def test_within_forward(idiom):
     settings = [*FP32, {"stage": 3, "units": None}, {"stage": 3, "precision": "bf16"}]
     same_everywhere(lambda run: train(run, *prepared(run, Around(idiom))), settings)
+
+
+def test_whole_steps_within_forward():
+    def loop(run):
+        def steps(inner, x):
+            return train(run, inner, optimizer)
+
+        model, optimizer = prepared(run, Around(steps), adamw)
+        return model(None)
+
+    same_everywhere(loop, [*FP32, {"stage": 3, "units": None}, {"stage": 2, "precision": "bf16"}])
 
 
 def test_reentrant_checkpoints_that_share_a_bucket_send_it_once():

@@ -79,7 +79,6 @@ class Lender:
         slot = slot_of(param)
         for loan in [self.loans[slot.bucket]] if slot and slot.bucket in self.loans else list(self._opened):
             loan.close()
-        self._latest = None
 
     def enter(self, unit: Unit, *_: Any) -> None:
         running = self.running
@@ -98,7 +97,7 @@ class Lender:
         if outermost and self.regather:
             self._enter_context(regathering(self.schedule))
         for loan in unit.loans:
-            if loan is not self._latest:
+            if loan is not self._latest or not loan.bucket.on_loan:
                 self._use(loan)
 
     def _begin_pass(self, unit: Unit) -> None:
@@ -154,13 +153,13 @@ class Lender:
         while self._contexts and self._contexts[-1][0] > depth:
             self._contexts.pop()[1].__exit__(None, None, None)
         if not depth:
-            self._close_all()
+            self.close_loans()
         elif self.regather:  # ranks meet for each edit, and evict at moments that may differ
             for loan in unit.loans:
                 loan.carry_edits(unit.slots)
 
-    def _close_all(self) -> None:
-        opened, self._opened, self._latest = self._opened, {}, None
+    def close_loans(self) -> None:
+        opened, self._opened = self._opened, {}
         with contextlib.ExitStack() as each:  # even if carrying an edit raises
             for loan in reversed(opened):
                 each.callback(loan.close)
@@ -185,7 +184,7 @@ class Lender:
             for loan in loans:
                 loan.bucket.pins -= 1
             if not self.running:
-                self._close_all()
+                self.close_loans()
 
 
 _CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
@@ -201,9 +200,12 @@ def _on_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return slot.bucket.compute
         result = func(*args, **kwargs)
         return _like_inputs(result, args[1]) if func is torch.autograd.grad else result
-    if kwargs.get("out") is not None or in_place(name) or (name in _CONVERSIONS and _compat.in_module_conversion()):
-        return func(*args, **kwargs)
     used = dict.fromkeys(map(slot_of, operands(args, kwargs)))
+    if kwargs.get("out") is not None or in_place(name) or (name in _CONVERSIONS and _compat.in_module_conversion()):
+        with contextlib.ExitStack() as stack:
+            for slot in (slot for slot in used if slot and slot.bucket.on_loan):
+                stack.enter_context(slot.engine.lender.loans[slot.bucket].edited_at_source(slot))
+            return func(*args, **kwargs)
     slots = [slot for slot in used if slot and slot.engine.lender.computing(slot)]
     if not slots:
         return func(*args, **kwargs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -114,6 +115,14 @@ class Loan:
                 self._made_from = None, []  # the edit may have changed its shape or its graph
                 with _compat.no_torch_function():
                     write_back(slot, self.copies[slot])
+
+    @contextlib.contextmanager
+    def edited_at_source(self, slot: Slot) -> Iterator[None]:
+        """The block edits the parameter itself. That reaches the borrowed tensor, and is nothing to carry back."""
+        self.carry_edits([slot])
+        yield
+        if slot in self._versions:
+            self._versions[slot] = slot.witness._version
 
     def forget(self) -> None:
         """Let go of the bucket's copy."""

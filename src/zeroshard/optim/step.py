@@ -99,6 +99,7 @@ class Step:
         session = self.home.session
         for engine in self.engines:
             engine.lender.recover()
+            engine.lender.close_loans()  # the step may be within forward
             engine.state_dicts.refuse_edits()
         while True:
             session.settle()
