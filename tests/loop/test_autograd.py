@@ -208,7 +208,9 @@ def test_outputs_inside_any_object(kind):
             return wrap(super().forward(x))
 
     def loss(run, model):
-        return F.mse_loss(unwrap(model(run.randn(4, 5))), run.randn(4, 2))
+        output = unwrap(model(run.randn(4, 5)))
+        assert output.dtype == torch.float32 or kind in ("closure", "distribution")  # no way into those is known
+        return F.mse_loss(output.float(), run.randn(4, 2))
 
     same_everywhere(lambda run: train(run, *prepared(run, Wrapped(*mlp())), loss, steps=2))
 

@@ -94,7 +94,9 @@ def _load() -> Kernels | None:
 
 def _cached(name: str) -> bytes:
     """A file holds its own checksum and then the code."""
-    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zeroshard", f"kernels-{name}")
+    file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "zeroshard", f"kernels-{name}")
+    if not file.is_absolute():  # a user with no home
+        return _compile()
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
         if stored[:_DIGEST] == hashlib.sha256(stored[_DIGEST:]).digest():
