@@ -21,12 +21,12 @@ from zeroshard.comm import joining
 from zeroshard.comm.native import Native
 from zeroshard.comm.pairwise import Pairwise
 from zeroshard.comm.server import dropped_by_all
+from zeroshard.comm.session import PREPARING
 from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.comm.window import open_window
 from zeroshard.config import Config, resolve
 from zeroshard.engine import initial
 from zeroshard.engine.engine import Engine
-from zeroshard.engine.initial import PREPARING
 from zeroshard.engine.slot import slot_of
 from zeroshard.engine.staging import BUILDING, Staging, staging_of
 from zeroshard.engine.survey import COMPUTE_DTYPES, Survey, survey, widen_norm_buffers

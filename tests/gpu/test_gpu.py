@@ -73,6 +73,27 @@ def test_offloaded_training_matches_the_oracle(job, options, tmp_path):
     job.run(compare, adamw, offload_dir=tmp_path, **options)
 
 
+def alone_beside_a_barrier(run):
+    model, optimizer = prepared(run, LanguageModel())
+    train(run, model, optimizer)
+    seen = []
+    if run.rank == 0:
+        with torch.no_grad():
+            seen = [loss_of(run, model), dict(model.state_dict()), model.head.weight.norm()]
+    dist.all_reduce(torch.ones(1, device=run.device))
+    torch.cuda.synchronize()
+    return seen
+
+
+def compare_alone(stage):
+    matches_oracle(alone_beside_a_barrier, 1e-4, device(), stage=stage)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage):
+    job.run(compare_alone, stage)
+
+
 def count_synchronisations():
     run = ShardedRun(device(), stage=3, precision="bf16")
     model, optimizer = prepared(run, LanguageModel(), adamw)

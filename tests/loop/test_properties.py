@@ -117,7 +117,12 @@ models = st.fixed_dictionaries(
 names = [name for name in vars(Loop) if not name.startswith("_")]
 actions = st.lists(st.tuples(st.sampled_from(names), st.integers(0, 11)), min_size=5, max_size=12)
 options = st.fixed_dictionaries(
-    {"stage": st.sampled_from(STAGES[::-1]), "overlap": st.booleans(), "on_disk": st.booleans()},
+    {
+        "stage": st.sampled_from(STAGES[::-1]),
+        "overlap": st.booleans(),
+        "on_disk": st.booleans(),
+        "packed": st.booleans(),
+    },
     optional={"units": st.none(), "loss_scale": st.just(128)},
 )
 

@@ -6,12 +6,14 @@ A loop takes a `Run`, and uses its `prepare` and `backward`. It returns anything
 import contextlib
 import os
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import zeroshard
+from zeroshard.engine import survey
 
 STAGES = (0, 1, 2, 3)
 LEAVES = (nn.Linear, nn.Embedding, nn.Conv2d, nn.RNNBase)
@@ -75,7 +77,10 @@ class ShardedRun(Run):
         if options.pop("on_disk", os.environ.get("ZEROSHARD_TEST_DISK")) and "offload_dir" not in options:
             tiers = ["offload_optimizer", *["offload_params"] * (options.get("stage") == 3)]
             options |= dict.fromkeys(tiers, "disk") | {"offload_dir": tempfile.gettempdir()}
-        return zeroshard.prepare(model, optimizer, **options)
+        if not options.pop("packed", os.environ.get("ZEROSHARD_TEST_PACKED")) or options["units"] is not small:
+            return zeroshard.prepare(model, optimizer, **options)
+        with mock.patch.object(survey, "message_bytes", lambda _: 512):  # several buckets, of several units each
+            return zeroshard.prepare(model, optimizer, **options | {"units": None})
 
     def backward(self, loss, optimizer=None, **kwargs):
         if optimizer is None:

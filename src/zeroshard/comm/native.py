@@ -1,14 +1,17 @@
 """The transport for accelerators: the backend's own collectives, on side streams. See Note [Streams]."""
 
 # Note [Streams]
-# Each kind of work has a lane, a stream and communicators of its own, since ranks agree on the order within a kind but
-# not between kinds. A job waits for an event from the compute stream, queues its collective and records an event, for
-# which the compute stream waits in turn. Buffers are allocated on the compute stream and held until then, so the
-# allocator never reuses one early and the host never waits for the device.
+# One lane launches every collective, in the order of Note [Sequencing]. Gathers have a stream and a communicator of
+# their own, so that they overlap with reductions. A job waits for an event from the compute stream, queues its
+# collective and records an event, for which the compute stream waits in turn. Buffers are allocated on the compute
+# stream and held until then, so the allocator never reuses one early and the host never waits for the device.
+# Work for another rank waits only for the event of the last change to shards. The compute stream may be stuck beyond
+# that, in a collective of the user's that needs the very rank that is being served.
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -18,9 +21,10 @@ import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm.joining import Link
-from zeroshard.comm.sequencer import Sequencer
-from zeroshard.comm.session import Pending, Session
+from zeroshard.comm.sequencer import UNANIMOUS, Sequencer
+from zeroshard.comm.session import PREPARING, Pending
 from zeroshard.comm.shard import Key, Shard
+from zeroshard.comm.streams import SideStream
 from zeroshard.comm.transport import Commit, Mesh, Run, Transport, spans
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
@@ -30,46 +34,22 @@ from zeroshard.memory.pool import Pool
 _GRACE = 0.2  # seconds for the other ranks to want the same bucket
 
 
-class _Channel:
-    """A lane that works on a side stream."""
-
-    def __init__(self, session: Session, name: str, device: torch.device) -> None:
-        self.lane = session.lane(name)
-        self._device = device
-        self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
-
-    def mark(self) -> torch.Event | None:
-        """The point that the compute stream has reached."""
-        return None if self._stream is None else torch.accelerator.current_stream(self._device).record_event()
-
-    def submit(self, job: Callable[[], None], after: torch.Event | None) -> Future[Any]:
-        def run() -> torch.Event | None:
-            if self._stream is None:
-                job()
-                return None
-            torch.accelerator.set_device_index(self._device)
-            with self._stream:
-                if after is not None:
-                    self._stream.wait_event(after)
-                job()
-            done = torch.Event(self._device)
-            done.record(self._stream)
-            return done
-
-        return self.lane.submit(run)
-
-
 class Native(Transport):
     def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
         super().__init__(link, mesh, pool)
         self._device, self._name = pool.device, str(self.session.serial())
         self._row, self._column = self._communicator("row", mesh.row), self._communicator("column", mesh.column)
         self._fetch_row = self._communicator("fetch", mesh.row)
-        self._main, self._fetching = (_Channel(self.session, name, self._device) for name in ("transport", "fetch"))
-        self._connect()
+        self._lane = self.session.lane("transport")
+        self._main, self._fetching = SideStream(self._device), SideStream(self._device)
+        if is_accelerator(self._device):
+            self.session.serving = SideStream(self._device)
+        self._turns = itertools.count()
+        self._waiting: dict[Key, Callable[[], None]] = {}  # what every rank must ask for before it is launched
         self._wishes: dict[Key, _Wish] = {}
         self.alone_in: int | None = None  # the epoch in which the other ranks last kept this one waiting
         self.sequencer = Sequencer(self.session, self._name, self._execute) if self.session.watch else None
+        self._connect()
 
     def _communicator(self, name: str, ranks: range) -> Any:
         session = self.session
@@ -90,16 +70,32 @@ class Native(Transport):
 
     def _connect(self) -> None:
         """NCCL builds a communicator at its first use, which must not overlap with work on another."""
+        self.session.meet(PREPARING)  # past it, every rank's sequencer is listening
         for backend in (self._row, self._column, self._fetch_row) if self.session.watch else ():
             if backend is not None:
                 backend.allreduce([probe := torch.zeros(1, device=self._device)]).wait()
                 probe.item()
 
     def close(self) -> None:
-        self._main.lane.close()
+        self._lane.close()
+
+    def _launch(self, stream: SideStream, job: Callable[[], None], after: Callable[[], Any]) -> Future[Any]:
+        def run() -> torch.Event | None:
+            with stream.after(after()):
+                job()
+                return stream.mark()
+
+        return self._lane.submit(run)
 
     def _submit(self, job: Callable[[], None], holds: Any) -> Pending:
-        return Pending(self.session, self._main.submit(job, self._main.mark()), holds=holds)
+        ready = self._main.mark()
+        if self.sequencer is None:
+            return Pending(self.session, self._launch(self._main, job, lambda: ready), holds=holds)
+        key, future = (UNANIMOUS, next(self._turns)), Future[Any]()
+        with self.sequencer.lock:
+            self._waiting[key] = lambda: _pass_on(self._launch(self._main, job, lambda: ready), future)
+            self.sequencer.want(key, urgent=False)
+        return Pending(self.session, future, holds=holds)
 
     def _count(self, values: torch.Tensor, ranks: range, passes: int = 1) -> None:
         self.link.wire.messages += 1
@@ -160,7 +156,8 @@ class Native(Transport):
 
     def fetch(self, shard: Shard, whole: torch.Tensor) -> Pending:
         if self.sequencer is None or self._fetch_row is None:
-            job = self._fetching.submit(lambda: self._gather(shard, whole), self._fetching.mark())
+            ready = self._fetching.mark()
+            job = self._launch(self._fetching, lambda: self._gather(shard, whole), lambda: ready)
             return Pending(self.session, job, holds=whole).tracked()
         wish = _Wish(self, shard.key, whole, self._fetching.mark())
         with self.sequencer.lock:
@@ -175,22 +172,23 @@ class Native(Transport):
                 self.sequencer.want(wish.key, urgent=True)
 
     def _execute(self, key: Key, epoch: int) -> None:
+        if key[0] == UNANIMOUS:
+            return self._waiting.pop(key)()
         wish = self._wishes.pop(key, None)
 
-        def job() -> None:
+        def ready() -> torch.Event | None:
             self.session.await_epoch(epoch)
-            shard = self.link.server.shard(key)
-            if wish is not None:
-                return self._gather(shard, wish.holds)
-            if is_accelerator(self._device):  # for the update that this rank has queued and not yet run
-                torch.accelerator.synchronize(self._device)
-            self._gather(shard, self.pool.take(shard.split.numel, shard.compute_dtype))
+            return wish.ready if wish else self.session.written
 
-        future = self._fetching.submit(job, wish.ready if wish else None)
+        def job() -> None:
+            shard = self.link.server.shard(key)
+            self._gather(shard, wish.holds if wish else self.pool.take(shard.split.numel, shard.compute_dtype))
+
+        future = self._launch(self._fetching, job, ready)
         if wish is None:
-            Pending(self.session, future, alone=True).tracked()
+            Pending(self.session, future, alone=True).tracked(epoch)
         else:
-            future.add_done_callback(wish.grant)
+            _pass_on(future, wish.future)
 
     def _gather(self, shard: Shard, whole: torch.Tensor) -> None:
         own = whole[slice(*shard.span)].copy_(shard.read(), non_blocking=True)
@@ -206,12 +204,6 @@ class _Wish(Pending):
         super().__init__(transport.session, Future(), transport.mesh.row, alone=True, holds=whole)
         self.transport, self.key, self.ready = transport, key, ready
 
-    def grant(self, job: Future[Any]) -> None:
-        try:
-            self.future.set_result(job.result())
-        except Exception as error:
-            self.future.set_exception(error)
-
     def wait(self, doing: str) -> None:
         with contextlib.suppress(TimeoutError):
             self.future.exception(_GRACE)
@@ -219,6 +211,14 @@ class _Wish(Pending):
             self.transport.alone_in = self.session.epoch
             self.transport.hurry(self)
         super().wait(doing)
+
+
+def _pass_on(source: Future[Any], target: Future[Any]) -> None:
+    def done(source: Future[Any]) -> None:
+        error = source.exception()
+        target.set_result(source.result()) if error is None else target.set_exception(error)
+
+    source.add_done_callback(done)
 
 
 def _commit_each(runs: Sequence[Run], commit: Commit) -> None:

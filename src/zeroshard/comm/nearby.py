@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
-from zeroshard.comm.session import Session
+from zeroshard.comm.session import PREPARING, Session
 from zeroshard.memory.raw import bytes_of, write_at
 from zeroshard.memory.shared import SharedMemory
 
 Finish = Callable[[], None]
 _INLINE = 1 << 15  # bytes: this little travels in the message itself
-_CONNECTING = "zeroshard.prepare()"
 
 
 class Nearby:
@@ -110,12 +109,12 @@ def connect(session: Session) -> Nearby | None:
             mark = memory.allocate(len(token))
             bytes_of(mark)[:] = token
             host = _host()
-    hosts = session.collect(_CONNECTING, host)
+    hosts = session.collect(PREPARING, host)
     pipes = {peer: os.pipe() for peer, theirs in enumerate(hosts) if host and theirs == host and peer != session.rank}
     card = pipes and [os.getpid(), memory.descriptor, token.hex(), {peer: ends[1] for peer, ends in pipes.items()}]
-    cards = session.collect(_CONNECTING, card)
+    cards = session.collect(PREPARING, card)
     opened = {peer: ends for peer in pipes if (ends := _open(session.rank, *cards[peer]))}
-    reach = session.collect(_CONNECTING, list(opened))
+    reach = session.collect(PREPARING, list(opened))
     mutual = [peer for peer in opened if session.rank in reach[peer]]
     for peer, (reading, writing) in pipes.items():
         for descriptor in (writing,) if peer in mutual else (writing, reading, *opened.get(peer, ())):

@@ -1,10 +1,12 @@
-"""Puts the gathers that ranks want into one order, which a collective library needs. See Note [Sequencing]."""
+"""Puts the collectives that ranks want into one order, which a collective library needs. See Note [Sequencing]."""
 
 # Note [Sequencing]
 # NCCL cannot read one rank's memory without that rank's help, and all ranks must issue its collectives in one order.
 # So a rank that wants a bucket says so up the tree of ranks, and the first rank orders the gather once all have asked.
 # Prefetching hides that round trip. A rank that has waited a moment in vain marks its wish urgent, and then the gather
 # is ordered at once: ranks that did not ask take part from their background thread, and drop the result.
+# Any other collective is ordered only once all have asked. So no kernel waits on a device for a rank that is busy
+# elsewhere, where it would hold up the gathers that this rank needs in order to ever arrive.
 
 from __future__ import annotations
 
@@ -13,6 +15,8 @@ from collections.abc import Callable
 
 from zeroshard.comm.session import Session
 from zeroshard.comm.shard import Key
+
+UNANIMOUS = -1  # first in the key of a collective that is never urgent, and never repeats
 
 
 class Sequencer:
@@ -49,7 +53,8 @@ class Sequencer:
         key = key[0], key[1]
         with self.lock:
             self._orders += 1
-            self._last_order[key] = self._orders
+            if key[0] != UNANIMOUS:
+                self._last_order[key] = self._orders
             self._asking.pop(key, None)
             for child in self._session.children:
                 self._mailbox.send(child, self._order, key, epoch)

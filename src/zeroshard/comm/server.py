@@ -19,7 +19,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
 
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
-_READING = "a read of sharded weights or gradients"
+READING = "a read of sharded weights or gradients"
 
 
 class Server:
@@ -99,7 +99,7 @@ class Server:
             return self.wire.expect(peer, [part], ticket)
         except RuntimeError as error:
             self.session.watch.closed(peer)
-            raise self.session.watch.error(_READING) from error
+            raise self.session.watch.error(READING) from error
 
     def norms(self, shards: Sequence[Shard], ranks: Sequence[int], order: float) -> list[float]:
         """The merged partial norms of these shards' tensors, summed in rank order so that all ranks get the same."""
@@ -111,7 +111,7 @@ class Server:
                 self._mailbox.send(peer, "norms", self.session.epoch, [shard.key for shard in shards], order, ticket)
         own = partial_norms(shards, order)
         parts = [
-            self.session.wait(answers[peer], _READING, [peer], alone=True) if peer in answers else own for peer in ranks
+            self.session.wait(answers[peer], READING, [peer], alone=True) if peer in answers else own for peer in ranks
         ]
         return [functools.reduce(functools.partial(merge_norms, order), column) for column in zip(*parts, strict=True)]
 
@@ -127,7 +127,8 @@ class Server:
         def job() -> None:
             self.session.await_epoch(epoch)
             try:
-                answer(peer, *request)
+                with self.session.serving.after(self.session.written):
+                    answer(peer, *request)
             except Exception as error:
                 self.session.fail(f"{self.session.name(self.session.rank)} could not serve a read: {error}")
                 self._mailbox.send(peer, "refused")

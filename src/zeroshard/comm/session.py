@@ -19,10 +19,12 @@ import torch.distributed as dist
 
 from zeroshard.comm.lane import Lane
 from zeroshard.comm.mailbox import hang_up
+from zeroshard.comm.streams import SideStream
 from zeroshard.comm.watch import Watch
 from zeroshard.errors import ZeroshardError
 
 Merge = Callable[[Any, Any], Any]
+PREPARING = "zeroshard.prepare()"
 _FAN_OUT = 8
 
 
@@ -43,6 +45,8 @@ class Session:
         self.children = self._children_of(self.rank)
         self.epoch = self.meetings = self.steps = 0
         self.settle: Callable[[], None] = lambda: None  # ends a backward pass that raised
+        self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks; see Note [Streams]
+        self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
         self.pending: set[Pending] = set()
         self.backends: list[Any] = []
         self.lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # each is kept alive by its thread
@@ -141,13 +145,15 @@ class Session:
         try:
             yield merged
         finally:
+            self.written = self.serving.mark()
             self.epoch += 1
             if self.watch:
                 self.watch.notify()
 
     def _drain(self, doing: str) -> None:
         for pending in list(self.pending):
-            pending.wait(doing)
+            if pending.epoch <= self.epoch:  # a rank that is past this meeting may have asked for more already
+                pending.wait(doing)
 
     def await_epoch(self, epoch: int) -> None:
         """For a background thread: wait until this rank has made the changes that a reader has seen begin."""
@@ -259,8 +265,9 @@ class Pending:
     ) -> None:
         self.session, self.future, self.peers, self.alone, self.holds = session, future, peers, alone, holds
 
-    def tracked(self) -> Pending:
-        """Have the session wait for it before any shard changes."""
+    def tracked(self, epoch: int = 0) -> Pending:
+        """Have the session wait for it before any shard changes, from `epoch` on."""
+        self.epoch = epoch
         self.session.pending.add(self)
         return self
 

@@ -11,12 +11,12 @@ import torch
 
 from zeroshard.comm import nearby
 from zeroshard.comm.joining import Link
+from zeroshard.comm.session import PREPARING
 from zeroshard.comm.shard import Shard
 from zeroshard.comm.transport import Mesh
 from zeroshard.memory import raw
 from zeroshard.memory.pool import Pool
 
-_OPENING = "zeroshard.prepare()"
 _PIECE = 1 << 20  # elements mapped at a time to be cast
 
 
@@ -70,9 +70,9 @@ def open_window(link: Link, mesh: Mesh) -> Window | None:
     with contextlib.suppress(OSError):
         descriptor = os.memfd_create("zeroshard") if able and mesh.rank == first else None
     offer = None if descriptor is None else {str(first): f"/proc/{os.getpid()}/fd/{descriptor}"}
-    path = session.meet(_OPENING, offer or {}, dict.__or__).get(str(first))
+    path = session.meet(PREPARING, offer or {}, dict.__or__).get(str(first))
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDWR) if able and path and mesh.rank != first else descriptor
-    unable = session.meet(_OPENING, [first] * (descriptor is None), lambda ours, theirs: sorted({*ours, *theirs}))
+    unable = session.meet(PREPARING, [first] * (descriptor is None), lambda ours, theirs: sorted({*ours, *theirs}))
     window = None if descriptor is None else Window(link, mesh, descriptor)
     return None if first in unable else window

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from zeroshard import _compat
+from zeroshard.comm.server import READING
 from zeroshard.comm.session import Pending
 from zeroshard.comm.shard import Shard
 from zeroshard.layout import Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
-from zeroshard.tensor.backing import READING, Home
+from zeroshard.tensor.backing import Home
 
 
 class Bucket:

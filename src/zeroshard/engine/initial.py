@@ -7,12 +7,12 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.comm.server import dropped_by_all
+from zeroshard.comm.session import PREPARING
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.engine.staging import StagedParameter
 from zeroshard.tensor.backing import Home
 
-PREPARING = "zeroshard.prepare()"
 _PIECE = 1 << 20  # elements: reads this short reuse pooled memory, where long ones would fragment the heap
 
 

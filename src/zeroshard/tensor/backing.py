@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from zeroshard.comm.server import READING
 from zeroshard.comm.session import Session
 from zeroshard.comm.shard import Shard, finish_norm, merge_norms, partial_norms
 from zeroshard.comm.transport import Transport
@@ -18,7 +19,6 @@ from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tiers
 from zeroshard.tensor.digest import Digest
 
-READING = "a read of sharded weights or gradients"
 _POOLED = 1 << 21  # elements
 _SHORT_LIVED = 8  # operations
 
