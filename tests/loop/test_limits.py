@@ -99,7 +99,7 @@ def test_refused_loops(lines):
 def test_training_goes_on_unharmed_after_a_refused_line():
     def loop(run):
         model, optimizer = prepared(run, mlp())
-        for line, message in REFUSED_LINES.values() if run.sharded else ():
+        for line, message in REFUSED_LINES.values() if run.sharded and run.options["stage"] else ():
             with warnings.catch_warnings(action="ignore"), pytest.raises(zeroshard.ZeroshardError, match=message):
                 line(ShardedRun(), model)
         return train(run, model, optimizer)

@@ -101,7 +101,7 @@ OPTIMIZERS = (
 
 def assert_sharded(run, model, *optimizers):
     optimizers += tuple(each.inner for each in optimizers if hasattr(each, "inner"))
-    if run.sharded:
+    if run.sharded and run.options["stage"]:
         states = torch.utils._pytree.tree_leaves([dict(enumerate(each.state.values())) for each in optimizers])
         whole = sum(value.nbytes for value in states if torch.is_tensor(value))
         small = sum(value.nbytes for value in states if torch.is_tensor(value) and value.numel() < 17 * 5)

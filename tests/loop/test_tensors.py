@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from loop.compare import FP32, same_everywhere
 from support.models import loss_of, mlp, prepared, train
 from torch import nn
 from torch.nn import functional as F
+
+from zeroshard.comm.server import Server
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -157,6 +161,30 @@ def test_edits_within_forward(edit):
 
     narrow = [{"stage": 2, "precision": "bf16"}] if edit in ("pointwise", "rebind", "item", "views", "out") else []
     same_everywhere(loop, [{"stage": 3}, *narrow])
+
+
+def test_a_fast_ranks_edit_within_forward_does_not_reach_a_slow_ranks_reads():
+    """Below stage 3 in fp32, what forward is lent is the master itself."""
+
+    class Edited(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                self.weight.add_(0.1)
+            return super().forward(x)
+
+    def late(*args):
+        time.sleep(0.1 * dist.get_rank())
+        return read(*args)
+
+    def loop(run):
+        model, _ = prepared(run, Edited(5, 17))
+        model.weight.data.mul_(0.5)
+        time.sleep(0.1 * run.rank)
+        return model.weight.detach().norm(), model(run.randn(2, 5))
+
+    read = Server.read
+    with mock.patch.object(Server, "read", late):
+        same_everywhere(loop, [{"stage": 2}])
 
 
 def test_flat_vectors_of_weights_and_gradients():

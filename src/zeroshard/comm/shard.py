@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from zeroshard.layout import Split
 from zeroshard.memory.buffer import Buffer
 
 Key = tuple[int, int]
-_CHUNK = 1 << 20
+CHUNK = 1 << 20  # elements whose norm is taken at a time
 
 
 class Shard:
@@ -76,13 +76,17 @@ def _nobody() -> None:
 
 def partial_norms(shards: Sequence[Shard], order: float) -> list[float]:
     """What each shard adds to its tensor's norm, in the form that `merge_norms` combines."""
-    return [_partial_norm(shard, order) for shard in shards]
+    return [partial_norm(_chunks(shard), order) for shard in shards]
 
 
-def _partial_norm(shard: Shard, order: float) -> float:
+def _chunks(shard: Shard) -> Iterator[torch.Tensor]:
+    for start in range(shard.span[0], shard.span[1], CHUNK):
+        yield shard.read(start, min(start + CHUNK, shard.span[1]))
+
+
+def partial_norm(chunks: Iterable[torch.Tensor], order: float) -> float:
     total = math.inf if order == -math.inf else 0.0
-    for start in range(shard.span[0], shard.span[1], _CHUNK):
-        values = shard.read(start, min(start + _CHUNK, shard.span[1]))
+    for values in filter(torch.Tensor.numel, chunks):
         wide = torch.promote_types(values.dtype, torch.float32)
         norm = torch.linalg.vector_norm(values, order, dtype=wide).double()
         total = merge_norms(order, total, float(norm if order == 0 or math.isinf(order) else norm**order))

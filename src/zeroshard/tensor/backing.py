@@ -201,6 +201,10 @@ def editing(backings: Sequence[Backing], verb: str, operands: Sequence[Any] = ()
             region.changed[backing.copies] = None
         elif backing.copies:
             backing.copies.refresh(backing.shard)
+    # A master that is part of its copy can be edited by forward with no meeting, so all must have read it by then.
+    for session, home in homes.items():
+        if not home.region and any(each.shard.buffer.borrowed and each.home.session is session for each in backings):
+            session.meet(f"the end of an in-place {verb}")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from zeroshard.comm.session import Session
-from zeroshard.comm.shard import finish_norm, merge_norms
+from zeroshard.comm.shard import CHUNK, finish_norm, merge_norms, partial_norm
 from zeroshard.tensor.backing import Home
 from zeroshard.tensor.fallback import read
 from zeroshard.tensor.sharded import ShardedTensor, covers
@@ -27,6 +27,9 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
             results[index] = torch.linalg.vector_norm(read(tensor), order) if tensor.numel() else 0.0
         elif order == 2 and tensor._backing.shard.norm is not None:
             results[index] = tensor._backing.shard.norm
+        elif tensor._backing.shard.buffer.borrowed and (whole := tensor._backing.at_hand()) is not None:
+            # The other ranks' masters are what their forward passes compute with, and may be editing.
+            results[index] = finish_norm(order, partial_norm(whole.split(CHUNK), order))
         else:
             unknown.setdefault(tensor._backing.home, []).append((index, tensor))
     for home, entries in unknown.items():
