@@ -24,7 +24,8 @@ from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.reader import Reader
 from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team, if_alike
+from zeroshard.checkpoint.team import Team
+from zeroshard.comm.session import if_alike
 from zeroshard.comm.shard import Shard
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError

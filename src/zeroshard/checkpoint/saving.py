@@ -17,7 +17,8 @@ from zeroshard.checkpoint.draft import Draft, check_shared, partial
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
 from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team, if_alike
+from zeroshard.checkpoint.team import Team
+from zeroshard.comm.session import if_alike
 from zeroshard.engine.slot import slot_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST

@@ -59,11 +59,6 @@ class Team:
         return False
 
 
-def if_alike(ours: Any, theirs: Any) -> Any:
-    """A merge that gives None unless every rank brought the same."""
-    return ours if ours == theirs else None
-
-
 def world_ranks(session: Session) -> list[int]:
     """The session's ranks as the world numbers them. A session outlives `destroy_process_group()`."""
     if session.watch is not None:

@@ -32,6 +32,11 @@ def first(ours: Any, theirs: Any) -> Any:
     return ours
 
 
+def if_alike(ours: Any, theirs: Any) -> Any:
+    """A merge that gives None unless every rank brought the same."""
+    return ours if ours == theirs else None
+
+
 class Session:
     """Meetings go up a tree of the ranks and come down again, so each costs a rank a few messages at any scale.
 

@@ -69,8 +69,8 @@ def open_window(link: Link, mesh: Mesh) -> Window | None:
     descriptor = None
     with contextlib.suppress(OSError):
         descriptor = os.memfd_create("zeroshard") if able and mesh.rank == first else None
-    offer = None if descriptor is None else {str(first): f"/proc/{os.getpid()}/fd/{descriptor}"}
-    path = session.meet(PREPARING, offer or {}, dict.__or__).get(str(first))
+    offer = {} if descriptor is None else {str(first): f"/proc/{os.getpid()}/fd/{descriptor}"}
+    path = session.meet(PREPARING, offer, dict.__or__).get(str(first))
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDWR) if able and path and mesh.rank != first else descriptor
     unable = session.meet(PREPARING, [first] * (descriptor is None), lambda ours, theirs: sorted({*ours, *theirs}))

@@ -61,8 +61,7 @@ class Backward:
             current, self._scale = _Pass(self), _scale
             self.running = weakref.ref(current)
             _compat.after_backward(current.end)
-        if model.serial not in self._reached:
-            self._reach(model)
+        self._reach(model)
         model.reducer.arrive(slot, grad)
 
     def _reach(self, model: Model) -> None:

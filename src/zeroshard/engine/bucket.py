@@ -41,8 +41,7 @@ class Bucket:
         self.separate = not (resident and dtype == compute and home.tiers.default.get(kind) in (None, Tier.DEVICE))
         if home.window is not None:
             self._place_in_window, own = home.window.add(self.length, dtype)
-            self.master_buffer = Buffer.over(home.tiers, kind, own)
-            self.master_buffer.fix()
+            self.master_buffer = Buffer.over(home.tiers, kind, own, fixed=True)
         elif self.separate:
             self.master_buffer = Buffer(home.tiers, kind, self.length, dtype)
         else:

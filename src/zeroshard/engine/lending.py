@@ -58,7 +58,7 @@ class Lender:
             undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
             for slot in unit.slots:
-                slot.holder = unit.module
+                slot.unit = unit.module
         for owner in {place.owner for loan in self.loans.values() for place in loan.places}:
             attachments.watch_parameters(undo, owner, self.recall)
             if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own

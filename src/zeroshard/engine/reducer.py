@@ -17,7 +17,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard._compat import grad_of
-from zeroshard.comm.session import Pending
+from zeroshard.comm.session import Pending, if_alike
 from zeroshard.comm.transport import Flat
 from zeroshard.engine import rows
 from zeroshard.engine.slot import Slot
@@ -37,7 +37,6 @@ class _Track:
 
     def __init__(self, index: int, packing: Packing) -> None:
         self.index, self.packing, self.bucket, self.slots = index, packing, packing.bucket, packing.slots
-        self.span = slice(self.slots[0].index, self.slots[-1].index + 1)
         self.expected = sum(slot.param.requires_grad for slot in self.slots)
         self.learned = False
         self.turn = -float(index)
@@ -176,7 +175,7 @@ class Reducer:
         """What this rank brings to the meeting at the end of the pass."""
         for track in self._tracks:
             self._take_local(track)
-        touched = [track for track in self._tracks if track.held or any(self._used[track.span])]
+        touched = [track for track in self._tracks if track.held or any(self._used[track.packing.span])]
         return {
             "used": _mask(self._used),
             "kept": _mask(bytes([grad_of(slot.param) is not None for slot in self._slots])),
@@ -246,7 +245,7 @@ def merge_reports(ours: Report, theirs: Report) -> Report:
     for index, values in theirs["buckets"].items():
         buckets[index] = [max(pair) for pair in zip(values, buckets.get(index, values), strict=True)]
     used = f"{int(ours['used'], 16) | int(theirs['used'], 16):x}"
-    return {"used": used, "kept": ours["kept"] if ours["kept"] == theirs["kept"] else None, "buckets": buckets}
+    return {"used": used, "kept": if_alike(ours["kept"], theirs["kept"]), "buckets": buckets}
 
 
 def _mask(flags: bytes | bytearray) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from zeroshard import _compat
 from zeroshard.engine.slot import Slot
 
 _LARGE = 1 << 20  # elements
@@ -20,11 +19,7 @@ def suits(slot: Slot) -> bool:
 def may_be_sparse(module: nn.Module, slot: Slot) -> bool:
     """Whether setting the module's `sparse` for a while changes nothing but the layout of its weight's gradient."""
     stock = type(module).forward is nn.Embedding.forward and "forward" not in module.__dict__
-    return stock and not (
-        module.sparse
-        or module.scale_grad_by_freq
-        or _compat.is_compiled(module if slot.holder is None else slot.holder)
-    )
+    return stock and not (module.sparse or module.scale_grad_by_freq or slot.is_compiled(module))
 
 
 class Rows:

@@ -31,12 +31,16 @@ class Slot:
         # A contiguous gradient of this dtype is flat already.
         self.usual_dtype = bucket.compute if like.is_contiguous() and bucket.compute.is_floating_point else None
         self.node: Any = None
-        self.holder: nn.Module | None = None  # the unit that it belongs to
+        self.unit: nn.Module | None = None
         self.by_rows = False  # whether we have its module give a sparse gradient, which the user must never see
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """The parameter, within its whole bucket."""
         return flat.as_strided(self.shape, self.stride, flat.storage_offset() + self.split.offset)
+
+    def is_compiled(self, owner: nn.Module) -> bool:
+        """Whether torch.compile covers its unit, or failing a unit the module that owns it."""
+        return _compat.is_compiled(owner if self.unit is None else self.unit)
 
     def shard(self) -> None:
         """Turn the parameter into a sharded one, in place, and free its whole values."""

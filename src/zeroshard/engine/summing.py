@@ -21,6 +21,7 @@ class Packing:
 
     def __init__(self, bucket: Bucket, slots: Sequence[Slot]) -> None:
         self.bucket, self.slots = bucket, slots
+        self.span = slice(slots[0].index, slots[-1].index + 1)  # among all the model's slots
         self.offsets = [slot.split.offset for slot in slots]
         self._groups: list[list[Slot]] = []
         for slot in slots:
@@ -77,7 +78,7 @@ class Sum:
 
     def _begin(self) -> None:
         self._begun, slots = True, self._packing.slots
-        self._squares[slots[0].index : slots[-1].index + 1] = 0
+        self._squares[self._packing.span] = 0
         for slot in slots:
             if slot in self._kept:
                 slot.grad.fold()

@@ -105,9 +105,7 @@ class Watcher:
         for owner, _, slot in loan.places:
             if (use := (slot, owner.training)) in self.trusted or slot not in loan.copies:
                 continue
-            if _compat.is_compiled(
-                owner if slot.holder is None else slot.holder
-            ):  # a change of class would compile it twice
+            if slot.is_compiled(owner):  # a change of class would compile it twice
                 self.trusted.add(use)
             else:
                 self._mark(loan.copies[slot], WatchedLoan, frozenset([use]))

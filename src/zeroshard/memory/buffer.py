@@ -88,20 +88,18 @@ class Buffer:
         tiers.buffers.add(self)
 
     @classmethod
-    def over(cls, tiers: Tiers, kind: Kind, tensor: torch.Tensor, borrowed: bool = False) -> Buffer:
-        """A buffer on the device, made of `tensor`. If `borrowed`, that is part of another buffer."""
+    def over(
+        cls, tiers: Tiers, kind: Kind, tensor: torch.Tensor, borrowed: bool = False, fixed: bool = False
+    ) -> Buffer:
+        """A buffer on the device, made of `tensor`. A `fixed` one never moves, nor one `borrowed` from another."""
         buffer = cls(tiers, kind, tensor.numel(), tensor.dtype)
         buffer.tier, buffer.tensor, buffer.borrowed = Tier.DEVICE, tensor, borrowed
-        buffer.placed = buffer.fixed = borrowed
+        buffer.placed = buffer.fixed = borrowed or fixed
         return buffer
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
-
-    def fix(self) -> None:
-        """It stays where it is for good."""
-        self.placed = self.fixed = True
 
     def allocate(self) -> None:
         """Give the buffer room on the tier where its kind belongs."""

@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.server import dropped_by_all
+from zeroshard.comm.session import if_alike
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim import adam, state
@@ -214,7 +215,7 @@ def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
     return {
         "local": ours["local"] or theirs["local"],
         "overflow": ours["overflow"] or theirs["overflow"],
-        "present": ours["present"] if ours["present"] == theirs["present"] else None,
+        "present": if_alike(ours["present"], theirs["present"]),
         "settings": Digest.merge(ours["settings"], theirs["settings"]),
         "dropped": dropped_by_all(ours["dropped"], theirs["dropped"]),
     }

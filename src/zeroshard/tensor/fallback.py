@@ -72,7 +72,7 @@ class Call:
 
 def _mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Not a closure: one that calls itself is a cycle, and would keep gathered tensors until Python collects it."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [_mapped(change, item) for item in value]
     return change(value) if isinstance(value, torch.Tensor) else value
 

@@ -119,7 +119,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def grad(self) -> torch.Tensor | None:
         """Past `__torch_function__`, since a step asks each parameter for it several times."""
         with _compat.no_torch_function():
-            return _compat.raw_grad.__get__(self)
+            return _compat.grad_of(self)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
