@@ -20,13 +20,20 @@ _HEADER = struct.Struct("<II")  # sender, length of the body
 _FRAME = 512
 _ROOM = _FRAME - _HEADER.size
 _FIRST, _REST, _NEVER = 0, 1, 2**31 - 1  # tags
+_BYE = b'["bye"]'
 
 
 class Mailbox:
-    """Messages from one rank to another arrive in order. Handlers run on the listening thread, and must not block."""
+    """Messages from one rank to another arrive in order. Handlers run on a listening thread, and must not block.
 
-    def __init__(self, backend: Any, on_closed: Callable[[int], None]) -> None:
+    An exception in a handler never ends a listener. It goes to `on_error`, with the rank that it concerns.
+    """
+
+    def __init__(
+        self, backend: Any, on_closed: Callable[[int], None], on_error: Callable[[int, Exception], None]
+    ) -> None:
         self._backend, self.on_closed = backend, [on_closed]
+        self._on_error = on_error
         self._pipes: Pipes | None = None
         self._handlers: dict[str, Callable[..., None]] = {}
         self._lock = threading.Lock()
@@ -57,7 +64,7 @@ class Mailbox:
     def close(self, last_word_to: int | None) -> None:
         """Stop the threads. A listener can only be woken by a message, so each rank sends one to its neighbour."""
         if last_word_to is not None:
-            self._confirm(last_word_to, self._post(last_word_to, b'["bye"]'), datetime.timedelta(seconds=5))
+            self._confirm(last_word_to, self._post(last_word_to, _BYE), datetime.timedelta(seconds=5))
             self._listener.join(5)
         else:
             self._outbox.close(1)  # the news of a failure goes out first
@@ -70,13 +77,18 @@ class Mailbox:
 
     def _on_closed(self, peer: int) -> None:
         for callback in self.on_closed:
-            callback(peer)
+            try:
+                callback(peer)
+            except Exception as error:
+                self._on_error(peer, error)
 
-    def _dispatch(self, sender: int, body: bytes | bytearray, blob: bytes = b"") -> str:
-        kind, *fields = json.loads(body)
-        if kind in self._handlers:
-            self._handlers[kind](sender, *fields, *([blob] if blob else []))
-        return kind
+    def _dispatch(self, sender: int, body: bytes | bytearray, blob: bytes = b"") -> None:
+        try:
+            kind, *fields = json.loads(body)
+            if kind in self._handlers:
+                self._handlers[kind](sender, *fields, *([blob] if blob else []))
+        except Exception as error:
+            self._on_error(sender, error)
 
     def _post(self, peer: int, body: bytes) -> list[Any]:
         parts = [_HEADER.pack(self._backend.rank(), len(body)) + body[:_ROOM].ljust(_ROOM), body[_ROOM:]]
@@ -116,7 +128,8 @@ class Mailbox:
                     self._on_closed(sender)
                     continue
                 body += rest
-            if self._dispatch(sender, body) == "bye":
+            self._dispatch(sender, body)
+            if body == _BYE:
                 return
 
 

@@ -40,7 +40,6 @@ class Server:
             self._serving, self._sending, self._reading = map(session.lane, ("serve", "send", "read"))
             self._mailbox.on("read", lambda *fields: self._serve(self._answer_read, *fields))
             self._mailbox.on("norms", lambda *fields: self._serve(self._answer_norms, *fields))
-            self._mailbox.on("refused", session.watch.closed)
             self._mailbox.on("answer", lambda _, ticket, answer: self._answers.pop(ticket).set_result(answer))
 
     # The shelf

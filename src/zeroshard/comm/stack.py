@@ -17,6 +17,7 @@ from zeroshard import _compat
 from zeroshard.comm.mailbox import hang_up
 from zeroshard.errors import ZeroshardError
 
+UNKNOWN_LINE = "an unknown line"
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
@@ -41,7 +42,12 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
 
 def line_of(frame: FrameType | None) -> str:
     frame = users_frame(frame)
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "an unknown line"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{_line_number(frame)}" if frame else UNKNOWN_LINE
+
+
+def _line_number(frame: FrameType) -> int:
+    """Some instructions belong to no line, such as the jump back in a loop. Then the function's first line is given."""
+    return frame.f_lineno or frame.f_code.co_firstlineno
 
 
 def users_collective(thread: int, fallback: dist.ProcessGroup) -> dict[str, Any] | None:
@@ -57,7 +63,7 @@ def users_collective(thread: int, fallback: dist.ProcessGroup) -> dict[str, Any]
             partner = variables.get("src", variables.get("dst"))
             if partner is None:
                 return None
-    elif ".wait(" not in linecache.getline(top.f_code.co_filename, top.f_lineno) and _compat.gloo_backend(group):
+    elif ".wait(" not in linecache.getline(top.f_code.co_filename, _line_number(top)) and _compat.gloo_backend(group):
         return None  # on NCCL, by contrast, any later line may be the one that blocks
     elif top.f_globals.get("__name__") == "threading":
         return None

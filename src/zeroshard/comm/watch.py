@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -56,9 +57,11 @@ class Watch:
         self._peers: dict[int, _Peer] = {}
         self._thread = threading.get_ident()
         self._skew = {group.group_name: _compat.collectives_issued(group)}
-        self.mailbox = Mailbox(backend, self.closed)
-        for kind, handler in {"probe": self._on_probe, "status": self._on_status, "fail": self._on_fail}.items():
-            self.mailbox.on(kind, handler)
+        self.mailbox = Mailbox(backend, self.closed, self._on_error)
+        self.mailbox.on("probe", self._on_probe)
+        self.mailbox.on("status", self._on_status)
+        self.mailbox.on("fail", self._on_fail)
+        self.mailbox.on("refused", self.closed)
 
     def name(self, peer: int) -> str:
         return f"rank {self.names[peer]}"
@@ -179,12 +182,24 @@ class Watch:
             f"{self.name(self.rank)} was in {doing}. Look in its output for the cause, such as a lack of memory."
         )
 
+    def _on_error(self, peer: int, error: Exception) -> None:
+        """A message was lost, so whoever waits for its effect would wait for ever. End the job, and both ranks' reads."""
+        self.fail(
+            f"{self.name(self.rank)} could not handle a message from {self.name(peer)}: "
+            f"{type(error).__name__}: {error}. This is a fault in zeroshard. Resume from a checkpoint."
+        )
+        if peer not in self.gone:
+            self.closed(peer)
+            self.mailbox.send(peer, "refused")
+
     def _on_probe(self, sender: int) -> None:
-        meeting = self.meeting
-        collective = None if meeting else stack.users_collective(self._thread, self.group)
+        meeting, collective, line = self.meeting, None, stack.UNKNOWN_LINE
+        # The training thread runs on while we look at it. An answer without details still shows that this rank lives.
+        with contextlib.suppress(Exception):
+            line = stack.line_of(sys._current_frames().get(self._thread))
+            collective = None if meeting else stack.users_collective(self._thread, self.group)
         if collective:
             collective["issued"] -= self._skew.get(collective["group"], 0)
-        line = stack.line_of(sys._current_frames().get(self._thread))
         self.mailbox.send(sender, "status", meeting, collective, self.courtesy, line)
 
     def _on_status(self, sender: int, meeting: Any, collective: Any, courtesy: int | None, line: str) -> None:
