@@ -253,8 +253,22 @@ def disarm_ddp(ddp: Any) -> None:
 
 
 def rearm_ddp(ddp: Any) -> None:
-    parameters, sparse = ddp._build_parameters_for_reducer()
+    """Have the wrapper reduce its module's parameters as they are now, with the communication hooks that it had."""
+    if ddp.reducer is not None:
+        ddp._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
     ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+    if ddp.static_graph:
+        ddp.static_graph = False  # or it only warns that this is set already
+        ddp._set_static_graph()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
+def ddp_ignore_list(module: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that DistributedDataParallel has been told to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def ddp_inputs(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -25,7 +25,7 @@ from zeroshard.comm.session import PREPARING
 from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.comm.window import open_window
 from zeroshard.config import Config, resolve
-from zeroshard.engine import initial
+from zeroshard.engine import ddp, initial
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.slot import slot_of
 from zeroshard.engine.staging import BUILDING, Staging, staging_of
@@ -147,6 +147,7 @@ def _shard(model: nn.Module, optimizer: Optimizer | None, config: Config, plan: 
     initial.broadcast_rest(model, home)
     engine.scaler = config.loss_scale or (DynamicGradScaler() if config.precision == "fp16" else None)
     adopt_later_optimizers()
+    ddp.watch_later_wrappers()
     if optimizer is not None:
         adopt(optimizer)
         state.shard(optimizer)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from zeroshard import _compat
 from zeroshard.comm import joining
+from zeroshard.engine import ddp
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
@@ -91,9 +91,8 @@ def release(model: nn.Module) -> None:
             slot.cut_aliases_loose()
     for optimizer in optimizers:
         disown(optimizer, engine)
-    for module in engine.model.modules():
-        if isinstance(module, DistributedDataParallel):
-            _compat.rearm_ddp(module)
+    for wrapper in engine.wrappers:
+        ddp.rearm(wrapper)
     del engine.backward.models[engine.serial]
     with session.writing(_RELEASING, bool(engine.backward.models), max) as others_remain:
         home.server.clear([bucket.master.key[0] for bucket in engine.buckets])

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+import zeroshard
 from zeroshard import Config, ZeroshardError, ZeroshardWarning
 from zeroshard.integrations.accelerate import Accelerator, DummyOptim, DummyScheduler
 
@@ -260,3 +261,15 @@ def test_contradictions_and_rivals_are_refused(tmp_path):
     with new_script(), pytest.raises(ZeroshardError, match="is not a multiple of 6"):
         model = network()
         Accelerator(zero=tmp_path / "ds.json").prepare(model, sgd(model.parameters()), DataLoader(samples(), 3))
+
+
+@pytest.mark.parametrize(("stage", "make_optimizer"), [(2, adamw), (3, sgd)])
+def test_the_stock_accelerator_trains_a_prepared_model(stage, make_optimizer):
+    results = []
+    for make_model in (lambda: zeroshard.prepare(network(), stage=stage, units=[nn.Linear])[0], network):
+        with new_script():
+            accelerator = ddp(gradient_accumulation_steps=2)
+            model, optimizer, loader, scheduler = set_up(accelerator, make_optimizer, make_model)
+            assert isinstance(model, nn.parallel.DistributedDataParallel)
+            results.append((epoch(accelerator, model, optimizer, loader, scheduler), outcome(accelerator, model, loader)))
+    assert_same(*results)

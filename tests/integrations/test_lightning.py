@@ -286,3 +286,21 @@ def test_contradictions_are_refused():
             trainer_for(ZeroStrategy(config), **changes).fit(Regression(), loader())
     with pytest.raises(ZeroshardError, match="Did you mean `stage`"):
         ZeroStrategy(stag=3)
+
+
+def test_stock_fabric_trains_a_prepared_model():
+    results = []
+    for make_model in (lambda: zeroshard.prepare(network(), stage=3, units=[nn.Linear])[0], network):
+        with new_script():
+            fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+            fabric.launch()
+            inner = make_model()
+            model, optimizer = fabric.setup(inner, sgd(inner.parameters()))
+            for index, (x, y) in enumerate(fabric.setup_dataloaders(DataLoader(samples(), batch_size=4))):
+                with fabric.no_backward_sync(model, enabled=index % 2 == 1):
+                    fabric.backward(F.mse_loss(model(x), y))
+                if index % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            results.append(dict(inner.state_dict()))
+    assert_same(*results)

@@ -278,3 +278,14 @@ def test_contradictions_and_rivals_are_refused(tmp_path):
         trainer_for(
             all_auto(tmp_path), model, arguments(tmp_path), optimizers=(torch.optim.SGD(model.parameters()), None)
         )
+
+
+def test_the_stock_trainer_trains_a_prepared_model(tmp_path):
+    results = []
+    for make_model in (lambda: zeroshard.prepare(gpt2(), stage=3, units=[GPT2Block, nn.Embedding])[0], gpt2):
+        with new_script():
+            trainer = trainer_for(None, make_model(), arguments(tmp_path, optim="sgd"))
+            trainer.train()
+            assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
+            results.append(outcome(trainer))
+    assert_same(*results)

@@ -47,6 +47,7 @@ class Engine:
         self.precision = COMPUTE_DTYPES[config.precision]
         self.scaler: Any = None  # the loss scale: a number or a DynamicGradScaler, shared by the model's optimizers
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.syncing = True
         self.undo = contextlib.ExitStack()
         self.slots: list[Slot] = []
@@ -105,6 +106,7 @@ class Engine:
         if self.config.recompute:
             recompute.install(roots[-1], self.config.units, self.config.recompute == "offload", self.undo)
         for wrapper in wrappers:
+            self.wrappers.add(wrapper)
             forward = attachments.Attachment(functools.partial(_through, wrapper), (_forward_of, (wrapper.module,)))
             attachments.attach(self.undo, wrapper, "forward", forward)
         for module in dict.fromkeys([*roots, *wrappers]):

@@ -1,0 +1,129 @@
+"""DistributedDataParallel round a prepared model. The oracle is the same wrapper round a plain one."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import LanguageModel, adamw, loss_of, mlp, sgd
+from support.oracle import LEAVES, Run
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _MixedPrecision
+
+import zeroshard
+from zeroshard.engine.engine import engine_of
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def same_as_ddp(loop, stage=3):
+    """`loop(run, prepare)` sees the same whether `prepare` shards a model or does nothing."""
+
+    def prepare(model):
+        return zeroshard.prepare(model, stage=stage, units=LEAVES)[0]
+
+    expected = loop(Run(), lambda model: model)
+    torch.testing.assert_close(loop(Run(), prepare), expected, rtol=1e-5, atol=1e-5)
+
+
+def steps(run, model, *optimizers, count=3):
+    norms = []
+    for _ in range(count):
+        loss_of(run, model).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+    return norms, dict(model.state_dict())
+
+
+@pytest.mark.parametrize(("stage", "make_optimizer"), [(0, sgd), (2, adamw), (3, sgd)])
+@pytest.mark.parametrize("option", [None, "find_unused_parameters", "static_graph", "gradient_as_bucket_view"])
+def test_a_wrapper_made_after_prepare_trains_and_shares_buffers(stage, make_optimizer, option):
+    def loop(run, prepare):
+        model = prepare(nn.Sequential(nn.BatchNorm1d(5), mlp()).to(run.device))
+        wrapper = DistributedDataParallel(model, **{option: True} if option else {})
+        wrapper.register_comm_hook(None, allreduce_hook)
+        return steps(run, wrapper, make_optimizer(wrapper.parameters()))
+
+    same_as_ddp(loop, stage)
+
+
+def test_wrapping_gathers_nothing_and_leaves_the_parameters_as_they_were():
+    model, _ = zeroshard.prepare(LanguageModel(width=64, tied=True).to(Run().device), stage=3)
+    wire = engine_of(model, "").home.transport.link.wire
+    names, sent = list(model.state_dict(keep_vars=True)), wire.bytes_sent
+
+    wrapper = DistributedDataParallel(model)
+
+    assert wire.bytes_sent == sent
+    assert int(wrapper._get_ddp_logging_data()["total_parameter_size_bytes"]) == 4
+    assert list(model.state_dict(keep_vars=True)) == names
+    assert model.head.weight is model.embed.weight
+
+
+def test_the_wrappers_no_sync_keeps_gradients_local():
+    def loop(run, prepare):
+        wrapper = DistributedDataParallel(prepare(mlp().to(run.device)))
+        with wrapper.no_sync():
+            for _ in range(1 + run.rank):
+                loss_of(run, wrapper).backward()
+        local = wrapper.module[0].weight.grad.clone()
+        return local, steps(run, wrapper, sgd(wrapper.parameters()))
+
+    same_as_ddp(loop)
+
+
+def test_the_wrapper_averages_the_parameters_that_are_not_prepared():
+    def loop(run, prepare):
+        body = prepare(mlp(5, 5).to(run.device))
+        torch.manual_seed(run.rank)
+        head = nn.Linear(5, 2).to(run.device)
+        wrapper = DistributedDataParallel(nn.Sequential(body, head))
+        return steps(run, wrapper, sgd(body.parameters()), sgd(head.parameters()))
+
+    same_as_ddp(loop)
+
+
+@pytest.mark.parametrize("wrapped", ["before", "after"])
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_after_release_the_wrapper_averages_again(wrapped, static_graph):
+    def loop(run, prepare):
+        model = mlp().to(run.device)
+        if wrapped == "before":
+            wrapper = prepare(DistributedDataParallel(model, static_graph=static_graph))
+        else:
+            wrapper = DistributedDataParallel(prepare(model), static_graph=static_graph)
+        optimizer = sgd(model.parameters())
+        steps(run, wrapper, optimizer)
+        if hasattr(optimizer, "backward"):
+            zeroshard.release(wrapper)
+        return steps(run, wrapper, optimizer)
+
+    same_as_ddp(loop)
+
+
+def test_a_copy_of_the_wrapper_is_a_plain_one():
+    def loop(run, prepare):
+        twin = copy.deepcopy(DistributedDataParallel(prepare(mlp().to(run.device))))
+        with twin.no_sync():
+            loss_of(run, twin).backward()
+        return twin.module[0].weight.grad.clone(), steps(run, twin, sgd(twin.parameters()))
+
+    same_as_ddp(loop)
+
+
+def test_arguments_that_cannot_be_honoured_are_refused_and_the_model_still_trains():
+    def loop(run, prepare):
+        model = prepare(mlp().to(run.device))
+        if hasattr(model, "no_sync"):
+            alone = [dist.new_group([rank]) for rank in range(run.size)][run.rank]
+            with pytest.raises(zeroshard.ZeroshardError, match=r"0\.weight was prepared on ranks \[0, 1\]"):
+                DistributedDataParallel(model, process_group=alone)
+            with pytest.raises(zeroshard.ZeroshardError, match=r"`mixed_precision`.*Pass `precision`"):
+                DistributedDataParallel(model, mixed_precision=_MixedPrecision(torch.bfloat16))
+        return steps(run, DistributedDataParallel(model), sgd(model.parameters()))
+
+    same_as_ddp(loop)
