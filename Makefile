@@ -9,15 +9,32 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
+# With this before a command, torch finds the simulated accelerator in every process that the command starts.
+SIMULATED := PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/tests/simdevice/autoload"
+# The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
+PATHS ?= cpu-hosts sim sim-hosts
+ON_EVERY_PATH := $(addprefix tests/,engine loop optim memory checkpoint ranks)
+ALSO_sim := tests/simdevice tests/device tests/gpu
+ALSO_sim-hosts := tests/device
 
-.PHONY: train test lint bench gpu deepspeed
+.PHONY: train train-sim test test-paths lint bench gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
 
+train-sim: $(INSTALLED)-sim
+	@$(SIMULATED) $(BIN)/python -c "import simdevice"  # compiles it, or says what is missing
+	$(SIMULATED) $(BIN)/zeroshard demo --ranks 2 $(ARGS)
+
 test: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src  # the tests start many processes
 	$(BIN)/python -m pytest $(ARGS)
+
+test-paths: $(addprefix test-path-,$(PATHS))
+
+test-path-%: $(INSTALLED)-dev
+	$(BIN)/python -m compileall -q src
+	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(ON_EVERY_PATH) $(ALSO_$*) $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -27,9 +44,16 @@ lint: $(INSTALLED)-dev
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: $(INSTALLED)-dev
-	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/python -m benchmarks --device cuda $(ARGS)
+# Where $(PYTHON) has torch already, this uses it as it is, and installs nothing.
+gpu:
+	@if $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"; then \
+		$(PYTHON) -m benchmarks.gpu $(ARGS); \
+	else \
+		$(MAKE) $(INSTALLED)-dev && $(BIN)/python -m benchmarks.gpu $(ARGS); \
+	fi
+
+gpu-sim: $(INSTALLED)-dev
+	$(SIMULATED) ZEROSHARD_TEST_PATH=sim $(BIN)/python -m benchmarks.gpu --tiny --gpus 1 --out build/gpu-sim $(ARGS)
 
 # Adds DeepSpeed to the benchmark's peers. Its build imports torch, so it cannot be isolated.
 deepspeed: $(INSTALLED)-core
@@ -45,6 +69,6 @@ $(INSTALLED)-core: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e .
 	touch $@
 
-$(INSTALLED)-dev $(INSTALLED)-bench: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
+$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e ".[$*]"
 	touch $@ $(INSTALLED)-core

@@ -1,0 +1,254 @@
+// The parts that need torch's heaviest headers: autocast, the process-group backend, and the Python bindings.
+#include <ATen/autocast_mode.h>
+#include <c10/core/StreamGuard.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include <span>
+
+#include "device.h"
+
+namespace sim {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+// Autocast, with CUDA's lists of operators.
+
+enum class Policy { kLower, kFloat, kFloatResult, kWidest };
+
+class Autocast final : public c10::OperatorKernel {
+ public:
+  explicit Autocast(Policy policy) : policy_(policy) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::AutocastPrivateUse1);
+    auto values = std::span(*stack).last(op.schema().arguments().size());
+    if (policy_ == Policy::kFloatResult) {
+      c10::IValue& dtype = values[*op.schema().argumentIndexWithName("dtype")];
+      if (dtype.isNone() && at::autocast::is_eligible(values[0].toTensor(), kType)) dtype = at::kFloat;
+      return op.callBoxed(stack);
+    }
+    at::ScalarType dtype = policy_ == Policy::kFloat ? at::kFloat : at::autocast::get_autocast_dtype(kType);
+    for (c10::IValue& value : values)
+      if (policy_ == Policy::kWidest && value.isTensor())
+        dtype = at::autocast::prioritize(dtype, value.toTensor(), kType);
+    for (c10::IValue& value : values) {
+      if (value.isTensor()) value = at::autocast::cached_cast(dtype, value.toTensor(), kType);
+      if (value.isTensorList()) value = at::autocast::cached_cast(dtype, at::TensorList(value.toTensorVector()), kType);
+    }
+    op.callBoxed(stack);
+  }
+
+ private:
+  Policy policy_;
+};
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+#define NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
+  std::map<Policy, std::vector<const char*>> lists;
+  lists[Policy::kLower] = {AT_FORALL_LOWER_PRECISION_FP(NAME)};
+  lists[Policy::kFloat] = {AT_FORALL_FP32(NAME)};
+  lists[Policy::kFloatResult] = {AT_FORALL_FP32_SET_OPT_DTYPE(NAME)};
+  lists[Policy::kWidest] = {AT_FORALL_PROMOTE(NAME)};
+  for (auto& [policy, names] : lists)
+    for (const char* name : names)
+      library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Autocast>(policy)));
+}
+
+// A backend with NCCL's use of streams. nccl.py moves the data.
+
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+// It holds its tensors until it is waited for. Waiting holds up the current stream, and not the host.
+class Work final : public c10d::Work {
+ public:
+  Work(int stream, c10::Device device, Tensors results, Tensors held, bool is_barrier)
+      : stream_(as_stream(stream, device)), done_(record(stream)), results_(results.begin(), results.end()),
+        held_(std::move(held)), is_barrier_(is_barrier) {}
+  ~Work() override {
+    for (Tensor& tensor : held_) c10::getDeviceAllocator(kType)->recordStream(tensor.storage().data_ptr(), stream_);
+  }
+
+  bool isCompleted() override { return query(done_); }
+  bool isSuccess() const override { return true; }
+  Tensors result() override { return results_; }
+  void synchronize() override { wait(kNoTimeout); }
+  bool wait(std::chrono::milliseconds) override {
+    int stream = current_stream(stream_.device());
+    sim::wait(stream, done_);
+    held_.clear();
+    if (is_barrier_) sim::synchronize(record(stream), label("barrier", stream));
+    return true;
+  }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    c10::StreamGuard guard(stream_);
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream_.device()});
+    future->markCompleted(c10::IValue(results_));
+    return future;
+  }
+
+ private:
+  c10::Stream stream_;
+  Clock done_;
+  Tensors results_, held_;
+  bool is_barrier_;
+};
+
+class Communicator : public c10d::Backend {
+ public:
+  Communicator(int rank, int size, py::object carrier) : Backend(rank, size), carrier_(carrier.release()) {}
+
+  const std::string getBackendName() const override { return "nccl"; }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return launched_; }
+  void shutdown() override { tell("close"); }
+  void abort() override { tell("abort"); }
+
+  WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    bool root = options.rootRank == rank_;
+    return launch("broadcast", root ? Tensors() : tensors, tensors, options.asyncOp, {}, options.rootRank);
+  }
+  WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return launch("all_reduce", tensors, tensors, options.asyncOp, options.reduceOp);
+  }
+  WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+    return allreduce(tensors, options);
+  }
+  WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    bool root = options.rootRank == rank_;
+    return launch("reduce", root ? tensors : Tensors(), tensors, options.asyncOp, options.reduceOp, options.rootRank);
+  }
+  WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                        const c10d::AllgatherOptions& options) override {
+    return launch("all_gather_list", outputs.at(0), inputs, options.asyncOp);
+  }
+  WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) override {
+    check_sizes(outputs, inputs);
+    return launch("all_gather", outputs, inputs, options.asyncOp);
+  }
+  WorkPointer _allgather_base(Tensor& output, Tensor& input, const c10d::AllgatherOptions& options) override {
+    Tensors outputs{output}, inputs{input};
+    return allgather_into_tensor_coalesced(outputs, inputs, options);
+  }
+  WorkPointer reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                              const c10d::ReduceScatterOptions& options) override {
+    check_sizes(inputs, outputs);
+    return launch("reduce_scatter", outputs, inputs, options.asyncOp, options.reduceOp);
+  }
+  WorkPointer _reduce_scatter_base(Tensor& output, Tensor& input, const c10d::ReduceScatterOptions& options) override {
+    Tensors outputs{output}, inputs{input};
+    return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  }
+  WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK_VALUE(int(outputs.size()) == size_ && int(inputs.size()) == size_, "give one tensor for each rank");
+    return launch("all_to_all", outputs, inputs, options.asyncOp);
+  }
+  WorkPointer alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_rows,
+                            std::vector<int64_t>& input_rows, const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK_VALUE(output.is_contiguous() && input.is_contiguous(), "Tensors must be contiguous");
+    Tensors outputs = part_for_each_rank(output, output_rows), inputs = part_for_each_rank(input, input_rows);
+    return alltoall(outputs, inputs, options);
+  }
+  WorkPointer barrier(const c10d::BarrierOptions& options) override {
+    Tensors token{at::zeros({1}, at::device(kType))};
+    if (!options.asyncOp) return launch("barrier", token, token, true)->wait(), nullptr;
+    return launch("barrier", token, token, true);
+  }
+
+ private:
+  void tell(const char* what) {
+    py::gil_scoped_acquire gil;
+    carrier_.attr(what)();
+  }
+
+  void check_sizes(const Tensors& wholes, const Tensors& parts) const {
+    for (size_t at = 0; at < wholes.size(); ++at) {
+      TORCH_CHECK_TYPE(wholes[at].dtype() == parts[at].dtype(), "input tensor must be the same type as the output");
+      TORCH_CHECK_VALUE(wholes[at].numel() == parts[at].numel() * size_, "the whole must be world_size times a part");
+    }
+  }
+
+  Tensors part_for_each_rank(const Tensor& whole, const std::vector<int64_t>& rows) const {
+    if (!rows.empty()) return whole.split_with_sizes(rows);
+    TORCH_CHECK(whole.size(0) % size_ == 0, "Tensor's dim 0 does not divide equally across group size");
+    return whole.tensor_split(size_);
+  }
+
+  // In place, an all-gather does not write this rank's part.
+  static void spare_own_part(std::vector<Touch>& touches) {
+    Touch part = touches[0], whole = touches[1];
+    if (part.block != whole.block || part.start < whole.start || part.stop > whole.stop) return;
+    touches = {part, {part.block, whole.start, part.start, true}, {part.block, part.stop, whole.stop, true}};
+    std::erase_if(touches, [](const Touch& touch) { return touch.start == touch.stop; });
+  }
+
+  // What each rank sends, on a ring.
+  double bytes_sent(const std::string& kind, const Tensors& inputs) const {
+    double bytes = 0, others = size_ - 1;
+    for (const Tensor& tensor : inputs) bytes += tensor.nbytes();
+    if (kind == "all_to_all") return bytes - inputs[rank_].nbytes();
+    if (kind.starts_with("all_gather")) return bytes * others;
+    return bytes * others / size_ * (kind == "all_reduce" ? 2 : 1);
+  }
+
+  // An asynchronous collective runs on the communicator's stream, after the caller's. Any other runs on the caller's.
+  WorkPointer launch(const std::string& kind, Tensors outputs, Tensors inputs, bool asynchronous,
+                     c10d::ReduceOp op = {}, int root = 0) {
+    c10::Device device = inputs.at(0).device();
+    Launch launch{nullptr, current_stream(device), {}, Engine::kNetwork, bytes_sent(kind, inputs)};
+    Tensors held, aliases[2];
+    for (bool write : {false, true})
+      for (const Tensor& tensor : write ? outputs : inputs) {
+        TORCH_CHECK_VALUE(device.type() == kType && tensor.device() == device, "Tensors must be on one device");
+        TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be non-overlapping and dense");
+        TORCH_CHECK_TYPE(!tensor.is_complex() && tensor.scalar_type() != at::kShort,
+                         "Input tensor data type is not supported for NCCL process group: ", tensor.scalar_type());
+        add_touch(launch, tensor, write);
+        aliases[write].push_back(on_host(tensor));
+        held.push_back(tensor);
+      }
+    if (kind == "all_gather" && launch.touches.size() == 2) spare_own_part(launch.touches);
+    tell("connect");
+    if (asynchronous) wait(stream_, record(std::exchange(launch.stream, stream_)));
+    launch.label = label(kind, launch.stream);
+    double factor = 1;
+    if (auto* given = dynamic_cast<c10d::PreMulSumSupplement*>(op.supplement_.get())) factor = given->double_factor;
+    {
+      py::gil_scoped_acquire gil;
+      ++launched_;
+      carrier_.attr("submit")(commit_collective(launch), kind, aliases[true], aliases[false], int(op.op_), factor, root,
+                              *launch.label);
+    }
+    if (!asynchronous) return nullptr;
+    return c10::make_intrusive<Work>(stream_, device, outputs.empty() ? inputs : outputs, held, kind == "barrier");
+  }
+
+  py::handle carrier_;  // never released, since a backend may die on a thread without the GIL
+  int stream_ = new_stream();
+  std::atomic<uint64_t> launched_ = 0;
+};
+
+}  // namespace
+}  // namespace sim
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace sim;
+  py::class_<Communicator, c10d::Backend, c10::intrusive_ptr<Communicator>>(module, "Communicator")
+      .def(py::init<int, int, py::object>());
+  module.attr("DEVICES") = kDevices;
+  module.def("register_kernel", register_kernel);
+  module.def("default_generator", [](int device) { return at::Generator(default_generator(device)); });
+  module.def("start", start);
+  module.def("finish", finish);
+  module.def("counts", counts);
+  module.def("seconds", [] { return everything().seconds; });
+  module.def("take_races", take_races);
+  module.def("set_capacity", set_capacity);
+  module.def("set_speed", set_speed);
+}
