@@ -243,7 +243,9 @@ def reduce_scatter(backend: Any, part: torch.Tensor, whole: torch.Tensor) -> Any
 
 
 def wait_for_collective(work: torch.ScriptObject) -> None:
-    dist.Work.unbox(work).wait()  # type: ignore[attr-defined]
+    unboxed = dist.Work.unbox(work)  # type: ignore[attr-defined]
+    if unboxed is not None:  # NCCL gives none for a collective that it has put on the caller's stream
+        unboxed.wait()
 
 
 def disarm_ddp(ddp: Any) -> None:
@@ -264,6 +266,11 @@ def rearm_ddp(ddp: Any) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
+
+
+def skip_static_ddp_reduction(ddp: Any) -> None:
+    """With `static_graph`, DDP launches an all-reduce in its first backward pass, even with no gradient to reduce."""
+    ddp._static_graph_delay_allreduce_enqueued = True
 
 
 def ddp_ignore_list(module: torch.nn.Module) -> set[str]:

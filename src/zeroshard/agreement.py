@@ -12,7 +12,7 @@ from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 
 Description = list[list[str]]  # pairs of a subject and its value
-_PER_RANK = ("process_group", "offload_dir", "pin_memory", "timeout")
+_PER_RANK = ("device", "process_group", "offload_dir", "pin_memory", "timeout")
 
 
 def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, device_type: str) -> Description:

@@ -37,7 +37,7 @@ def building(staging: Staging) -> Iterator[None]:
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
             undo.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
         yield
-        staging.flush()
+        staging.finish()
 
 
 @contextlib.contextmanager

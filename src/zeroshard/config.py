@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -36,6 +37,7 @@ class Config:
 
     stage: int = 2
     precision: str = "fp32"
+    device: torch.device | str | int | None = None
     loss_scale: float | DynamicGradScaler | None = None
     max_grad_norm: float | None = None
     units: Sequence[type[nn.Module]] | None = None
@@ -99,6 +101,7 @@ class Config:
             _require(self, name, isinstance(group, dist.ProcessGroup | None), "a process group that holds this rank")
 
     def _check_placement(self) -> None:
+        _require(self, "device", self.device is None or _names_a_device(self.device), 'a device, such as "cuda"')
         budget = self.memory_budget
         size = parse_bytes(budget) if isinstance(budget, str) else budget
         _require(self, "memory_budget", budget in (None, "auto") or _positive(size), 'bytes, "300MB" or "auto"')
@@ -146,6 +149,15 @@ def fill(config: Config, arguments: configfile.Arguments) -> Config:
 
 def _positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+
+
+def _names_a_device(value: Any) -> bool:
+    if isinstance(value, int):
+        return value >= 0 and not isinstance(value, bool)
+    try:
+        return torch.device(value).type != "meta"
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _require(config: Config, name: str, valid: bool, expected: str) -> None:

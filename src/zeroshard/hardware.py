@@ -5,13 +5,54 @@ import os
 
 import torch
 
+from zeroshard.errors import ZeroshardError
+
+
+def accelerator_type() -> str | None:
+    """The kind of accelerator that ranks can train on here, such as "cuda"."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":  # torch.distributed cannot move MPS tensors
+        return None
+    return accelerator.type
+
 
 def local_device() -> torch.device:
     """This rank's accelerator, or the CPU where there is none."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":  # torch.distributed cannot move MPS tensors
+    return find_device(accelerator_type() or "cpu")
+
+
+def find_device(wanted: torch.device | str | int) -> torch.device:
+    """The device that the `device` option names. Without an index, it is this rank's."""
+    if not isinstance(wanted, int) and torch.device(wanted).type == "cpu":
         return torch.device("cpu")
-    return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        raise ZeroshardError(f"device={wanted!r}, but torch finds no accelerator on this machine. Drop the option.")
+    device, count = torch.device(wanted), torch.accelerator.device_count()
+    if device.type != accelerator.type or (device.index or 0) >= count:
+        raise ZeroshardError(
+            f"device={wanted!r}, but this machine has {count} of type {accelerator.type!r}. "
+            f"Pass device={accelerator.type!r}, which gives each rank its own."
+        )
+    return torch.device(device.type, _local_index()) if device.index is None else device
+
+
+def _local_index() -> int:
+    """The current device. That is 0 until the user sets another, so then the launcher's LOCAL_RANK decides."""
+    current = torch.accelerator.current_device_index()
+    return current or int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+
+
+def refuse_graph_capture(device: torch.device, doing: str) -> None:
+    """A replay runs no Python. It would skip the ranks' agreement, and keep Adam's step count and rate frozen."""
+    if not is_accelerator(device):
+        return
+    is_capturing = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    if is_capturing is not None and is_capturing():
+        raise ZeroshardError(
+            f"A CUDA graph cannot capture {doing} of a prepared model: a replay would skip the work that keeps the "
+            "ranks together. Run it outside torch.cuda.graph(), and use torch.compile on the model's blocks instead."
+        )
 
 
 def is_accelerator(device: torch.device) -> bool:

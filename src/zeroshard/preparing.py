@@ -56,14 +56,15 @@ def prepare(
     staging = staging_of(model) if is_module else None
     config = staging.config if staging and config is None else config
     devices = [param.device for param in model.parameters() if not param.is_meta] if is_module else []
-    device = devices[0] if devices else hardware.local_device()
+    device = _chosen_device(config, options) or (staging.home.device if staging else _models_device(devices))
+    moves = staging is not None or any(each != device for each in devices)
     link = _join(config, options, device, model.process_group if isinstance(model, DistributedDataParallel) else None)
     session = link.session
 
     with session.all_or_none(PREPARING):  # nothing changes until every rank has passed every check
         settings = resolve(config, options)
         _check_arguments(model, optimizer)
-        _check_devices(model)
+        _check_devices(model, settings)
         optimizer = configfile.honour(settings.file, model, optimizer, session.size)
         _mesh(settings, link)
         plan = survey(model, settings, device)
@@ -84,8 +85,6 @@ def prepare(
         tiers = placement.tiers_for(settings, device, link.wire.pool(device), limit, baseline, needs(settings.stage))
     if building.on_meta(model):
         building.materialise(model, _staging(settings, link, device))
-    if staging:
-        model.to(device)  # its buffers
 
     home = Home(transport_for(device)(link, mesh, tiers.pool), tiers, _partners(settings))
     if (
@@ -97,11 +96,14 @@ def prepare(
         home.window = open_window(link, mesh)
     with session.failing_together(PREPARING), torch.no_grad():
         _shard(model, optimizer, settings, plan, home)
+        if moves:
+            _move_the_rest(model, optimizer, device)
     if device == HOST:
         tiers.cpu_kernels()  # loading them takes memory for a moment, which must not fall on a step's peak
     tiers.pool.clear()
     raw.trim()
     _warn_if_slow(device, settings.precision)
+    _warn_if_left_on_the_cpu(device, settings)
     return model, optimizer
 
 
@@ -112,11 +114,13 @@ def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
     It takes `prepare`'s options, with stage 3 as the default, and hands them on. Every rank builds the same model, and
     gets the weights that the first rank's seed would give without it.
     """
-    device = hardware.local_device()
+    device = _chosen_device(config, options) or hardware.local_device()
     link = _join(config, options, device)
     with link.session.all_or_none(BUILDING):
         from_scratch = config is None and configfile.handed_on() is None
         settings = resolve(config, {"stage": 3} | options if from_scratch else options)
+        if settings.device is not None:
+            hardware.find_device(settings.device)
     with building.building(_staging(settings, link, device)):
         yield
 
@@ -156,9 +160,34 @@ def _shard(model: nn.Module, optimizer: Optimizer | None, config: Config, plan: 
         home.server.clear(dropped)
 
 
+def _models_device(devices: list[torch.device]) -> torch.device:
+    return devices[0] if devices else hardware.local_device()
+
+
+def _move_the_rest(model: nn.Module, optimizer: Optimizer | None, device: torch.device) -> None:
+    """The shards were made on the device. Buffers, and the parameters and state that stay whole, follow them."""
+    model.to(device)
+    if optimizer is not None:
+        state.move_whole_state(optimizer)
+
+
+def _unchecked_option(name: str, config: ConfigSource, options: dict[str, Any]) -> Any:
+    """An option that is needed to reach the other ranks, and so before the checks. No config file sets one."""
+    return options.get(name, getattr(config, name, None))
+
+
+def _chosen_device(config: ConfigSource, options: dict[str, Any]) -> torch.device | None:
+    """None without the `device` option, and also for a wrong one, which the checks then refuse on every rank."""
+    try:
+        wanted = Config(device=_unchecked_option("device", config, options)).device
+        return None if wanted is None else hardware.find_device(wanted)
+    except ZeroshardError:
+        return None
+
+
 def _join(config: ConfigSource, options: dict[str, Any], device: torch.device, default: Any = None) -> joining.Link:
     """Reach the other ranks before checking anything, so that they hear of an error on this one."""
-    group = options.get("process_group", getattr(config, "process_group", None)) or default
+    group = _unchecked_option("process_group", config, options) or default
     if not isinstance(group, dist.ProcessGroup | None):
         Config(process_group=group)  # raises; there is no telling which ranks to tell
     if hardware.is_accelerator(device):
@@ -211,12 +240,15 @@ def _check_arguments(model: Any, optimizer: Any) -> None:
         )
 
 
-def _check_devices(model: nn.Module) -> None:
+def _check_devices(model: nn.Module, config: Config) -> None:
+    if config.device is not None:
+        hardware.find_device(config.device)
+        return
     devices = {param.device: name for name, param in model.named_parameters() if not param.is_meta}
     if len(devices) > 1:
         (one, first), (other, second) = list(devices.items())[:2]
         raise ZeroshardError(
-            f"{first} is on {one} but {second} is on {other}. Move the model to this rank's one device."
+            f"{first} is on {one} but {second} is on {other}. Name this rank's one device with the `device` option."
         )
 
 
@@ -235,6 +267,16 @@ def _warn_if_slow(device: torch.device, precision: str) -> None:
         warnings.warn(
             f"This {device.type} device has no fast {precision} arithmetic, so training will be much slower than with "
             'precision="fp32".',
+            ZeroshardWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_if_left_on_the_cpu(device: torch.device, config: Config) -> None:
+    if device == HOST and config.device is None and (accelerator := hardware.accelerator_type()):
+        warnings.warn(
+            f"The model is on the CPU and will train there, though this machine has a {accelerator} device. "
+            f'Pass device="{accelerator}" to move it there bucket by bucket, or device="cpu" to stay.',
             ZeroshardWarning,
             stacklevel=3,
         )

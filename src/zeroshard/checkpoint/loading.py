@@ -238,6 +238,7 @@ class _Load:
                 )
                 raise failure if isinstance(error, Exception) else error from error
             torch.autograd.graph.increment_version([slot.witness for engine in engines for slot in engine.slots])
+        self.subject.home.transport.flush(LOADING)
         session.meet(f"the end of {LOADING}")
 
 

@@ -14,7 +14,7 @@ from zeroshard.demo import report
 from zeroshard.demo.launch import launch
 from zeroshard.demo.messages import Job
 from zeroshard.demo.text import BATCH_SIZE, builtin_text, read_text
-from zeroshard.hardware import computes_natively
+from zeroshard.hardware import accelerator_type, computes_natively
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -50,7 +50,8 @@ def _job(arguments: argparse.Namespace) -> Job:
     text = builtin_text() if arguments.text is None else read_text(arguments.text)
     if arguments.resume:
         manifest.read(arguments.resume)  # A wrong path is told at once, before any rank starts.
-    gpus = torch.cuda.device_count()
+    accelerator = accelerator_type()
+    gpus = torch.accelerator.device_count() if accelerator else 0
     ranks = arguments.ranks or min(gpus, BATCH_SIZE) or 2
     if ranks > BATCH_SIZE:
         raise ZeroshardError(f"--ranks {ranks} is too many for a batch of {BATCH_SIZE}. Use at most {BATCH_SIZE}.")
@@ -59,7 +60,7 @@ def _job(arguments: argparse.Namespace) -> Job:
             f"--ranks {ranks} needs a GPU for each rank, and this machine has {gpus}. "
             'Use fewer ranks, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
         )
-    device = torch.device("cuda" if gpus else "cpu")
+    device = torch.device(accelerator or "cpu")
     precision = arguments.precision or ("bf16" if computes_natively(device, torch.bfloat16) else "fp32")
     return Job(text, arguments.steps, arguments.stage, ranks, precision, device.type, arguments.save, arguments.resume)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm import nearby
+from zeroshard.comm.lane import Lane
 from zeroshard.comm.server import Server
 from zeroshard.comm.session import Session
 from zeroshard.comm.wire import Wire
@@ -35,6 +38,13 @@ class Link:
     wire: Wire
     server: Server
     gloo_devices: list[Any]
+    communicators: dict[tuple[str, range, torch.device], Any] = field(default_factory=dict)
+    launch_lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @functools.cached_property
+    def launcher(self) -> Lane:
+        """The one thread that launches collectives on an accelerator. See Note [Streams]."""
+        return self.session.lane("launcher")
 
 
 _links: dict[dist.ProcessGroup, Link] = {}

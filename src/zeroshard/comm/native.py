@@ -1,10 +1,10 @@
 """The transport for accelerators: the backend's own collectives, on side streams. See Note [Streams]."""
 
 # Note [Streams]
-# One lane launches every collective, in the order of Note [Sequencing]. Gathers have a stream and a communicator of
-# their own, so that they overlap with reductions. A job waits for an event from the compute stream, queues its
-# collective and records an event, for which the compute stream waits in turn. Buffers are allocated on the compute
-# stream and held until then, so the allocator never reuses one early and the host never waits for the device.
+# One lane launches every collective of a group's models, in the order of Note [Sequencing]. Gathers have a stream and a
+# communicator of their own, so that they overlap with reductions. A job waits for an event from the compute stream,
+# queues its collective and records an event, for which the compute stream waits in turn. Buffers are allocated on the
+# compute stream and held until then, so the allocator never reuses one early and the host never waits for the device.
 # Work for another rank waits only for the event of the last change to shards. The compute stream may be stuck beyond
 # that, in a collective of the user's that needs the very rank that is being served.
 
@@ -38,9 +38,10 @@ class Native(Transport):
     def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
         super().__init__(link, mesh, pool)
         self._device, self._name = pool.device, str(self.session.serial())
+        known = list(link.communicators.values())
         self._row, self._column = self._communicator("row", mesh.row), self._communicator("column", mesh.column)
         self._fetch_row = self._communicator("fetch", mesh.row)
-        self._lane = self.session.lane("transport")
+        self._lane = link.launcher
         self._main, self._fetching = SideStream(self._device), SideStream(self._device)
         if is_accelerator(self._device):
             self.session.serving = SideStream(self._device)
@@ -48,18 +49,27 @@ class Native(Transport):
         self._waiting: dict[Key, Callable[[], None]] = {}  # what every rank must ask for before it is launched
         self._wishes: dict[Key, _Wish] = {}
         self.alone_in: int | None = None  # the epoch in which the other ranks last kept this one waiting
-        self.sequencer = Sequencer(self.session, self._name, self._execute) if self.session.watch else None
-        self._connect()
+        self.sequencer = None
+        if self.session.watch is not None:
+            self.sequencer = Sequencer(self.session, self._name, self._execute, link.launch_lock)
+        self._connect([backend for backend in link.communicators.values() if backend not in known])
 
     def _communicator(self, name: str, ranks: range) -> Any:
-        session = self.session
+        """The group's models share their communicators, since each costs device memory and seconds to build."""
         if len(ranks) == 1:
             return None
+        key = name, ranks, self._device
+        if key not in self.link.communicators:
+            self.link.communicators[key] = self._new_communicator(name, ranks)
+        return self.link.communicators[key]
+
+    def _new_communicator(self, name: str, ranks: range) -> Any:
+        session = self.session
         if session.watch is None:
             return _compat.fake_backend(ranks)
         store = dist.PrefixStore(f"{self._name}/{name}/{ranks[0]}", session.store)
         rank, kind = ranks.index(session.rank), _compat.backend_name(session.group, self._device)
-        if kind == "nccl":
+        if kind is not None and kind.startswith("nccl"):  # also torch 2.14's "nccl2" and "nccl-lazy"
             backend = _compat.new_nccl(store, rank, len(ranks))
         elif kind == "gloo":
             backend = _compat.new_gloo(store, rank, len(ranks), self.link.gloo_devices)
@@ -68,16 +78,19 @@ class Native(Transport):
         session.backends.append(backend)
         return backend
 
-    def _connect(self) -> None:
+    def _connect(self, new: Sequence[Any]) -> None:
         """NCCL builds a communicator at its first use, which must not overlap with work on another."""
-        self.session.meet(PREPARING)  # past it, every rank's sequencer is listening
-        for backend in (self._row, self._column, self._fetch_row) if self.session.watch else ():
-            if backend is not None:
+        with self.session.writing(PREPARING):  # past it, every rank's sequencer is listening
+            for backend in new if self.session.watch else ():
                 backend.allreduce([probe := torch.zeros(1, device=self._device)]).wait()
                 probe.item()
 
+    def flush(self, doing: str) -> None:
+        for pending in self.session.due():
+            pending.result(doing)
+
     def close(self) -> None:
-        self._lane.close()
+        """The lane and the communicators are the link's, and end with it."""
 
     def _launch(self, stream: SideStream, job: Callable[[], None], after: Callable[[], Any]) -> Future[Any]:
         def run() -> torch.Event | None:
@@ -116,13 +129,13 @@ class Native(Transport):
         def job() -> None:
             if self._row is not None:
                 self._count(whole, mesh.row)
-                _compat.reduce_scatter(self._row, part, whole).wait()
+                _compat.reduce_scatter(self._row, _real(part), _real(whole)).wait()
             summed = part.to(torch.promote_types(part.dtype, torch.float32))
             if headroom > 1:
                 summed.mul_(headroom)
             if self._column is not None:
                 self._count(summed, mesh.column, passes=2)
-                self._column.allreduce([summed]).wait()
+                self._column.allreduce([_real(summed)]).wait()
             _commit_each([(low, summed[low - start : high - start]) for low, high in own], commit)
 
         return self._submit(job, (whole, part))
@@ -131,7 +144,8 @@ class Native(Transport):
         def job() -> None:
             self._count(whole, self.mesh.row)
             if split.offset == 0 and split.numel == split.length * self.mesh.shards:
-                _compat.all_gather(self._row, whole, whole[slice(*split.span(self.mesh.position))]).wait()
+                own = whole[slice(*split.span(self.mesh.position))]
+                _compat.all_gather(self._row, _bytes(whole), _bytes(own)).wait()
                 return
             for position, start, stop in split.owners(0, split.numel):
                 _broadcast(self._row, whole[start:stop], position)
@@ -191,10 +205,15 @@ class Native(Transport):
             _pass_on(future, wish.future)
 
     def _gather(self, shard: Shard, whole: torch.Tensor) -> None:
-        own = whole[slice(*shard.span)].copy_(shard.read(), non_blocking=True)
+        master = shard.read()
+        own = whole[slice(*shard.span)].copy_(master, non_blocking=True)
+        if is_accelerator(master.device):
+            master.record_stream(torch.accelerator.current_stream())  # a budget may move the master, and free this
+        else:
+            self.session.host_read = self._fetching.mark()
         if self._fetch_row is not None:
             self._count(whole, self.mesh.row)
-            _compat.all_gather(self._fetch_row, whole, own).wait()
+            _compat.all_gather(self._fetch_row, _bytes(whole), _bytes(own)).wait()
 
 
 class _Wish(Pending):
@@ -204,13 +223,13 @@ class _Wish(Pending):
         super().__init__(transport.session, Future(), transport.mesh.row, alone=True, holds=whole)
         self.transport, self.key, self.ready = transport, key, ready
 
-    def wait(self, doing: str) -> None:
+    def result(self, doing: str) -> Any:
         with contextlib.suppress(TimeoutError):
             self.future.exception(_GRACE)
         if not self.future.done():
             self.transport.alone_in = self.session.epoch
             self.transport.hurry(self)
-        super().wait(doing)
+        return super().result(doing)
 
 
 def _pass_on(source: Future[Any], target: Future[Any]) -> None:
@@ -229,4 +248,14 @@ def _commit_each(runs: Sequence[Run], commit: Commit) -> None:
 def _broadcast(backend: Any, values: torch.Tensor, root: int) -> None:
     options = dist.BroadcastOptions()
     options.rootRank = root
-    backend.broadcast([values.view(torch.uint8)], options).wait()
+    backend.broadcast([_bytes(values)], options).wait()
+
+
+def _bytes(flat: torch.Tensor) -> torch.Tensor:
+    """For a collective that only moves values. NCCL lacks some dtypes."""
+    return flat.view(torch.uint8)
+
+
+def _real(flat: torch.Tensor) -> torch.Tensor:
+    """For a sum. NCCL has no complex numbers."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

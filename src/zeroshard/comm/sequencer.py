@@ -20,11 +20,13 @@ UNANIMOUS = -1  # first in the key of a collective that is never urgent, and nev
 
 
 class Sequencer:
-    def __init__(self, session: Session, name: str, execute: Callable[[Key, int], None]) -> None:
+    """One model's. All the models of a group share `lock`, so their collectives have one order too."""
+
+    def __init__(self, session: Session, name: str, execute: Callable[[Key, int], None], lock: threading.RLock) -> None:
         assert session.watch is not None
         self._session, self._execute, self._mailbox = session, execute, session.watch.mailbox
         self._want, self._order = f"want {name}", f"order {name}"
-        self.lock = threading.RLock()
+        self.lock = lock
         self._asking: dict[Key, set[int]] = {}
         self._orders = 0
         self._last_order: dict[Key, int] = {}

@@ -52,6 +52,7 @@ class Session:
         self.settle: Callable[[], None] = lambda: None  # ends a backward pass that raised
         self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks; see Note [Streams]
         self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
+        self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
         self.pending: set[Pending] = set()
         self.backends: list[Any] = []
         self.lanes: weakref.WeakSet[Lane] = weakref.WeakSet()  # each is kept alive by its thread
@@ -147,6 +148,9 @@ class Session:
         self._drain(doing)
         merged = self.meet(doing, payload, merge)
         self._drain(doing)  # what other ranks asked of this one on their way here
+        host_read, self.host_read = self.host_read, None
+        if host_read is not None:
+            host_read.synchronize()  # the copy is only queued, and the block may overwrite what it reads
         try:
             yield merged
         finally:
@@ -156,9 +160,12 @@ class Session:
                 self.watch.notify()
 
     def _drain(self, doing: str) -> None:
-        for pending in list(self.pending):
-            if pending.epoch <= self.epoch:  # a rank that is past this meeting may have asked for more already
-                pending.wait(doing)
+        for pending in self.due():
+            pending.wait(doing)
+
+    def due(self) -> list[Pending]:
+        """The background work of this epoch. A rank that is past the next meeting may have asked for more already."""
+        return [pending for pending in list(self.pending) if pending.epoch <= self.epoch]
 
     def await_epoch(self, epoch: int) -> None:
         """For a background thread: wait until this rank has made the changes that a reader has seen begin."""
@@ -276,9 +283,13 @@ class Pending:
         self.session.pending.add(self)
         return self
 
+    def result(self, doing: str) -> Any:
+        """Block until the background thread has done its part. On an accelerator that is to launch the work."""
+        return self.session.wait(self.future, doing, self.peers, self.alone)
+
     def wait(self, doing: str) -> None:
         try:
-            event = self.session.wait(self.future, doing, self.peers, self.alone)
+            event = self.result(doing)
         finally:
             self.session.pending.discard(self)
         if isinstance(event, torch.Event):  # on an accelerator the work is only queued; order our stream after it

@@ -54,7 +54,7 @@ class Mesh:
 
 
 class Transport(abc.ABC):
-    """Apart from `fetch`, every rank makes the same calls in the same order. None of them blocks."""
+    """Apart from `fetch` and `flush`, every rank makes the same calls in the same order. Only `flush` blocks."""
 
     def __init__(self, link: Link, mesh: Mesh, pool: Pool) -> None:
         self.link, self.session, self.mesh, self.pool = link, link.session, mesh, pool
@@ -78,6 +78,9 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def total(self, vector: torch.Tensor, doing: str) -> Sequence[torch.Tensor | float]:
         """The square roots of a short vector's sums over the row."""
+
+    def flush(self, doing: str) -> None:  # noqa: B027
+        """Block until every gather is launched, so that the user's next collective follows it on every rank."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -167,12 +167,10 @@ class Watch:
             self.mismatch(peer, state.meeting[1], doing)
         theirs = state.collective
         if theirs and state.answered - max(state.since, start) > _SURELY_STUCK:
-            group = _compat.find_group(theirs["group"])
             if theirs["partner"] is not None:
                 needs_us = theirs["partner"] == self.names[self.rank]
             else:
-                issued = group and _compat.collectives_issued(group) - self._skew.get(theirs["group"], 0)
-                needs_us = group is not None and issued != theirs["issued"]
+                needs_us = _compat.find_group(theirs["group"]) is not None
             if needs_us:
                 self.mismatch(peer, theirs["text"], doing)
 
@@ -183,7 +181,7 @@ class Watch:
         )
 
     def _on_error(self, peer: int, error: Exception) -> None:
-        """A message was lost, so whoever waits for its effect would wait for ever. End the job, and both ranks' reads."""
+        """A message is lost, and whoever needs it would wait for ever. End the job, and both ranks' reads."""
         self.fail(
             f"{self.name(self.rank)} could not handle a message from {self.name(peer)}: "
             f"{type(error).__name__}: {error}. This is a fault in zeroshard. Resume from a checkpoint."
@@ -204,10 +202,19 @@ class Watch:
 
     def _on_status(self, sender: int, meeting: Any, collective: Any, courtesy: int | None, line: str) -> None:
         state, now = self._peers.setdefault(sender, _Peer()), time.monotonic()
+        if collective and self._has_issued(collective):
+            collective = None  # the peer is only behind. On NCCL, any slow line looks like a wait for its last one.
         if collective != state.collective:
             state.since = now
         state.meeting, state.collective, state.courtesy, state.answered = meeting, collective, courtesy, now
         state.last_seen, state.asked = f" (last seen at {line})", None
+
+    def _has_issued(self, collective: dict[str, Any]) -> bool:
+        """Whether this rank has already done its part in a peer's collective."""
+        group = _compat.find_group(collective["group"])
+        if group is None or collective["partner"] is not None:
+            return False
+        return _compat.collectives_issued(group) - self._skew.get(collective["group"], 0) >= collective["issued"]
 
     def _on_fail(self, sender: int, message: str) -> None:
         first, self.failure = self.failure is None, self.failure or message

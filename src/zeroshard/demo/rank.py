@@ -37,12 +37,13 @@ def main(rank: int, command: Connection, folder: Path) -> None:
 
 
 def _join_group(job: Job, rank: int, folder: Path) -> torch.device:
-    device = torch.device("cuda", rank) if job.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = torch.device("cpu")
+    if job.device != "cpu":
+        device = torch.device(job.device, rank)
+        torch.accelerator.set_device_index(rank)
     # The ranks meet through a file, because torch's TCP store listens on every interface.
     store = dist.FileStore(str(folder / "store"), job.ranks)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=job.ranks)
+    dist.init_process_group(dist.get_default_backend_for_device(device), store=store, rank=rank, world_size=job.ranks)
     return device
 
 

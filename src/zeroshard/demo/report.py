@@ -68,7 +68,8 @@ def collect(job: Job, messages: Iterable[tuple[int, Step | Finished]], *, show_p
 
 
 def heading(job: Job) -> str:
-    ranks = f"{job.ranks} {'GPU' if job.device == 'cuda' else 'CPU'} rank{'s' if job.ranks > 1 else ''}"
+    kind = {"cpu": "CPU", "cuda": "GPU"}.get(job.device, job.device)
+    ranks = f"{job.ranks} {kind} rank{'s' if job.ranks > 1 else ''}"
     return f"Training a GPT on {format_bytes(len(job.text))} of text: stage {job.stage}, {job.precision}, {ranks}."
 
 
@@ -90,7 +91,7 @@ def describe(result: Result) -> str:
 
 def _memory_table(result: Result) -> list[str]:
     whole = result.unsharded_model_state_bytes
-    peak = "peak on the GPU" if result.device == "cuda" else "peak of the process, with PyTorch"
+    peak = "peak of the process, with PyTorch" if result.device == "cpu" else "peak on the device"
     rows: list[tuple[str, ...]] = [
         ("", "model state", "share", "in flight", peak),
         ("unsharded", format_bytes(whole), "100%", "", ""),

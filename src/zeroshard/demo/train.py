@@ -28,9 +28,9 @@ TEMPERATURE = 0.6
 def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished]:
     torch.manual_seed(0)
     tokens = torch.frombuffer(bytearray(job.text), dtype=torch.uint8)
-    model = GPT(width=128, depth=4, heads=4, context=CONTEXT).to(device)
+    model = GPT(width=128, depth=4, heads=4, context=CONTEXT)
     adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95))
-    model, optimizer = zeroshard.prepare(model, adamw, stage=job.stage, precision=job.precision)
+    model, optimizer = zeroshard.prepare(model, adamw, stage=job.stage, precision=job.precision, device=device)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
     first_step = _resume(job, model, optimizer, scheduler)
 
@@ -85,6 +85,6 @@ def _generate(model: nn.Module, tokens: Tensor) -> str:
 
 
 def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -15,6 +15,7 @@ from zeroshard.comm.session import Session
 from zeroshard.engine.reducer import BACKWARD, Reducer, Report, merge_reports
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import refuse_graph_capture
 
 _scale = 1.0  # of the backward pass that is running; not thread-local, since autograd has threads of its own
 
@@ -56,6 +57,7 @@ class Backward:
 
     def arrive(self, model: Model, slot: Slot, grad: torch.Tensor | None) -> None:
         if self.running() is None:
+            refuse_graph_capture(slot.bucket.home.device, "a backward pass")
             if self._reached:
                 self.finish(completed=False)
             current, self._scale = _Pass(self), _scale

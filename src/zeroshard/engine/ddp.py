@@ -51,6 +51,8 @@ def watch_later_wrappers() -> None:
         _check_arguments(signature.bind(self, module, *args, **kwargs).arguments)
         with _hiding_prepared_parameters(module):
             construct(self, module, *args, **kwargs)
+            if _PLACEHOLDER in module._parameters:
+                _compat.skip_static_ddp_reduction(self)
         _check_ranks(self)
         plain_no_sync = functools.partial, (DistributedDataParallel.no_sync, self)
         vars(self)["no_sync"] = attachments.Attachment(functools.partial(_no_sync, self), plain_no_sync)

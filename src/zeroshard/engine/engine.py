@@ -97,7 +97,8 @@ class Engine:
         roots = list(dict.fromkeys([self.model, *(wrapper.module for wrapper in wrappers)]))
         self.lender.install(self.units, self.undo)
         self.lender.roots = {unit for unit in self.units if unit.module in roots}
-        self.state_dicts = StateDicts(roots, self.undo)
+        whole_bytes = sum(bucket.numel * bucket.dtype.itemsize for bucket in self.buckets)
+        self.state_dicts = StateDicts(roots, self.home.tiers, whole_bytes, self.undo)
         self.lender.before_forward = self.state_dicts.refuse_edits
         self.lender.before_training = self.check_parameters  # if only new layers train, no gradient reaches us
         if self.home.mesh.shards > 1:  # torch would bury an error from the copies in one of its own

@@ -19,6 +19,7 @@ from zeroshard.engine.saving import regathering
 from zeroshard.engine.schedule import Pass, Schedule
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.engine.widening import Watched, Watcher, in_place, name_of, operands, uses_values
+from zeroshard.hardware import refuse_graph_capture
 from zeroshard.tensor.backing import Home
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -101,6 +102,7 @@ class Lender:
                 self._use(loan)
 
     def _begin_pass(self, unit: Unit) -> None:
+        refuse_graph_capture(self.home.device, "a forward pass")
         self.home.session.settle()
         if torch.is_grad_enabled():
             self.before_training()
@@ -140,8 +142,10 @@ class Lender:
         self._unwind(depth)
         if not depth and self._watcher is not None:
             self._watcher.unwatch()
-        if not depth and unit in self.roots and not torch.is_grad_enabled() and not _compat.in_backward():
-            self.schedule.end(Pass.INFERENCE)
+        if not depth and unit in self.roots and not _compat.in_backward():
+            if not torch.is_grad_enabled():
+                self.schedule.end(Pass.INFERENCE)
+            self.home.transport.flush("the end of forward")
         return widened(output, self.precision) if widen and self.precision else None
 
     def _unwind(self, depth: int) -> None:

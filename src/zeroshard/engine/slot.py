@@ -53,7 +53,7 @@ class Slot:
         self.become(sharded)
         with _compat.no_torch_function():
             self.param.grad_dtype = None  # take 16-bit gradients as they come
-            self.param.grad = None if grad is None or grad.is_sparse else grad.to(self.param.dtype)
+            self.param.grad = None if grad is None or grad.is_sparse else grad.to(self.param.device, self.param.dtype)
         self.witness = _compat.witness(self.param)
 
     def become(self, new: torch.Tensor) -> None:

@@ -33,7 +33,11 @@ _TIDY_BYTES = 1 << 24
 
 
 class StagedParameter(ShardedParameter):
-    """Sharded by itself. Unlike a prepared parameter, it may still change its dtype and shape."""
+    """Sharded by itself. Unlike a prepared parameter, it may still change its dtype, shape and device.
+
+    While the model is being built, it reports the device where it was made, wherever its shard is. So initialisation
+    draws from the generator, and mixes with the tensors, that it would unsharded.
+    """
 
     _staging: Staging
 
@@ -45,10 +49,18 @@ class StagedParameter(ShardedParameter):
     def data(self, values: torch.Tensor) -> None:
         with _compat.no_torch_function():
             if (values.shape, values.dtype) == (self.shape, self.dtype):
-                return ShardedTensor.data.fset(self, values.to(self.device))  # type: ignore[attr-defined]
+                self._report_device(values.device)
+                return ShardedTensor.data.fset(self, values)  # type: ignore[attr-defined]
             staging = self._staging
             replace(self, whole(values) if isinstance(values, ShardedTensor) else values.detach())
             staging.shard(self)
+
+    def _report_device(self, device: torch.device) -> None:
+        if device != self.device:
+            moved = type(self).over(self._backing, self.shape, self.stride(), device=device)
+            moved.requires_grad_(self.requires_grad).__dict__.update(self.__dict__)
+            _compat.swap(self, moved)
+            del moved._backing  # the old tensor must not count as an alias
 
     def detach(self) -> torch.Tensor:
         """`nn.Parameter(other)`, as parametrizations call it, insists that this returns the same class."""
@@ -65,11 +77,14 @@ class Staging:
     def __init__(self, config: Config, home: Home, baseline: int) -> None:
         self.config, self.home, self.baseline = config, home, baseline
         self._recent: dict[int, tuple[weakref.ref[nn.Parameter], weakref.ref[nn.Module]]] = {}
+        self._sharded: list[weakref.ref[nn.Parameter]] = []
         self._untidy = 0
 
     def note(self, module: nn.Module, param: torch.Tensor | None) -> None:
         """`module` has gained a parameter."""
         with _compat.no_torch_function():
+            if isinstance(param, StagedParameter):  # maybe a new one, as nn.Parameter(other) is
+                self._sharded.append(weakref.ref(param))
             if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
                 replace(param, whole(param))
             if isinstance(param, nn.Parameter) and _can_shard(param):
@@ -88,6 +103,15 @@ class Staging:
                 if param is not None and _can_shard(param):
                     self.shard(param)
 
+    def finish(self) -> None:
+        """The model is built. From now on its parameters are on the device where it will train."""
+        self.flush()
+        with _compat.no_torch_function():
+            while self._sharded:
+                param = self._sharded.pop()()
+                if isinstance(param, StagedParameter):
+                    param._report_device(self.home.device)
+
     @torch.no_grad()
     def shard(self, param: Any) -> None:
         home, session = self.home, self.home.session
@@ -104,9 +128,11 @@ class Staging:
                 backing = home.zeros(split, flat.dtype, f"a parameter of shape {tuple(shape)}")
                 backing.shard.buffer.kind = Kind.PARAMETERS
                 backing.scatter(0, flat)
-        staged = _staged_class(param.__class__).over(backing, shape, stride).requires_grad_(param.requires_grad)
+        staged = _staged_class(param.__class__).over(backing, shape, stride, device=param.device)
+        staged.requires_grad_(param.requires_grad)
         staged.__dict__.update(users_attributes(param), _staging=self, _slot=lambda: None)
         _compat.swap(param, staged)
+        self._sharded.append(weakref.ref(param))
         self._untidy += flat.nbytes
         del flat, like, staged
         if self._untidy > _TIDY_BYTES:

@@ -1,10 +1,10 @@
-"""Makes `model.state_dict()` give whole, plain tensors."""
+"""Makes `model.state_dict()` give whole, plain tensors: on the device if all of them fit there, else on the host."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.engine import attachments
 from zeroshard.errors import ZeroshardError
+from zeroshard.memory.buffer import Tiers
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
 
 
@@ -24,7 +25,10 @@ def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None
 class StateDicts:
     """The tensors are copies, where plain PyTorch gives aliases. So an edit of one is noticed, and refused."""
 
-    def __init__(self, roots: Sequence[nn.Module], undo: contextlib.ExitStack) -> None:
+    def __init__(self, roots: Sequence[nn.Module], tiers: Tiers, nbytes: int, undo: contextlib.ExitStack) -> None:
+        self._tiers = tiers
+        self._nbytes = nbytes  # of the whole model
+        self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
         self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
         self._handed_out: dict[str, torch.Tensor] = {}
         for module in dict.fromkeys(module for root in roots for module in root.modules()):
@@ -52,9 +56,17 @@ class StateDicts:
                 state[key] = state[tied_key].detach()
                 continue
             with torch.inference_mode(False):
-                state[key] = whole(tensor)
+                state[key] = whole(tensor, self._device_for(state))
                 self._handed_out[tensor._backing.name] = _compat.witness(state[key])
-            self._last[place] = key, weakref.ref(state[key])
+            self._last[place] = self._latest = key, weakref.ref(state[key])
+
+    def _device_for(self, state: dict[str, Any]) -> torch.device:
+        """torch calls a hook for each module. The first to add to this dict decides for all."""
+        key, reference = self._latest
+        latest = reference()
+        if latest is not None and state.get(key) is latest:
+            return latest.device
+        return self._tiers.device_for_whole(self._nbytes)
 
     def _loaded(self, module: nn.Module, incompatible: Any) -> None:
         self._handed_out.clear()

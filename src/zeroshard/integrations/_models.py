@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,11 @@ def is_prepared(model: nn.Module) -> bool:
     except ZeroshardError:
         return False
     return True
+
+
+def on_device(config: Config, device: torch.device | None) -> Config:
+    """The config with the framework's device, unless it names one itself."""
+    return dataclasses.replace(config, device=device) if config.device is None else config
 
 
 def prepare_once(model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:

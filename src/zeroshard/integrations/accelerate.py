@@ -131,9 +131,10 @@ class Accelerator(accelerate.Accelerator):
         params = list(model.parameters())
         if not params:
             return
-        if (self.device_placement if device_placement is None else device_placement) and not params[0].is_meta:
+        places = self.device_placement if device_placement is None else device_placement
+        if places and self.zero.device is None and not params[0].is_meta:
             model.to(self.device)
-        _models.prepare_once(model, optimizer, self.zero)
+        _models.prepare_once(model, optimizer, _models.on_device(self.zero, self.device if places else None))
         for wrapper in self._optimizers:
             _models.adopt(wrapper.optimizer)
 

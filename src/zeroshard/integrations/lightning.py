@@ -123,7 +123,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     def model_sharded_context(self) -> Iterator[None]:
         """Around `configure_model`."""
         builds = self.zero.stage == 3 and not _models.is_prepared(self._module)
-        with zeroshard.sharded_init(self.zero) if builds else contextlib.nullcontext():
+        config = _models.on_device(self.zero, self.root_device)
+        with zeroshard.sharded_init(config) if builds else contextlib.nullcontext():
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -134,9 +135,9 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             if fitting and self._layer_sync:
                 self._layer_sync.apply(module)
             self.precision_plugin.convert_module(module)
-            if not any(param.is_meta for param in module.parameters()):
+            if self.zero.device is None and not any(param.is_meta for param in module.parameters()):
                 self.model_to_device()
-        _models.prepare_once(module, None, self.zero)
+        _models.prepare_once(module, None, _models.on_device(self.zero, self.root_device))
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

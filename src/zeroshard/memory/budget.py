@@ -60,6 +60,9 @@ class Budget(Tiers):
                     room -= buffer.nbytes
             raw.trim()
 
+    def headroom(self) -> int:
+        return min(super().headroom(), self.limit - max(self._usage(), self.held[Tier.DEVICE] + self._peak))
+
     def _usage(self) -> int:
         return max(meter.in_use(self.device) - self.baseline, self.held[Tier.DEVICE])
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 
 from zeroshard import kernels
+from zeroshard.hardware import is_accelerator
+from zeroshard.memory import meter
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
 
@@ -61,6 +63,16 @@ class Tiers:
 
     def place(self, kind: Kind, nbytes: int) -> Tier:
         return self.default.get(kind, Tier.DEVICE)
+
+    def headroom(self) -> int:
+        """The bytes of the accelerator that training does not need."""
+        return meter.headroom(self.device)
+
+    def device_for_whole(self, nbytes: int) -> torch.device:
+        """Where a state dict goes. The user may keep it while training goes on, so it must fit with room to spare."""
+        if is_accelerator(self.device) and 2 * nbytes > self.headroom():
+            return HOST
+        return self.device
 
     def on_host(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Short-lived host memory, for elements on their way to or from the disk."""

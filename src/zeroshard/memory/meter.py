@@ -23,6 +23,15 @@ def in_use(device: torch.device) -> int:
         return 0
 
 
+def headroom(device: torch.device) -> int:
+    """The bytes of an accelerator that have stayed free even at this process's peak."""
+    free, total = torch.accelerator.get_memory_info(device)
+    usable = free + torch.accelerator.memory_reserved(device)
+    if device.type == "cuda":
+        usable = min(usable, int(total * torch.cuda.get_per_process_memory_fraction(device)))
+    return usable - torch.accelerator.max_memory_allocated(device)
+
+
 def capacity(device: torch.device) -> int:
     """What this rank may use: most of its accelerator, or its share of the host's free memory."""
     if device.type != "cpu":

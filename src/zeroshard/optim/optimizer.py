@@ -13,13 +13,12 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
-from zeroshard.comm.server import dropped_by_all
 from zeroshard.comm.stack import frames
 from zeroshard.engine import backward
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.slot import slot_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
-from zeroshard.optim import state
+from zeroshard.optim import state, state_dicts
 from zeroshard.optim.scaler import DynamicGradScaler
 from zeroshard.optim.step import Step, clip, prepared_slots
 
@@ -97,17 +96,16 @@ class PreparedOptimizer(Optimizer):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return state.unsharded(self._unprepared.state_dict(self))  # type: ignore[attr-defined]
+        sharded = self._unprepared.state_dict(self)  # type: ignore[attr-defined]
+        return state_dicts.unsharded(sharded, self._engines[0].home)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        session, doing = self._engines[0].home.session, "optimizer.load_state_dict()"
-        if self._engines[0].home.region is not None:
-            return self._unprepared.load_state_dict(self, state_dict)  # type: ignore[attr-defined]
-        with session.writing(doing):
-            self._unprepared.load_state_dict(self, state_dict)  # type: ignore[attr-defined]
-            state.shard(self, in_place=True)
-        server = self._engines[0].home.server
-        server.clear(session.meet(doing, server.dropped(), dropped_by_all))  # the state that this replaced
+        home = self._engines[0].home
+        own_load = functools.partial(self._unprepared.load_state_dict, self)  # type: ignore[attr-defined]
+        if home.region is None:
+            state_dicts.load(self, own_load, state_dict, home)
+        else:  # within the step of an optimizer that wraps this one
+            own_load(state_dict)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is a plain optimizer."""

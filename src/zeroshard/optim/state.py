@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,42 +37,35 @@ def lines_up(value: Any, slot: Slot) -> bool:
     )
 
 
-def shard(optimizer: Optimizer, in_place: bool = False) -> None:
-    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one.
-
-    torch's `load_state_dict` makes the given tensors themselves the state. With `in_place` they stay so, and the
-    caller's dict no longer holds whole copies.
-    """
+def shard(optimizer: Optimizer) -> None:
+    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one."""
     with _compat.no_torch_function(), torch.no_grad():
         for _, slot in slots_of(optimizer):
-            _shard_within(optimizer.state.get(slot.param), slot, in_place)
+            _shard_within(optimizer.state.get(slot.param), slot)
 
 
-def _shard_within(state: Any, slot: Slot, in_place: bool) -> None:
+def _shard_within(state: Any, slot: Slot) -> None:
     for key, value in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
         if isinstance(value, ShardedTensor):
             value._backing.shard.buffer.allocate()
         elif not isinstance(value, torch.Tensor):
-            _shard_within(value, slot, in_place)
-        elif _wants_sharding(key, value, slot):
-            sharded = _sharded(value, slot, str(key))
-            if in_place and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
-                _compat.swap(value, sharded)
-            else:
-                state[key] = sharded
+            _shard_within(value, slot)
+        elif wants_sharding(key, value, slot):
+            widen = slot.widened and value.is_floating_point() and value.dtype.itemsize < slot.bucket.dtype.itemsize
+            state[key] = sharded(value, slot, str(key), slot.bucket.dtype if widen else value.dtype)
 
 
-def _wants_sharding(key: object, value: torch.Tensor, slot: Slot) -> bool:
+def wants_sharding(key: object, value: torch.Tensor, slot: Slot) -> bool:
     # For a scalar parameter, a count of steps cannot be told from a moment by its shape. Both stay whole.
     plain = not isinstance(value, ShardedTensor) and value.layout == torch.strided
     return plain and value.shape == slot.shape and value.ndim > 0 and key != "step"
 
 
-def _sharded(value: torch.Tensor, slot: Slot, key: str) -> ShardedTensor:
-    widen = value.is_floating_point() and value.dtype.itemsize < slot.bucket.dtype.itemsize
-    sharded = zeros(slot, key, slot.bucket.dtype if widen and slot.widened else value.dtype)
-    sharded._backing.shard.write(flatten_like(value, slot.like)[slice(*slot.master.span)])
-    return sharded
+def sharded(value: torch.Tensor, slot: Slot, key: str, dtype: torch.dtype) -> ShardedTensor:
+    """New state with these values. Only this rank's part of them leaves the device that they are on."""
+    tensor = zeros(slot, key, dtype)
+    tensor._backing.shard.write(flatten_like(value, slot.like)[slice(*slot.master.span)])
+    return tensor
 
 
 def make_whole(state: Any) -> None:
@@ -80,6 +74,11 @@ def make_whole(state: Any) -> None:
             _compat.swap(tensor, whole(tensor))
 
 
-def unsharded(state: Any) -> Any:
-    """The same containers, with whole plain tensors."""
-    return _compat.tree_map_only(ShardedTensor, whole, state)
+def move_whole_state(optimizer: Optimizer) -> None:
+    """The model has moved to another device. State that is not sharded follows it, by torch's rule for a load."""
+    for group, slot in slots_of(optimizer):
+        state = optimizer.state.get(slot.param, {})
+        steps_on_device = group.get("fused") or group.get("capturable")
+        for key, value in state.items():
+            if key != "step" or steps_on_device:
+                state[key] = _compat.tree_map_only(torch.Tensor, operator.methodcaller("to", slot.param.device), value)

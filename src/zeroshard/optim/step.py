@@ -17,6 +17,7 @@ from zeroshard.comm.server import dropped_by_all
 from zeroshard.comm.session import if_alike
 from zeroshard.engine.slot import Slot, slot_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import refuse_graph_capture
 from zeroshard.optim import adam, state
 from zeroshard.tensor import norms
 from zeroshard.tensor.backing import Home, Region, together
@@ -75,6 +76,7 @@ class Step:
         self._loss: Any = None
 
     def run(self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        refuse_graph_capture(self.home.device, STEPPING)
         stock = self.cls.__module__.startswith(("torch.optim.", "zeroshard.")) and not issubclass(self.cls, LBFGS)
         if closure is not None and stock:  # these call it once, first
             with torch.enable_grad():
@@ -90,6 +92,7 @@ class Step:
             self.skipped = True
         finally:
             self._meeting.close()
+        self.home.transport.flush(STEPPING)
         self.home.session.steps += 1
         for slot in self.slots:
             slot.lent = False

@@ -15,6 +15,7 @@ from zeroshard.comm.session import Session
 from zeroshard.comm.shard import Shard, finish_norm, merge_norms, partial_norms
 from zeroshard.comm.transport import Transport
 from zeroshard.comm.window import Window
+from zeroshard.hardware import refuse_graph_capture
 from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tiers
 from zeroshard.tensor.digest import Digest
@@ -134,21 +135,22 @@ class Backing:
         self.copies = self.keeper = self.unsynced = None
 
     def at_hand(self) -> torch.Tensor | None:
-        """The whole tensor, if reading it takes no message."""
+        """The whole tensor, if reading it takes no message. It may be on any tier's device."""
         if self.private is not None:
             return self.private
         if self.home.mesh.shards == 1:
-            return self.shard.read().to(self.home.device)
+            return self.shard.read()
         return self.copies.current(self.shard) if self.copies and not self.home.region else None
 
-    def gather(self, start: int, stop: int, copy: bool = False) -> torch.Tensor:
-        """Elements [start, stop), on the device. Unless `copy`, the caller must not change them."""
+    def gather(self, start: int, stop: int, copy: bool = False, device: torch.device | None = None) -> torch.Tensor:
+        """Elements [start, stop), by default on the model's device. Unless `copy`, the caller must not change them."""
         self.home.session.settle()
+        device = device or self.home.device
         whole = self.at_hand()
         values = self._fetch(start, stop, copy) if whole is None else whole[start:stop]
         if self.unsynced is not None:
-            return values + self.unsynced[start:stop]
-        return values.clone() if copy and whole is not None else values
+            return values.to(device) + self.unsynced[start:stop].to(device)
+        return values.to(device, copy=copy and whole is not None)
 
     def _fetch(self, start: int, stop: int, to_keep: bool) -> torch.Tensor:
         home, shard, region = self.home, self.shard, self.home.region
@@ -158,7 +160,7 @@ class Backing:
             else:  # a stream of pieces, as in an export, would fragment the heap
                 values = home.tiers.on_host(stop - start, shard.buffer.dtype)
             home.server.read(shard, home.mesh.row, start, values).wait(READING)
-            return values.to(home.device)
+            return values
         doing = f"a read of {self.name} within {region.doing}"
         home.session.meet(doing)
         values = torch.empty(stop - start, dtype=shard.buffer.dtype, device=home.device)
@@ -172,7 +174,7 @@ class Backing:
     def scatter(self, start: int, values: torch.Tensor) -> None:
         """Within `editing`: keep this rank's part of new values for the elements from `start` on."""
         if self.private is not None:
-            self.private[start : start + values.numel()] = values
+            self.private[start : start + values.numel()].copy_(values)
             return
         low, high = max(start, self.shard.span[0]), min(start + values.numel(), self.shard.span[1])
         if low < high:
@@ -184,6 +186,8 @@ class Backing:
 def editing(backings: Sequence[Backing], verb: str, operands: Sequence[Any] = ()) -> Iterator[None]:
     """Let the block change these tensors' shards, once all ranks have come with the same edit and the same operands."""
     backings = [backing for backing in backings if backing.private is None]
+    if backings:
+        refuse_graph_capture(backings[0].home.device, f"an in-place {verb}")
     homes = {backing.home.session: backing.home for backing in backings if backing.home.mesh.shards > 1}
     with contextlib.ExitStack() as stack:
         for session in {backing.home.session: None for backing in backings}:

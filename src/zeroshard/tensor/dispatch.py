@@ -72,7 +72,8 @@ def _rule(op: _compat.Op) -> Rule:
 
 def _alias(tensor: ShardedTensor, like: torch.Tensor) -> ShardedTensor:
     with torch.inference_mode(tensor.is_inference()):  # a view must be of its base's kind
-        return ShardedTensor.over(tensor._backing, like.shape, like.stride(), int(like.storage_offset()), like.dtype)
+        offset = int(like.storage_offset())
+        return ShardedTensor.over(tensor._backing, like.shape, like.stride(), offset, like.dtype, tensor.device)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

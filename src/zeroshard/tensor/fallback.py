@@ -98,7 +98,7 @@ def _written_arguments(op: _compat.Op) -> list[tuple[int, str]]:
 def read(tensor: ShardedTensor) -> torch.Tensor:
     """The tensor's values, which the caller must not change."""
     start, stop = extent(tensor)
-    return view_of(tensor, _gather(tensor._backing, start, stop, copy=False), start)
+    return view_of(tensor, _gather(tensor._backing, start, stop, tensor.device, copy=False), start)
 
 
 def run_gathered(call: Call) -> Any:
@@ -108,7 +108,8 @@ def run_gathered(call: Call) -> Any:
         start, stop = extent(tensor)
         low, high = spans.get(tensor._backing, (start, stop))
         spans[tensor._backing] = min(low, start), max(high, stop)
-    flats = {backing: _gather(backing, *span, copy=backing in written) for backing, span in spans.items()}
+    devices = {tensor._backing: tensor.device for tensor in call.sharded}
+    flats = {each: _gather(each, *span, devices[each], copy=each in written) for each, span in spans.items()}
     originals: dict[int, torch.Tensor] = {}
 
     def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -140,10 +141,10 @@ def _refuse_resizing(call: Call, leaves: list[Any], originals: dict[int, torch.T
             raise ZeroshardError(f"{call.name} would resize {original._backing.name}, which is sharded. Drop `out=`.")
 
 
-def _gather(backing: Backing, start: int, stop: int, copy: bool) -> torch.Tensor:
+def _gather(backing: Backing, start: int, stop: int, device: torch.device, copy: bool) -> torch.Tensor:
     if stop - start == backing.numel > 1 and backing.home.region is None and not _compat.in_backward():
         _note_gather(backing)
-    return backing.gather(start, stop, copy)
+    return backing.gather(start, stop, copy, device)
 
 
 def _note_gather(backing: Backing) -> None:

@@ -83,7 +83,7 @@ class Local:
                 return self._parts[id(tensor)]
             backing = tensor._backing  # type: ignore[attr-defined]
             if id(backing) not in self._loaded:
-                self._loaded[id(backing)] = backing.shard.read().to(backing.home.device)
+                self._loaded[id(backing)] = backing.shard.read().to(tensor.device)
             return self._loaded[id(backing)]
 
         return self.call.map(local)

@@ -27,9 +27,17 @@ class ShardedTensor(torch.Tensor):
 
     @classmethod
     def over(
-        cls, backing: Backing, size: Sequence[int], stride: Sequence[int], offset: int = 0, dtype: Any = None
+        cls,
+        backing: Backing,
+        size: Sequence[int],
+        stride: Sequence[int],
+        offset: int = 0,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
     ) -> Any:
-        tensor = _compat.wrapper(cls, size, stride, offset, dtype or backing.shard.buffer.dtype, backing.home.device)
+        """`device` is where operations on the tensor run and give their results, wherever its shard lives."""
+        dtype = dtype or backing.shard.buffer.dtype
+        tensor = _compat.wrapper(cls, size, stride, offset, dtype, device or backing.home.device)
         tensor._backing = backing
         return tensor
 
@@ -164,11 +172,13 @@ def view_of(tensor: ShardedTensor, flat: torch.Tensor, start: int) -> torch.Tens
     return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + shift)
 
 
-def whole(tensor: ShardedTensor) -> torch.Tensor:
-    """A plain copy of the whole tensor. One rank alone may ask for it."""
+def whole(tensor: ShardedTensor, device: torch.device | None = None) -> torch.Tensor:
+    """A plain copy of the whole tensor, by default on its own device. One rank alone may ask for it."""
     with _compat.no_torch_function(), torch.no_grad():
         start, stop = extent(tensor)
-        return view_of(tensor, tensor._backing.gather(start, stop, copy=True), start).data
+        return view_of(
+            tensor, tensor._backing.gather(start, stop, copy=True, device=device or tensor.device), start
+        ).data
 
 
 def covers(tensor: ShardedTensor) -> bool:
