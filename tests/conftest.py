@@ -6,11 +6,40 @@ Jobs are kept between tests. With `fresh=True` the test gets processes of its ow
 import inspect
 
 import pytest
+from support import paths
 from support.ranks import Job, end_kept_jobs, on_ranks
+
+NEED_THE_SIMULATOR = [paths.TESTS / "simdevice", paths.TESTS / "device"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, fresh=False, seconds=60): run the body on each rank of a job")
+    if not (paths.SIMULATED and paths.simulator_obstacle()):
+        paths.enter()
+
+
+def pytest_report_header():
+    return f"path: {paths.PATH}"
+
+
+def pytest_collection_modifyitems(items):
+    """The simulator's own tests fork this process, so they go first, before any other has started threads in it."""
+    items.sort(key=lambda item: item.path.parent.name != "simdevice")
+
+
+def pytest_ignore_collect(collection_path):
+    """Importing the simulator gives the process an accelerator, which tests on the CPU must not find."""
+    return True if collection_path in NEED_THE_SIMULATOR and not paths.SIMULATED else None
+
+
+class _Skipped(pytest.Module):
+    def collect(self):
+        pytest.skip(paths.simulator_obstacle())
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    needs_simulator = paths.SIMULATED or module_path.parent in NEED_THE_SIMULATOR
+    return _Skipped.from_parent(parent, path=module_path) if needs_simulator and paths.simulator_obstacle() else None
 
 
 def pytest_generate_tests(metafunc):

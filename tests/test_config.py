@@ -22,6 +22,9 @@ def file(tmp_path):
     [
         ({"stages": 3}, "no option `stages`. Did you mean `stage`"),
         ({"file": "ds.json"}, "Config.from_file"),
+        ({"device": "gpu"}, 'such as "cuda"'),
+        ({"device": "meta"}, "device='meta'"),
+        ({"device": True}, "device=True"),
         ({"stage": 4}, "one of 0, 1, 2, 3"),
         ({"stage": True}, "stage=True"),
         ({"precision": "bfloat16"}, "Did you mean 'bf16'"),

@@ -24,6 +24,7 @@ REFUSED = {
     "not in this model": lambda rank: (mlp(), sgd(mlp().parameters()), {}),
     "Optimizer second, not a Config": lambda rank: (mlp(), zeroshard.Config(), {}),
     "SparseAdam cannot": lambda rank: (model := mlp(), torch.optim.SparseAdam(model.parameters()), {}),
+    "finds no accelerator|has . of type": lambda rank: (mlp(), None, {"device": "xla" if rank == 1 else "cpu"}),
     "does not divide": lambda rank: (mlp(), None, {"shard_size": 2}),
     "matches no module": lambda rank: (mlp(), None, {"units": [nn.Conv2d]}),
     "lazy module": lambda rank: (nn.LazyLinear(3), None, {}),

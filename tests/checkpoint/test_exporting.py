@@ -10,7 +10,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from support.checkpoints import Net, Training, assert_same, names_in, on_first_rank, refused
 from support.models import LanguageModel, mlp, prepared, train
+from support.on_device import arange
 from support.oracle import ShardedRun
+from support.paths import DEVICE
 from support.ranks import Job, on_ranks
 
 import zeroshard
@@ -81,7 +83,7 @@ def test_another_rank_alone_is_told_so_but_waits_for_a_slow_rank_0(tmp_path):
 
 def test_it_works_after_the_process_group_is_destroyed(tmp_path):
     def script():
-        model, _ = zeroshard.prepare(mlp(), stage=3)
+        model, _ = zeroshard.prepare(mlp(), stage=3, device=DEVICE)
         expected = dict(model.state_dict())
         dist.destroy_process_group()
         zeroshard.export(tmp_path, model)
@@ -93,7 +95,7 @@ def test_it_works_after_the_process_group_is_destroyed(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_new_export_replaces_the_old_whole_or_not_at_all(tmp_path):
-    model, _ = zeroshard.prepare(mlp(), stage=3)
+    model, _ = zeroshard.prepare(mlp(), stage=3, device=DEVICE)
     on_first_rank(lambda: (tmp_path / "tokenizer.json").write_text("{}"))
     zeroshard.export(tmp_path, model)
     zeroshard.export(tmp_path, model, max_shard_size="1KB")
@@ -128,7 +130,7 @@ def test_from_pretrained_gives_the_same_logits(tmp_path, family, settings):
         from transformers import AutoConfig, AutoModelForCausalLM
 
         config = AutoConfig.for_model(family, **SIZES, **settings, bos_token_id=0, eos_token_id=0)
-        model, tokens = AutoModelForCausalLM.from_config(config), torch.arange(7)[None]
+        model, tokens = AutoModelForCausalLM.from_config(config).to(DEVICE), arange(7)[None]
         model.generation_config.max_new_tokens = 5
         model, optimizer = zeroshard.prepare(model, torch.optim.SGD(model.parameters(), lr=0.5), stage=3)
         model(tokens, labels=tokens).loss.backward()
@@ -139,7 +141,7 @@ def test_from_pretrained_gives_the_same_logits(tmp_path, family, settings):
 
         opened, report = AutoModelForCausalLM.from_pretrained(tmp_path / "live", output_loading_info=True)
         assert not any(report.values()), report
-        torch.testing.assert_close(opened(tokens).logits, expected)
+        torch.testing.assert_close(opened(tokens.cpu()).logits, expected.cpu())
         assert (opened.lm_head.weight is opened.get_input_embeddings().weight) == config.tie_word_embeddings
         assert opened.generation_config.max_new_tokens == 5
 

@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 from support.checkpoints import Net, Training, assert_same, names_in, on_first_rank, rank_files, refused
 from support.models import mlp, sgd
+from support.on_device import ones
+from support.paths import DEVICE
 from support.ranks import DIED, Job, on_ranks
 from torch import nn
 
@@ -62,7 +64,7 @@ def numbered(number):
     model = nn.Linear(5, 7)
     for param in model.parameters():
         nn.init.constant_(param, number)
-    return zeroshard.prepare(model, stage=3)[0]
+    return zeroshard.prepare(model, stage=3, device=DEVICE)[0]
 
 
 def number_in(folder):
@@ -227,7 +229,7 @@ def test_a_background_failure_is_raised_on_all_ranks_at_the_next_call(tmp_path, 
 def test_exit_finishes_a_background_save_and_reports_its_failure(tmp_path, fails, status, left):
     script = f"""
 import os, sys, time, torch, zeroshard
-model, _ = zeroshard.prepare(torch.nn.Linear(5, 7))
+model, _ = zeroshard.prepare(torch.nn.Linear(5, 7), device={DEVICE!r})
 for number in (1, 2):
     for param in model.parameters():
         torch.nn.init.constant_(param, number)
@@ -337,7 +339,7 @@ def tied_more():
 def test_another_model_or_optimizer_is_refused_by_name_and_changes_nothing(tmp_path):
     Training().steps(1).save(tmp_path)
     short_statistics = nn.BatchNorm2d(5)
-    short_statistics.running_var = torch.ones(4)
+    short_statistics.running_var = ones(4)
     for options, complaint in [
         (changed(unused=nn.Linear(2, 3)), r"unused\.weight is \(3, 2\) .* but \(2, 2\)"),
         (changed(more=nn.Linear(2, 2)), r"more\.weight \(and 1 more\) is in the model but not in"),
@@ -446,7 +448,7 @@ def test_replicated_shards_resume(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_separate_groups_cannot_overwrite_one_another(tmp_path):
-    model, _ = zeroshard.prepare(mlp(), process_group=groups_of([0], [1]))
+    model, _ = zeroshard.prepare(mlp().to(DEVICE), process_group=groups_of([0], [1]))
 
     for write in (zeroshard.save, zeroshard.export):
         try:

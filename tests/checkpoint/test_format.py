@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support.checkpoints import assert_same, rank_files, refused
+from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
@@ -31,7 +32,9 @@ seeded = settings(
 @pytest.mark.ranks(1, 2)
 def test_version_1_loads():
     model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
-    model, optimizer = zeroshard.prepare(model, torch.optim.SGD(model.parameters()), stage=3, precision="fp16")
+    model, optimizer = zeroshard.prepare(
+        model, torch.optim.SGD(model.parameters()), stage=3, precision="fp16", device=DEVICE
+    )
 
     extra = zeroshard.load(VERSION_1, model, optimizer)
 

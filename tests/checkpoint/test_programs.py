@@ -16,17 +16,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.checkpoints import refused
+from support.paths import DEVICE, cpu_only
 from support.ranks import on_ranks
 
 from zeroshard.cli.main import main
 from zeroshard.demo.messages import Job, Step
 from zeroshard.demo.train import train
+from zeroshard.hardware import local_device
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples" / "restart.py")
 SHORT = ["--steps", "6", "--save-every", "2"]
 
 
+@cpu_only("the example trains on the CPU")
 def test_a_job_that_loses_a_rank_under_torchrun_ends_with_the_weights_of_one_that_does_not(tmp_path):
     def undisturbed():
         with mock.patch.object(sys, "argv", [EXAMPLE, str(tmp_path / "undisturbed"), *SHORT]):
@@ -53,9 +56,9 @@ def test_a_job_that_loses_a_rank_under_torchrun_ends_with_the_weights_of_one_tha
 @pytest.mark.ranks(2)
 def test_the_demo_resumes_with_the_losses_of_a_run_that_never_stopped(tmp_path):
     def losses(steps, **folders):
-        job = Job(bytes(range(200)), steps, stage=3, ranks=2, precision="fp32", device="cpu", **folders)
+        job = Job(bytes(range(200)), steps, stage=3, ranks=2, precision="fp32", device=DEVICE, **folders)
         with mock.patch("zeroshard.demo.train.SAMPLE_BYTES", 1):
-            messages = list(train(job, dist.get_rank(), torch.device("cpu")))
+            messages = list(train(job, dist.get_rank(), local_device()))
         return [(message.number, message.loss_share) for message in messages if isinstance(message, Step)]
 
     assert losses(1, save=tmp_path) + losses(4, resume=tmp_path) == losses(4)
@@ -68,6 +71,7 @@ def test_the_demo_says_at_once_that_there_is_nothing_to_resume(tmp_path, capsys)
     assert "There is no checkpoint in" in capsys.readouterr().err
 
 
+@cpu_only("the benchmark is run for the CPU")
 @pytest.mark.ranks(2, fresh=True, seconds=120)
 def test_the_benchmark_times_both_systems(tmp_path):
     sys.path.insert(0, str(ROOT))

@@ -14,7 +14,9 @@ from safetensors import safe_open
 from support.checkpoints import Net, Training, assert_same, on_first_rank, rank_files, refused
 from support.memory import PeakMemory
 from support.models import adamw, mlp, prepared, sgd, train
+from support.on_device import arange, linspace, ones
 from support.oracle import STAGES, ShardedRun, matches_oracle
+from support.paths import DEVICE
 from support.ranks import on_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -123,7 +125,7 @@ def test_lbfgs_resumes_with_its_history(tmp_path):
 
             def closure():
                 optimizer.zero_grad()
-                loss = (model(torch.linspace(-1, 1, 20).view(4, 5)) - torch.arange(8).view(4, 2)).square().mean()
+                loss = (model(linspace(-1, 1, 20).view(4, 5)) - arange(8).view(4, 2)).square().mean()
                 run.backward(loss)
                 return loss
 
@@ -165,7 +167,7 @@ def test_it_loads_at_other_ranks_stages_precisions_and_memory_formats(tmp_path, 
     def save(options):
         training = Training(make_optimizer=OPTIMIZERS[optimizer], **options).steps(2)
         training.save(tmp_path)
-        return shared_state(training), training.model.norm.running_mean
+        return shared_state(training), training.model.norm.running_mean.cpu()
 
     def load(options, expected):
         training = Training(seed=1, make_optimizer=OPTIMIZERS[optimizer], **options)
@@ -196,18 +198,18 @@ def test_training_through_a_checkpoint_at_another_stage_gives_plain_pytorchs_res
 
 def test_tensors_of_many_blocks_are_written_once_and_cut_anew(tmp_path):
     def wide(**options):
-        return zeroshard.prepare(nn.Linear(BLOCK // 1024 + 3, 1031), **options)[0]
+        return zeroshard.prepare(nn.Linear(BLOCK // 1024 + 3, 1031), device=DEVICE, **options)[0]
 
     def save():
         model = wide(stage=0)
         zeroshard.save(tmp_path / "checkpoint", model)
-        return model.weight.double().square().sum(1).detach()
+        return model.weight.double().square().sum(1).detach().cpu()
 
     def load():
         torch.manual_seed(1)
         model = wide(stage=3, offload_dir=tmp_path / "offload", **DISK)
         zeroshard.load(tmp_path / "checkpoint", model)
-        return model.state_dict()["weight"].double().square().sum(1)
+        return model.state_dict()["weight"].double().square().sum(1).cpu()
 
     expected = on_ranks(2, save)[0]
 
@@ -219,7 +221,7 @@ def test_tensors_of_many_blocks_are_written_once_and_cut_anew(tmp_path):
 def test_the_weights_load_without_the_optimizer_and_into_other_dtypes(tmp_path):
     first = Training().steps(2)
     first.save(tmp_path)
-    model, _ = zeroshard.prepare(Net().bfloat16(), stage=2)
+    model, _ = zeroshard.prepare(Net().bfloat16(), stage=2, device=DEVICE)
     before = torch.get_rng_state()
 
     zeroshard.load(tmp_path, model, random_state=False)
@@ -239,11 +241,11 @@ def test_a_checkpoint_from_before_the_first_step_clears_the_optimizer(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_wrappers_leave_no_trace_in_the_names(tmp_path):
-    inner = nn.Sequential(collections.OrderedDict(module=nn.Linear(3, 3), head=nn.Linear(3, 2)))
+    inner = nn.Sequential(collections.OrderedDict(module=nn.Linear(3, 3), head=nn.Linear(3, 2))).to(DEVICE)
     inner.head = torch.compile(inner.head, backend="eager")
     wrapped, _ = zeroshard.prepare(DistributedDataParallel(inner), stage=3)
     zeroshard.save(tmp_path, torch.compile(wrapped, backend="eager"))
-    plain = nn.Sequential(collections.OrderedDict(module=nn.Linear(3, 3), head=nn.Linear(3, 2)))
+    plain = nn.Sequential(collections.OrderedDict(module=nn.Linear(3, 3), head=nn.Linear(3, 2))).to(DEVICE)
 
     zeroshard.load(tmp_path, zeroshard.prepare(plain)[0])
 
@@ -319,7 +321,7 @@ def test_what_would_need_pickle_is_refused_on_all_ranks_by_its_key(tmp_path):
 def test_a_graph_from_before_a_load_is_refused_as_after_any_edit(tmp_path):
     model, _ = prepared(ShardedRun(stage=2), mlp())
     zeroshard.save(tmp_path, model)
-    loss = model(torch.ones(1, 5)).sum()
+    loss = model(ones(1, 5)).sum()
     zeroshard.load(tmp_path, model)
 
     with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -331,7 +333,7 @@ def test_saving_loading_and_exporting_need_little_beyond_the_shards(tmp_path):
     with zeroshard.sharded_init(stage=3):
         model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(6)))
     model, optimizer = zeroshard.prepare(model, sgd(model.parameters()), stage=3)
-    model(torch.ones(1, 2048)).sum().backward()
+    model(ones(1, 2048)).sum().backward()
     optimizer.step()
     layer = 2048 * 2048 * 4
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from support.models import adamw, prepared, train
 from support.oracle import STAGES, ShardedRun
+from support.paths import DEVICE, PATH, SIMULATED, cpu_only, marked
 from torch import nn
 
 import zeroshard
@@ -58,7 +59,7 @@ def test_bytes_held_and_sent(stage, precision):
     prepared(ShardedRun(), nn.Linear(1, 1))
     before = live_bytes()
     config = zeroshard.Config(precision=precision, units=[nn.Linear])
-    planned = planning.rows(planning.buckets_of(stack(), config, torch.device("cpu")), ranks)[stage].needs
+    planned = planning.rows(planning.buckets_of(stack(), config, torch.device(DEVICE)), ranks)[stage].needs
     model, optimizer = prepared(run, stack(), adamw)
     sent = sent_in_a_step(run, model, optimizer)[0]
     report = zeroshard.memory_report(model)
@@ -68,11 +69,14 @@ def test_bytes_held_and_sent(stage, precision):
     bound = PARAMETERS * (in_32_bits if precision == "fp32" else in_16_bits)[stage]
     assert report.model_state <= 1.01 * bound, str(report)
     assert report.model_state == pytest.approx(planned.model_state, rel=0.01)
-    assert live_bytes() - before == pytest.approx(report.total, rel=0.05)
+    held = live_bytes() - before
+    assert held == pytest.approx(report.total, rel=0.05), (held, report.total)
     assert report.total - report.model_state <= 12 * 2**16
 
     all_reduce = 2 * PARAMETERS * (4 if precision == "fp32" else 2) * (ranks - 1) / ranks
-    limit = 1.5 if stage == 3 or (stage == 0 and precision == "bf16") else 1  # stage 0 passes the fp32 sums round
+    limit = 1.5 if stage == 3 else 1
+    if stage == 0 and precision == "bf16":  # the CPU passes the fp32 sums round, and NCCL all-reduces in fp32
+        limit = 2 if SIMULATED else 1.5
     assert 0.9 * all_reduce <= sent <= 1.02 * limit * all_reduce, sent / all_reduce
     assert stage == 0 or sent <= planned.traffic
 
@@ -90,12 +94,15 @@ def test_no_sync_sends_nothing(stage):
     assert (link.wire.bytes_sent, link.session.meetings) == before
 
 
+needs_shared_memory = pytest.mark.skipif(SIMULATED or PATH.across_hosts, reason="needs the CPU's shared memory")
+
+
 def as_on_several_hosts(wanted=True):
     return mock.patch.dict(os.environ, {"ZEROSHARD_SHARED_MEMORY": "0" if wanted else "1"})
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("ahead", marked([False, True], needs_shared_memory, False))
 def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_read_in_place(ahead):
     run = ShardedRun(stage=3)
     prepared(run, nn.Linear(1, 1))  # connects the ranks
@@ -133,6 +140,7 @@ def test_gradients_leave_while_backward_runs_even_past_an_unused_layer():
     assert sent[0] - start > 0.8 * (wire.bytes_sent - start)
 
 
+@cpu_only("it counts the CPU transport's messages")
 @pytest.mark.ranks(2, fresh=True)
 def test_without_shared_memory_the_count_is_what_crosses_the_network():
     os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
@@ -142,6 +150,7 @@ def test_without_shared_memory_the_count_is_what_crosses_the_network():
     assert "memfd:zeroshard" not in Path("/proc/self/maps").read_text()
 
 
+@cpu_only("it counts the CPU transport's messages")
 @pytest.mark.ranks(4)
 def test_sharding_within_a_host_keeps_most_traffic_there():
     """With two hosts of two ranks, count the bytes that each rank sends to the other host."""

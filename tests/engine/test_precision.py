@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
+from support.on_device import ones, tensor, zeros
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import DEVICE, fails_on_the_device, marked
 from torch import nn
 
 import zeroshard
@@ -33,14 +35,14 @@ def test_fp32_images_into_a_16_bit_convnet(stage, precision):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("quiet", [False, True])
+@pytest.mark.parametrize("quiet", marked([False, True], fails_on_the_device("NCCL sums in 16 bits"), False))
 def test_sums_over_passes_and_ranks_are_kept_in_fp32(quiet):
     run = ShardedRun(precision="bf16")
     model, _ = prepared(run, nn.Linear(1, 1, bias=False))
     for x in [256.0 if run.rank == 0 else 1.0] + [1 / 64] * 8:
         with model.no_sync() if quiet else torch.enable_grad():
-            model(torch.tensor([[x]])).sum().backward()
-    model(torch.zeros(1, 1)).sum().backward()
+            model(tensor([[x]])).sum().backward()
+    model(zeros(1, 1)).sum().backward()
     assert model.weight.grad.item() == pytest.approx(258 / 3 + 1 / 8, rel=1e-6)
 
 
@@ -48,7 +50,7 @@ def test_sums_over_passes_and_ranks_are_kept_in_fp32(quiet):
 def test_the_scale_saves_gradients_that_fp16_would_lose():
     run = ShardedRun(precision="fp16")
     model, optimizer = prepared(run, nn.Linear(1, 1, bias=False))
-    optimizer.backward(model(torch.ones(1, 1)).sum() * 2**-30)
+    optimizer.backward(model(ones(1, 1)).sum() * 2**-30)
     assert (optimizer.loss_scale, model.weight.grad.item()) == (2**16, 2**-30)
 
 
@@ -74,7 +76,7 @@ def test_pipeline_stages_hand_on_true_gradients():
 @pytest.mark.parametrize("also_given_to_prepare", [False, True])
 def test_the_dynamic_scaler_driven_by_hand_acts_as_torchs(also_given_to_prepare):
     def loop(run):
-        scaler = torch.amp.GradScaler("cpu", init_scale=32.0, growth_interval=2)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=32.0, growth_interval=2)
         if run.sharded:
             scaler = zeroshard.DynamicGradScaler(32, growth_interval=2, hysteresis=1)
         model, optimizer = prepared(run, mlp(), adamw, loss_scale=scaler if also_given_to_prepare else None)
@@ -99,12 +101,18 @@ def test_model_parallel_ranks_share_norms_and_overflows(stage):
     data = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
     partners = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
     model = nn.Linear(1 + rank // 2 * 2, 1, bias=False)  # one weight in the first half, three in the second
-    options = {"stage": stage, "precision": "bf16", "process_group": data, "model_parallel_group": partners}
+    options = {
+        "stage": stage,
+        "precision": "bf16",
+        "device": DEVICE,
+        "process_group": data,
+        "model_parallel_group": partners,
+    }
     model, optimizer = zeroshard.prepare(model, sgd(model.parameters()), **options)
     for poisoned in (False, True):
         before = model.state_dict()["weight"]
         optimizer.zero_grad()
-        model(torch.ones(model.in_features)).sum().mul(math.inf if poisoned and rank == 3 else 1).backward()
+        model(ones(model.in_features)).sum().mul(math.inf if poisoned and rank == 3 else 1).backward()
         if not poisoned:
             assert optimizer.clip_grad_norm(1.0).item() == pytest.approx(2.0)
             assert nn.utils.clip_grad_norm_(model.parameters(), 9.0, 1).item() == pytest.approx(2.0)
@@ -124,5 +132,5 @@ def test_slow_16_bits_and_an_unscaled_fp16_loop_each_warn_once():
             loss_of(run, model).backward()
             optimizer.step()
     messages = [str(warning.message) for warning in caught]
-    assert sum("no fast fp16" in text for text in messages) == (not hardware.computes_natively("cpu", torch.float16))
+    assert sum("no fast fp16" in text for text in messages) == (not hardware.computes_natively(DEVICE, torch.float16))
     assert sum("optimizer.backward(loss)" in text for text in messages) == 1

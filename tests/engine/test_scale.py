@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.paths import cpu_only
 from support.ranks import Job
 from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -13,6 +14,8 @@ import zeroshard
 from zeroshard import building, hardware, planning
 from zeroshard.engine.engine import engine_of
 from zeroshard.optim import step
+
+pytestmark = cpu_only("the meta device plays the accelerator here")
 
 META, WIDTH, DEPTH = torch.device("meta"), 4096, 37
 

@@ -90,7 +90,7 @@ def test_checkpointing_around_and_within_units(stage, reentrant, units, precisio
 @pytest.mark.ranks(2)
 def test_both_handles_of_a_ddp_model_work(stage):
     def loop(run):
-        inner = mlp()
+        inner = mlp().to(run.device)
         outer, optimizer = prepared(
             run, DistributedDataParallel(inner) if run.sharded else nn.ModuleDict({"module": inner})
         )

@@ -1,5 +1,14 @@
-"""The engine on GPUs. With one GPU, two ranks share it over gloo; with more, they use NCCL."""
+"""The engine on an accelerator, real or simulated.
 
+ZEROSHARD_TEST_JOBS lists the kinds of job to run, and ZEROSHARD_TEST_GPUS limits the devices that they use:
+
+- "nccl" has a rank on each GPU, up to four.
+- "gloo" has two ranks, which share a GPU if there is only one.
+- "nccl-shared" has two ranks on one GPU. NCCL refuses that within a host, so each rank claims a host of its own.
+"""
+
+import contextlib
+import os
 import warnings
 
 import pytest
@@ -11,20 +20,73 @@ from support.ranks import Job
 from torch import nn
 
 import zeroshard
+from zeroshard.hardware import accelerator_type
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ACCELERATOR = accelerator_type()
+JOBS = os.environ.get("ZEROSHARD_TEST_JOBS", "").split() or ["nccl", "gloo"]
+pytestmark = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU")
 
 
-@pytest.fixture(scope="module", params=["nccl", "gloo"])
+class Ranks:
+    """A job that lasts from test to test, and starts afresh after one that fails."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        self.size = min(4, gpus()) if kind == "nccl" else 2
+        self._job = None
+        self._running = contextlib.ExitStack()
+
+    def run(self, function, *args, **kwargs):
+        try:
+            if self._job is None:
+                self._start()
+            return self._job.run(function, *args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        self._job = None
+        self._running.close()
+
+    def _start(self):
+        backend = "gloo" if self.kind == "gloo" else f"cpu:gloo,{ACCELERATOR}:nccl"
+        self._job = self._running.enter_context(Job(self.size, backend))
+        if self.kind == "nccl-shared":
+            self._job.run(claim_a_host)
+
+
+def claim_a_host():
+    """NCCL reads these at its first collective. It then sends over the loopback interface."""
+    os.environ.update(NCCL_HOSTID=f"zeroshard-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    os.environ.update(ZEROSHARD_TEST_GPUS="1")
+
+
+@pytest.fixture(scope="module", params=JOBS)
 def job(request):
-    size = min(4, torch.cuda.device_count()) if request.param == "nccl" else 2
-    with Job(size, "cpu:gloo,cuda:nccl" if request.param == "nccl" else "gloo") as job:
-        yield job
+    if request.param == "gloo" and ACCELERATOR == "sim":
+        pytest.skip("gloo cannot move the simulated device's tensors")
+    with contextlib.closing(Ranks(request.param)) as ranks:
+        yield ranks
+
+
+def gpus():
+    return int(os.environ.get("ZEROSHARD_TEST_GPUS", torch.accelerator.device_count()))
 
 
 def device():
-    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    torch.accelerator.set_device_index(dist.get_rank() % gpus())
+    return torch.device(ACCELERATOR, torch.accelerator.current_device_index())
+
+
+def count_ranks():
+    dist.all_reduce(count := torch.ones(1, device=device()))
+    return count.item()
+
+
+def test_the_ranks_reach_each_other(job):
+    """Plain PyTorch alone. If this fails, so will the rest, through no fault of zeroshard's."""
+    assert job.run(count_ranks) == [job.size] * job.size
 
 
 def busy_loop(run, make_optimizer):
@@ -32,7 +94,7 @@ def busy_loop(run, make_optimizer):
     seen = []
     for _ in range(3):
         for _ in range(2):
-            torch.cuda._sleep(10_000_000)  # lets a side stream that does not wait get ahead
+            torch.get_device_module()._sleep(10_000_000)  # lets a side stream that does not wait get ahead
             run.backward(loss_of(run, model) / 16, optimizer if run.sharded else None)
         seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
         optimizer.step()
@@ -81,7 +143,7 @@ def alone_beside_a_barrier(run):
         with torch.no_grad():
             seen = [loss_of(run, model), dict(model.state_dict()), model.head.weight.norm()]
     dist.all_reduce(torch.ones(1, device=run.device))
-    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
     return seen
 
 
@@ -101,11 +163,11 @@ def count_synchronisations():
     tokens = run.tokens(9, 5)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+        torch.get_device_module().set_sync_debug_mode("warn")
         model(tokens).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        torch.cuda.set_sync_debug_mode("default")
+        torch.get_device_module().set_sync_debug_mode("default")
     count = sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
     return count if "nccl" in dist.get_backend() else 0  # gloo goes through the host
 
@@ -115,10 +177,10 @@ def test_a_steady_step_synchronises_at_most_once(job):
 
 
 def held_on_the_device(**options):
-    run, start = ShardedRun(device(), stage=3, **options), torch.cuda.memory_allocated()
+    run, start = ShardedRun(device(), stage=3, **options), torch.accelerator.memory_allocated()
     model, optimizer = prepared(run, LanguageModel(width=1024), adamw)
     train(run, model, optimizer)
-    held, nbytes = torch.cuda.memory_allocated() - start, 16 * sum(param.numel() for param in model.parameters())
+    held, nbytes = torch.accelerator.memory_allocated() - start, 16 * sum(param.numel() for param in model.parameters())
     zeroshard.release(model)
     return held / nbytes
 
@@ -127,3 +189,64 @@ def test_device_memory_falls_with_ranks_and_with_offload(job):
     job.run(held_on_the_device)  # cuBLAS keeps a workspace from its first use
     assert max(job.run(held_on_the_device)) < 1.1 / job.size
     assert max(job.run(held_on_the_device, offload_optimizer="cpu", offload_params="cpu")) < 0.05
+
+
+def moved_from_the_host(stage):
+    def loop(run):
+        model = LanguageModel(tied=True)
+        optimizer = adamw(model.parameters())
+        if run.sharded:
+            zeroshard.prepare(model, optimizer, stage=stage, device=ACCELERATOR)
+            run.models.append(model)
+        else:
+            run.prepare(model)
+        return train(run, model, optimizer)
+
+    matches_oracle(loop, 1e-4, device())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_on_the_host_is_moved_to_this_ranks_device(job, stage):
+    job.run(moved_from_the_host, stage)
+
+
+def reloaded(run):
+    model, optimizer = prepared(run, LanguageModel(), adamw)
+    train(run, model, optimizer)
+    for holder in (model, optimizer):
+        holder.load_state_dict(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, holder.state_dict()))
+    run.backward(loss_of(run, model))
+    dist.all_reduce(model.head.weight.grad)
+    dist.broadcast(model.head.weight.data, 0)
+    return train(run, model, optimizer), optimizer.state_dict()["state"][0]["exp_avg"]
+
+
+def compare_reloaded():
+    matches_oracle(reloaded, 1e-4, device(), stage=3)
+
+
+def test_state_dicts_load_from_the_host_and_collectives_take_weights_and_gradients(job):
+    job.run(compare_reloaded)
+
+
+def capturing():
+    module = torch.get_device_module()
+    return module.graph(module.CUDAGraph()) if hasattr(module, "CUDAGraph") else module.graph()
+
+
+def refused_in_a_graph(run):
+    model, optimizer = prepared(run, LanguageModel(), adamw)
+    tokens = run.tokens(9, 5)
+    run.backward(loss_of(run, model))
+    for line in (lambda: model(tokens), optimizer.step, lambda: model.head.weight.data.mul_(2)) if run.sharded else ():
+        with pytest.raises(zeroshard.ZeroshardError, match="CUDA graph cannot capture"), capturing():
+            line()
+    return train(run, model, optimizer)
+
+
+def compare_refused():
+    matches_oracle(refused_in_a_graph, 1e-4, device(), stage=2)
+
+
+def test_capture_in_a_graph_is_refused_by_name_and_training_goes_on(job):
+    job.run(compare_refused)

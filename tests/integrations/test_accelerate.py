@@ -271,5 +271,7 @@ def test_the_stock_accelerator_trains_a_prepared_model(stage, make_optimizer):
             accelerator = ddp(gradient_accumulation_steps=2)
             model, optimizer, loader, scheduler = set_up(accelerator, make_optimizer, make_model)
             assert isinstance(model, nn.parallel.DistributedDataParallel)
-            results.append((epoch(accelerator, model, optimizer, loader, scheduler), outcome(accelerator, model, loader)))
+            results.append(
+                (epoch(accelerator, model, optimizer, loader, scheduler), outcome(accelerator, model, loader))
+            )
     assert_same(*results)

@@ -4,6 +4,7 @@ import os
 import warnings
 
 import torch
+from support.on_device import zeros
 from support.oracle import STAGES, Run, ShardedRun
 
 from zeroshard import ZeroshardWarning
@@ -47,14 +48,14 @@ def _outcome(loop, run):
         for name, before in start.items()
         if name in state and state[name].shape == before.shape
     ]
-    return {"seen": seen, "state": states}, torch.cat([torch.zeros(0), *changes])
+    return {"seen": seen, "state": states}, torch.cat([zeros(0), *changes])
 
 
 class _Recording:
     starts = ()
 
     def prepare(self, model, optimizer=None, **options):
-        start = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+        start = {name: p.detach().to(self.device, copy=True) for name, p in model.named_parameters() if p.requires_grad}
         self.starts = (*self.starts, start)
         return super().prepare(model, optimizer, **options)
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 from loop.compare import FP32, same_everywhere
 from support.models import loss_of, mlp, prepared, train
+from support.on_device import eye, ones
+from support.paths import DEVICE
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -125,7 +127,7 @@ def frozen_for_one_pass(run, model):
 
 
 def users_autocast(run, model):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         return loss_of(run, model).float()
 
 
@@ -232,7 +234,7 @@ def test_hooks_on_parameters():
         model, calls = mlp(), []
         model[0].weight.register_hook(lambda grad: grad * 0.5)
         model, optimizer = prepared(run, model)
-        handle = model[2].weight.register_hook(lambda grad: grad @ torch.eye(17).flip(0))
+        handle = model[2].weight.register_hook(lambda grad: grad @ eye(17).flip(0))
         model[4].bias.register_post_accumulate_grad_hook(lambda param: calls.append(param.grad.shape))
         model[4].weight.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
         train(run, model, optimizer, steps=2)
@@ -288,7 +290,7 @@ def test_training_goes_on_after_an_error(error, when):
             trap.when = None
             optimizer.zero_grad()
             losses = train(run, model, optimizer, steps=2)
-        assert not torch.is_autocast_enabled("cpu")
+        assert not torch.is_autocast_enabled(DEVICE)
         return losses, isinstance(model[1][0].weight, nn.Parameter), model[0].weight.dtype.itemsize
 
     same_everywhere(loop)
@@ -298,7 +300,7 @@ def test_one_rank_retries_a_forward_pass_that_raised():
     def loop(run):
         model, optimizer = prepared(run, mlp())
         with pytest.raises(RuntimeError, match="shapes") if run.rank else contextlib.nullcontext():
-            model(torch.ones(4, 5 + run.rank))
+            model(ones(4, 5 + run.rank))
         return train(run, model, optimizer)
 
     same_everywhere(loop)
@@ -323,9 +325,9 @@ def test_a_weight_changed_between_forward_and_backward_raises_as_in_torch(change
 def test_torchs_own_autocast_and_scaler():
     def loop(run):
         model, optimizer = prepared(run, mlp())
-        scaler, norms = torch.amp.GradScaler("cpu", init_scale=2.0**19, growth_interval=2), []
+        scaler, norms = torch.amp.GradScaler(DEVICE, init_scale=2.0**19, growth_interval=2), []
         for _ in range(7):
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(DEVICE, torch.float16):
                 loss = loss_of(run, model)
             run.backward(scaler.scale(loss))
             scaler.unscale_(optimizer)

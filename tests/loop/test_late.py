@@ -7,6 +7,7 @@ import pytest
 from support.late import late
 from support.models import LanguageModel, adamw, prepared, train
 from support.oracle import matches_oracle
+from support.paths import cpu_only
 
 from zeroshard.comm.native import Native
 from zeroshard.comm.pairwise import Pairwise
@@ -25,6 +26,7 @@ def test_training_over_a_late_transport(transport, stage):
         matches_oracle(loop, stage=stage)
 
 
+@cpu_only("on the device, the race detector exposes it")
 @pytest.mark.ranks(2, fresh=True)
 def test_the_late_transport_exposes_a_missing_wait():
     def hasty(bucket):

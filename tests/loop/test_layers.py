@@ -7,7 +7,9 @@ import pytest
 import torch
 from loop.compare import FP32, NARROW, same_everywhere
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
+from support.on_device import arange, eye, tensor
 from support.oracle import matches_oracle
+from support.paths import DEVICE, cpu_only, marked
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -74,20 +76,20 @@ def packed(layer, x):
 
 
 def in_fp32(layer, x):
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(DEVICE, enabled=False):
         x = x.float()
         return layer(x) + F.normalize(x) @ F.normalize(layer.weight).t() + x @ layer.weight.T
 
 
 class Cube(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
+    @torch.amp.custom_fwd(device_type=DEVICE)
     def forward(ctx, x, weight):
         ctx.save_for_backward(x, weight)
         return x @ weight**3
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
+    @torch.amp.custom_bwd(device_type=DEVICE)
     def backward(ctx, grad):
         x, weight = ctx.saved_tensors
         return grad @ (weight**3).T, x.T @ grad * 3 * weight**2
@@ -109,12 +111,12 @@ LAYERS = {
     "2-d layer norm": lambda: (nn.LayerNorm((4, 6)),),
     "bag": lambda: (
         nn.EmbeddingBag(9, 6, mode="sum"),
-        lambda f, x: f(torch.arange(24).view(4, 6) % 9, None, x.float()),
+        lambda f, x: f(arange(24).view(4, 6) % 9, None, x.float()),
     ),
-    "sparse": lambda: (nn.Embedding(9, 6, sparse=True), lambda layer, x: x + layer(torch.tensor([1, 1, 8, 0]))),
-    "max_norm": lambda: (nn.Embedding(9, 6, max_norm=1.0), lambda layer, x: x + layer(torch.tensor([1, 1, 8, 0]))),
+    "sparse": lambda: (nn.Embedding(9, 6, sparse=True), lambda layer, x: x + layer(tensor([1, 1, 8, 0]))),
+    "max_norm": lambda: (nn.Embedding(9, 6, max_norm=1.0), lambda layer, x: x + layer(tensor([1, 1, 8, 0]))),
     "autocast off": lambda: (nn.Linear(6, 6), in_fp32),
-    "sparse product": lambda: (nn.Linear(6, 4), lambda f, x: x + torch.sparse.mm(torch.eye(4).to_sparse(), f.weight)),
+    "sparse product": lambda: (nn.Linear(6, 4), lambda f, x: x + torch.sparse.mm(eye(4).to_sparse(), f.weight)),
     "interpolated": lambda: (nn.Linear(6, 4), lambda f, x: torch.lerp(x.float(), f.weight, 0.3)),
     "function": lambda: (nn.Linear(6, 6), lambda layer, x: Cube.apply(x, layer.weight)),
     "forward itself": lambda: (nn.Linear(6, 6), lambda layer, x: layer.forward(x)),
@@ -127,7 +129,9 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    "kind", marked(LAYERS, cpu_only("the simulator has no sparse tensors"), "sparse", "sparse product")
+)
 def test_layers(kind):
     def loop(run):
         model, optimizer = prepared(run, Around(*LAYERS[kind]()))
@@ -164,7 +168,7 @@ def test_other_dtypes(dtype, optimizer):
 
     def loop(run):
         model = nn.Sequential(nn.Linear(5, 7, dtype=dtype), nn.Linear(7, 2, dtype=dtype))
-        model.count = nn.Parameter(torch.arange(3), requires_grad=False)
+        model.count = nn.Parameter(arange(3), requires_grad=False)
         model, stepper = prepared(run, model, optimizer)
         stepper.register_step_pre_hook(lambda *_: [nn.utils.clip_grad_norm_(model.parameters(), 1.0), None][1])
         return train(run, model, stepper, loss), model[0].weight.conj().resolve_conj().detach().clone()

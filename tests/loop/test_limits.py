@@ -6,7 +6,9 @@ import pytest
 import torch
 from loop.compare import same_everywhere
 from support.models import loss_of, mlp, prepared, train
+from support.on_device import eye, ones
 from support.oracle import ShardedRun
+from support.paths import cpu_only
 from torch import nn
 
 import zeroshard
@@ -77,8 +79,8 @@ REFUSED = {
 REFUSED_LINES = {
     "convert": (lambda run, model: model.half(), "`precision` option"),
     "resize": (lambda run, model: model[0].weight.data.resize_(3), r"0\.weight.* before prepare"),
-    "resize by out": (lambda run, model: torch.mm(torch.eye(2), torch.eye(2), out=model[0].weight.data), "resize"),
-    "rebind a view": (lambda run, model: setattr(model[0].weight.data[0], "data", torch.ones(5)), "copy_"),
+    "resize by out": (lambda run, model: torch.mm(eye(2), eye(2), out=model[0].weight.data), "resize"),
+    "rebind a view": (lambda run, model: setattr(model[0].weight.data[0], "data", ones(5)), "copy_"),
     "share": (lambda run, model: model.share_memory(), "Share a deepcopy"),
     "differing edits": (lambda run, model: model[0].weight.data.add_(run.randn(5)), "one seed"),
     "prepare twice": (lambda run, model: zeroshard.prepare(model), "already prepared"),
@@ -107,6 +109,7 @@ def test_training_goes_on_unharmed_after_a_refused_line():
     same_everywhere(loop, [{"stage": 1}, {"stage": 3}])
 
 
+@cpu_only("a tensor on a device has no array")
 def test_an_array_of_a_weight_cannot_be_edited():
     model, _ = zeroshard.prepare(mlp())
     with pytest.raises(ValueError, match="read-only"):

@@ -7,6 +7,7 @@ import torch
 from loop.compare import FP32, same_everywhere
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import cpu_only
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -165,6 +166,7 @@ def test_a_large_embedding(options):
     same_everywhere(loop, [FP32[0], {"stage": 0}, {"stage": 3, "precision": "bf16"}], narrow=0.08)
 
 
+@cpu_only("only on the CPU is it kept as rows")
 @pytest.mark.ranks(3)
 def test_a_large_embeddings_gradient_is_never_whole():
     def loop(run):

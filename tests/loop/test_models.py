@@ -10,7 +10,9 @@ import pytest
 import torch
 from loop.compare import NARROW, same_everywhere
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
+from support.on_device import arange, eye, ones, zeros
 from support.oracle import ShardedRun
+from support.paths import DEVICE, SIMULATED
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import swa_utils
@@ -144,14 +146,14 @@ def test_state_dicts_go_to_plain_pytorch_and_back(make, assign):
     def loop(run):
         model, optimizer = prepared(run, mlp(), make)
         train(run, model, optimizer, steps=1)
-        plain = mlp()
+        plain = mlp().to(DEVICE)
         plain_optimizer = make(plain.parameters())
         plain.load_state_dict(saved(model.state_dict()))
         plain_optimizer.load_state_dict(saved(optimizer.state_dict()))
-        plain(torch.ones(2, 5)).mean().backward()
+        plain(ones(2, 5)).mean().backward()
         plain_optimizer.step()
         model.load_state_dict(plain.state_dict(), assign=assign and run.sharded)
-        model[0].load_state_dict({"bias": torch.zeros(17).half()}, strict=False)
+        model[0].load_state_dict({"bias": zeros(17).half()}, strict=False)
         state = saved(plain_optimizer.state_dict())
         optimizer.load_state_dict(state)
         return train(run, model, optimizer, steps=2), saved(state), model[2].state_dict()
@@ -166,10 +168,11 @@ def test_gathered_gives_plain_parameters_and_keeps_edits():
         if run.rank == 1:
             with zeroshard.gathered(model), torch.no_grad():
                 assert all(type(param) is nn.Parameter for param in model.parameters())
-                assert model(torch.arange(3)).isfinite().all()
+                assert model(arange(3)).isfinite().all()
         with zeroshard.gathered([model.embed.weight, *model.blocks.parameters()]), zeroshard.gathered(model.head):
-            model.embed.weight.detach().numpy()[3] = 0.25
-            model.blocks[0].up.weight.data = torch.eye(15, 7)
+            table = model.embed.weight.detach()
+            (table.numpy() if table.is_cpu else table)[3] = 0.25
+            model.blocks[0].up.weight.data = eye(15, 7)
             nn.init.normal_(model.blocks[1].down.weight, std=0.1)
             model.blocks[2].up.weight.grad.mul_(2)
         optimizer.step()
@@ -181,7 +184,7 @@ def test_gathered_gives_plain_parameters_and_keeps_edits():
 def test_harmless_conversions_are_harmless():
     def loop(run):
         model, optimizer = prepared(run, nn.Sequential(nn.BatchNorm1d(5), mlp()), adamw)
-        for convert in (lambda: model.to("cpu", non_blocking=True), model.cpu, model.float, model.train):
+        for convert in (lambda: model.to(DEVICE, non_blocking=True), getattr(model, DEVICE), model.float, model.train):
             run.backward(loss_of(run, model))
             convert()
             optimizer.step()
@@ -203,7 +206,7 @@ def test_release_and_prepare_again(make):
         assert type(optimizer) in (torch.optim.SGD, torch.optim.AdamW)
         seen = alias.clone()
         optimizer.step(), schedule.step(), optimizer.zero_grad()
-        model(torch.arange(4)).mean().backward()
+        model(arange(4)).mean().backward()
         optimizer.step(), optimizer.zero_grad()
         run.models.clear(), setattr(run, "starts", ())
         return seen, train(run, *run.prepare(model, optimizer), steps=2)
@@ -211,7 +214,9 @@ def test_release_and_prepare_again(make):
     same_everywhere(loop)
 
 
-def resident_megabytes():
+def held_megabytes():
+    if SIMULATED:
+        return torch.accelerator.memory_allocated() / 2**20
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmRSS")) / 1024
 
@@ -228,8 +233,8 @@ def test_memory_and_threads_come_back(how):
 
     def usage():
         gc.collect()
-        zeroshard.release(zeroshard.prepare(mlp())[0])  # returns freed pages to the system
-        return resident_megabytes(), threading.active_count()
+        zeroshard.release(zeroshard.prepare(mlp().to(DEVICE))[0])  # returns freed pages to the system
+        return held_megabytes(), threading.active_count()
 
     cycle(3)
     before = usage()

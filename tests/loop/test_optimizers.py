@@ -8,7 +8,9 @@ import pytest
 import torch
 from loop.compare import FP32, same_everywhere
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
+from support.on_device import ones, zeros
 from support.oracle import ShardedRun
+from support.paths import DEVICE
 from torch import nn, optim
 
 import zeroshard
@@ -27,7 +29,7 @@ class Lamb(optim.Optimizer):
             for p in group["params"]:
                 state, grad = self.state[p], p.grad.data
                 if not state:
-                    state["mean"], state["square"] = torch.zeros_like(p.data), torch.zeros(p.shape)
+                    state["mean"], state["square"] = torch.zeros_like(p.data), zeros(p.shape)
                 state["mean"].mul_(0.9).add_(grad, alpha=0.1)
                 state["square"] = 0.99 * state["square"] + 0.01 * grad * grad
                 update = state["mean"] / (state["square"].sqrt() + 0.03) + 0.01 * p.data
@@ -149,9 +151,9 @@ def test_built_after_prepare(name):
 
 def test_prepared_in_mid_training():
     def loop(run):
-        model = mlp()
+        model = mlp().to(DEVICE)
         optimizer = adamw(model.parameters())
-        model(torch.ones(2, 5)).sum().backward()
+        model(ones(2, 5)).sum().backward()
         optimizer.step()
         model, optimizer = run.prepare(model, optimizer)
         assert_sharded(run, model, optimizer)
@@ -260,7 +262,7 @@ def test_state_is_read_edited_and_reset():
         second["exp_avg_sq"] = second["exp_avg_sq"] * 4
         del optimizer.state[model[4].weight]
         for state in optimizer.state.values():
-            state.update({key: value.to("cpu") for key, value in state.items()})
+            state.update({key: value.to(DEVICE) for key, value in state.items()})
         train(run, model, optimizer, steps=2)
         assert_sharded(run, model, optimizer)
         return seen
@@ -271,7 +273,7 @@ def test_state_is_read_edited_and_reset():
 @pytest.mark.parametrize("make", [sgd, adamw])
 def test_a_parameter_outside_the_model_is_refused_until_it_is_prepared(make):
     def loop(run):
-        model, extra = mlp(), nn.ParameterList([torch.ones(())])
+        model, extra = mlp(), nn.ParameterList([ones(())])
         model, optimizer = prepared(run, model, make)
         optimizer.add_param_group({"params": extra.parameters()})
         if run.sharded:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from loop.compare import FP32, same_everywhere
 from support.models import loss_of, mlp, prepared, train
+from support.on_device import arange, empty, eye, ones, tensor
+from support.paths import SIMULATED, cpu_only, marked
 from torch import nn
 from torch.nn import functional as F
 
@@ -26,16 +28,18 @@ def saved(value):
 
 
 READS = {
-    "index": lambda w: (w[3], w[-1, 2].item(), w[::2, 1:], w[torch.tensor([4, 1])], w[..., None], list(w)[2], w[:0]),
-    "mask": lambda w: w[torch.arange(17) % 3 == 0],
+    "index": lambda w: (w[3], w[-1, 2].item(), w[::2, 1:], w[tensor([4, 1])], w[..., None], list(w)[2], w[:0]),
+    "mask": lambda w: w[arange(17) % 3 == 0],
     "reduce": lambda w: (w.mean(), w.std(), w.abs().max(), w.sum(0), w.min(), w.median(), torch.quantile(w, 0.3)),
     "norm": lambda w: (w.norm(), w.norm(1), w.norm(dim=1), w.norm(float("inf")), torch.linalg.matrix_norm(w, 2)),
     "list norms": lambda w: (torch._foreach_norm([w, w[1]]), nn.utils.get_total_norm([w], 3.0), w.t().norm()),
     "views": lambda w: (w.T, w.view(-1)[7:30], w.t().reshape(-1), w.chunk(2), w.diagonal(), w.expand(2, -1, -1)),
     "algebra": lambda w: (w @ w.T, torch.linalg.svdvals(w), torch.einsum("ij,ij", w, w), torch.cat([w, w]), -w, 1 - w),
-    "convert": lambda w: (w.double(), w.cpu(), w.tolist(), w.clone(), w.to_sparse().to_dense(), w.to("meta").shape),
+    "convert": lambda w: (w.double(), w.cpu(), w.tolist(), w.clone(), w.to("meta").shape),
+    "sparse": lambda w: w.to_sparse().to_dense(),
+    "forced numpy": lambda w: w.numpy(force=True).copy(),
     "numpy": lambda w: (w.detach().numpy().copy(), np.array(w.data), torch.from_dlpack(w.detach())),
-    "construct": lambda w: (torch.tensor(w.tolist()), torch.as_tensor(w), torch.asarray(w.detach(), copy=True)),
+    "construct": lambda w: (tensor(w.tolist()), torch.as_tensor(w), torch.asarray(w.detach(), copy=True)),
     "like": lambda w: (torch.zeros_like(w), w.new_ones(2), w.new_tensor([1.0]), w.new(2).zero_(), torch.randn_like(w)),
     "tests": lambda w: (
         w.isnan().any(),
@@ -48,7 +52,7 @@ READS = {
     "copies": lambda w: (copy.deepcopy(w), copy.copy(w), pickle.loads(pickle.dumps(w)), saved(w), saved(w.data)),
     "parameter": lambda w: (nn.Parameter(w.data.clone()), nn.Parameter(w.detach()), torch.autograd.Variable(w.data)),
     "bits": lambda w: w.detach().view(torch.int32).clone().view(torch.float32),
-    "write out": lambda w: (torch.empty(17, 5).copy_(w), torch.add(w.data, 1, out=torch.empty(0)), torch.ones(5) + w),
+    "write out": lambda w: (empty(17, 5).copy_(w), torch.add(w.data, 1, out=empty(0)), ones(5) + w),
     "storage": lambda w: (w.untyped_storage().nbytes() >= w.nbytes, w.is_pinned(), w.is_shared() in (True, False)),
 }
 
@@ -59,7 +63,7 @@ def snapshot(value):
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("read", marked(READS, cpu_only("the simulator has no such tensors"), "sparse", "numpy"))
 def test_one_rank_alone_reads(read):
     def loop(run):
         model, optimizer = prepared(run, mlp())
@@ -106,11 +110,11 @@ def stale_view(w):
 
 
 EDITS = {
-    "pointwise": lambda w: w.mul_(0.9).add_(0.01).clamp_(-0.3, 0.3).lerp_(torch.ones(5), 0.1),
+    "pointwise": lambda w: w.mul_(0.9).add_(0.01).clamp_(-0.3, 0.3).lerp_(ones(5), 0.1),
     "data": lambda w: w.data.sub_(w.data.mean(1, keepdim=True)),
     "rebind": keep_and_restore,
-    "item": lambda w: (w.__setitem__((3, 1), 0.5), w.data.__setitem__(slice(5, 12), torch.ones(5) / 7)),
-    "mask": lambda w: (w.__setitem__(torch.arange(85).view(17, 5) % 3 == 0, 0), w.masked_fill_(w > 9, 1)),
+    "item": lambda w: (w.__setitem__((3, 1), 0.5), w.data.__setitem__(slice(5, 12), ones(5) / 7)),
+    "mask": lambda w: (w.__setitem__(arange(85).view(17, 5) % 3 == 0, 0), w.masked_fill_(w > 9, 1)),
     "rows": swap_rows,
     "augmented": augmented,
     "views": lambda w: (w.t()[1].zero_(), w.view(-1)[::7].neg_(), w.diagonal().fill_(0.2), w.chunk(3)[1].mul_(0.5)),
@@ -120,14 +124,14 @@ EDITS = {
         nn.init.trunc_normal_(w[3:], std=0.2),
         w.add_(torch.rand_like(w)),
     ),
-    "whole": lambda w: (nn.init.orthogonal_(w), w.renorm_(2, 0, 0.5), w.tril_(), w.addmm_(w * 1, torch.eye(5))),
-    "index": lambda w: w.index_add_(0, torch.tensor([1, 1, 16]), torch.ones(3, 5), alpha=0.1),
-    "out": lambda w: (torch.mul(w, 0.5, out=w), torch.mm(w.clone(), torch.eye(5).flip(0), out=w), nn.init.eye_(w[:3])),
-    "foreach": lambda w: (torch._foreach_mul_([w], 0.5), torch._foreach_add_([w[0], w[9]], [torch.ones(5)] * 2)),
+    "whole": lambda w: (nn.init.orthogonal_(w), w.renorm_(2, 0, 0.5), w.tril_(), w.addmm_(w * 1, eye(5))),
+    "index": lambda w: w.index_add_(0, tensor([1, 1, 16]), ones(3, 5), alpha=0.1),
+    "out": lambda w: (torch.mul(w, 0.5, out=w), torch.mm(w.clone(), eye(5).flip(0), out=w), nn.init.eye_(w[:3])),
+    "foreach": lambda w: (torch._foreach_mul_([w], 0.5), torch._foreach_add_([w[0], w[9]], [ones(5)] * 2)),
     "bits": lambda w: w.data.view(torch.int32).bitwise_and_(0x7FFFFFFF),
     "collectives": lambda w: (dist.all_reduce(w.data), w.div_(2), dist.broadcast(w, 1), dist.all_reduce(w[2])),
     "asynchronous": lambda w: (dist.all_reduce(w, async_op=True).wait(), w.div_(4)),
-    "gathering": lambda w: (dist.all_gather(parts := [torch.empty(17, 5) for _ in range(2)], w), w.add_(parts[1])),
+    "gathering": lambda w: (dist.all_gather(parts := [empty(17, 5) for _ in range(2)], w), w.add_(parts[1])),
     "functions": lambda w: (F.relu(w, inplace=True), F.normalize(w + 1, out=w), torch.clamp_(w, max=0.4)),
 }
 
@@ -160,7 +164,9 @@ def test_edits_within_forward(edit):
         return train(run, *prepared(run, nn.Sequential(Edited(5, 17), nn.Tanh(), nn.Linear(17, 2))), steps=2)
 
     narrow = [{"stage": 2, "precision": "bf16"}] if edit in ("pointwise", "rebind", "item", "views", "out") else []
-    same_everywhere(loop, [{"stage": 3}, *narrow])
+    # At stage 3 on a device, a collective within forward may cross a prefetch. tests/device has that fault.
+    stage = 2 if SIMULATED and edit in ("collectives", "asynchronous", "gathering") else 3
+    same_everywhere(loop, [{"stage": stage}, *narrow])
 
 
 def test_a_fast_ranks_edit_within_forward_does_not_reach_a_slow_ranks_reads():
@@ -327,7 +333,7 @@ def test_evaluation_reads_and_edits_without_gradients(mode):
             with mode():
                 weight = model[0].weight
                 seen += [loss_of(run, model), weight.t().reshape(-1).clone(), weight.norm(), weight.to(torch.float64)]
-                seen += [F.linear(torch.ones(5), weight), model.state_dict()["0.bias"].clone()]
+                seen += [F.linear(ones(5), weight), model.state_dict()["0.bias"].clone()]
                 weight.mul_(0.9)
                 weight[1].zero_()
                 weight.data.add_(0.01)

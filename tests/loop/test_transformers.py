@@ -8,6 +8,7 @@ import torch
 from loop.compare import same_everywhere
 from support.models import adamw, prepared, sgd, train
 from support.oracle import ShardedRun
+from support.paths import DEVICE
 
 import zeroshard
 
@@ -143,12 +144,12 @@ def test_save_pretrained_on_the_first_rank_alone(name, precision, tmp_path):
     if run.rank == 0:
         model.save_pretrained(tmp_path)
     torch.distributed.barrier()
-    loaded = type(model).from_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path).to(run.device)
     zeroshard.release(model)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_resizing_embeddings_says_to_do_it_before_prepare():
-    model, _ = zeroshard.prepare(build("llama"), stage=3)
+    model, _ = zeroshard.prepare(build("llama"), stage=3, device=DEVICE)
     with pytest.raises(zeroshard.ZeroshardError, match=r"embed_tokens\.weight .* before prepare"):
         model.resize_token_embeddings(WORDS + 3, mean_resizing=False)

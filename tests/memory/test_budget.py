@@ -7,6 +7,7 @@ import torch
 from support.memory import PeakMemory
 from support.models import adamw, mlp, prepared, train
 from support.oracle import ShardedRun
+from support.paths import DEVICE, SIMULATED
 from torch import nn
 
 import zeroshard
@@ -20,7 +21,7 @@ def stack(depth, width):
 def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_path):
     def losses(model):
         run, optimizer, tiers = ShardedRun(), adamw(model.parameters(), lr=1e-3), []
-        zeroshard.prepare(model, optimizer)
+        zeroshard.prepare(model, optimizer, device=DEVICE)
 
         def loss(rows):
             return lambda run, model: (model(run.randn(rows, 768)) - run.randn(rows, 768)).square().mean()
@@ -34,7 +35,8 @@ def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_pat
         return values, tiers
 
     budget, memory = 120e6, PeakMemory()
-    with zeroshard.sharded_init(memory_budget="120MB", offload_dir=tmp_path):
+    units = [nn.Linear] if SIMULATED else None  # an accelerator's own buckets would fill so small a budget
+    with zeroshard.sharded_init(memory_budget="120MB", offload_dir=tmp_path, units=units):
         model = stack(40, 768)  # 190 MB of state on each rank
     seen, in_memory = losses(model)
     assert memory.growth() < 1.1 * budget, memory.growth()
@@ -58,7 +60,7 @@ def test_with_room_to_spare_nothing_moves(budget, tmp_path):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("with_disk", [False, True])
 def test_a_budget_too_small_is_refused_with_the_smallest_that_would_do(with_disk, tmp_path):
-    model, folder = stack(8, 512), tmp_path if with_disk else None
+    model, folder = stack(8, 512).to(DEVICE), tmp_path if with_disk else None
     optimizer = adamw(model.parameters())
     with pytest.raises(zeroshard.ZeroshardError, match="too small") as refusal:
         zeroshard.prepare(model, optimizer, memory_budget="1MB", offload_dir=folder)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support.memory import PeakMemory
 from support.models import LanguageModel, adamw, train
 from support.oracle import matches_oracle
+from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
@@ -34,6 +35,7 @@ class Assorted(nn.Module):
         nn.init.orthogonal_(self.layers[1].weight)
         nn.init.trunc_normal_(self.layers[2].weight, std=0.1)
         self.layers[2].weight.data[:7].mul_(3)
+        self.layers[2].weight.data.mul_(torch.rand(600) > 0.1)
         self.layers[3].double()
 
 
@@ -47,7 +49,8 @@ def test_the_first_ranks_seed_gives_the_weights_that_it_gives_unsharded(on_disk,
         model = Assorted()
     assert torch.equal(torch.rand(1), after) == (dist.get_rank() == 0)
     zeroshard.prepare(model)
-    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0, check_device=False)
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {DEVICE}
     assert model.head.weight is model.embed.weight
     assert bool(zeroshard.memory_report(model).bytes["parameters"]["disk"]) == on_disk
 
@@ -98,7 +101,7 @@ def test_from_pretrained_streams(tmp_path):
         model = LlamaForCausalLM.from_pretrained(tmp_path / "model")
     zeroshard.prepare(model)
     assert memory.growth() < nbytes / 2, memory.growth()
-    torch.testing.assert_close(model(tokens).logits, expected)
+    torch.testing.assert_close(model(tokens.to(DEVICE)).logits.cpu(), expected)
 
 
 @pytest.mark.ranks(2)
@@ -112,4 +115,6 @@ def test_a_transformers_model_on_the_meta_device_gets_its_own_initialisation():
         model = LlamaForCausalLM(config)
     zeroshard.prepare(model, stage=3)
     assert float(model.lm_head.weight.detach().std()) == pytest.approx(config.initializer_range, rel=0.1)
-    torch.testing.assert_close(model.model.rotary_emb.inv_freq, LlamaForCausalLM(config).model.rotary_emb.inv_freq)
+    torch.testing.assert_close(
+        model.model.rotary_emb.inv_freq.cpu(), LlamaForCausalLM(config).model.rotary_emb.inv_freq
+    )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
@@ -58,7 +59,7 @@ def test_other_optimizers_keep_their_state_on_disk(optimizer, tmp_path):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_bf16_on_disk_is_bf16_in_memory(stage, tmp_path):
     results = []
-    for options in ({}, {"offload_optimizer": "disk", "offload_dir": tmp_path}):
+    for options in ({"offload_optimizer": "cpu"}, {"offload_optimizer": "disk", "offload_dir": tmp_path}):
         run = ShardedRun(stage=stage, precision="bf16", **options)
         model, optimizer = prepared(run, mlp(), adamw)
         results.append((train(run, model, optimizer), model.state_dict()))
@@ -80,13 +81,15 @@ def test_a_folder_that_one_rank_cannot_use_is_refused_on_all(tmp_path):
     (tmp_path / "file").touch()
     model = mlp()
     with pytest.raises(zeroshard.ZeroshardError, match=r"offload_dir '.*file/below'"):
-        zeroshard.prepare(model, offload_dir=tmp_path / ("file/below" if dist.get_rank() else ""), **DISK)
+        zeroshard.prepare(
+            model, offload_dir=tmp_path / ("file/below" if dist.get_rank() else ""), device=DEVICE, **DISK
+        )
     assert all(type(param) is nn.Parameter for param in model.parameters())
 
 
 @pytest.mark.ranks(2, fresh=True)
 def test_running_out_of_room_stops_every_rank_for_good(tmp_path):
-    run = ShardedRun(offload_dir=tmp_path, **DISK)
+    run = ShardedRun(offload_dir=tmp_path, pin_memory=False, **DISK)  # the simulator's pinned memory is a file too
     model, optimizer = prepared(run, mlp(), adamw)
     train(run, model, optimizer, steps=1)
     run.backward(loss_of(run, model))

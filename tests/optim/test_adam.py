@@ -40,7 +40,8 @@ def test_each_variant_on_several_threads_with_groups_and_a_schedule(ours, theirs
             train(run, model, optimizer, steps=1)
             schedule.step()
         torch.set_num_threads(1)
-        return optimizer.state_dict()["state"]
+        states = optimizer.state_dict()["state"]
+        return {number: state | {"step": state["step"].cpu()} for number, state in states.items()}
 
     matches_oracle(loop, 1e-4, stage=2)
 
@@ -93,7 +94,7 @@ def test_a_rank_never_loads_numba_and_trains_without_the_kernels(broken):
         if broken:
             stack.enter_context(mock.patch.object(kernels, "_cached", side_effect=RuntimeError("no compiler")))
             stack.enter_context(pytest.warns(ZeroshardWarning, match="could not be built.*no compiler"))
-        matches_oracle(loop, stage=2)
+        matches_oracle(loop, stage=2, offload_optimizer="cpu")
     assert "numba" not in sys.modules
 
 

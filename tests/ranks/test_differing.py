@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support.late import late
 from support.models import Block, LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import SIMULATED
 from support.ranks import on_ranks
 from torch import nn
 
@@ -113,7 +114,7 @@ def test_a_slow_rank_is_no_fault_and_waiting_for_it_takes_no_cpu():
 
 
 @pytest.mark.ranks(2, 4)
-def test_a_steady_step_has_three_meetings_and_no_second_round():
+def test_a_steady_step_has_at_most_three_meetings_and_no_second_round():
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, LanguageModel(tied=True), adamw)
     engine = engine_of(model, "")
@@ -121,7 +122,8 @@ def test_a_steady_step_has_three_meetings_and_no_second_round():
     meetings, reduced, reduce = engine.home.session.meetings, [], engine.home.transport.reduce
     engine.home.transport.reduce = lambda *arguments: reduced.append(1) or reduce(*arguments)
     train(run, model, optimizer, steps=1)
-    torch.testing.assert_close((engine.home.session.meetings - meetings, len(reduced)), (3, len(engine.buckets)))
+    expected = 2 if SIMULATED else 3  # a device sums the norms with a collective
+    assert (engine.home.session.meetings - meetings, len(reduced)) == (expected, len(engine.buckets))
 
 
 READS = ["evaluate", "read", "save", "pause", "accumulate"]

@@ -7,20 +7,24 @@ import sys
 import time
 
 import pytest
+from support.paths import DEVICE, PATH
 
-SCRIPT = """
+SCRIPT = f"""
 import os, sys, time, torch, torch.distributed as dist, zeroshard
+
+DEVICE, BACKEND = {DEVICE!r}, {PATH.backend!r}
 
 def main(rank, size, ending, store):
     if store:
-        dist.init_process_group("gloo", init_method="file://" + store, rank=rank, world_size=size)
+        os.environ["LOCAL_RANK"] = str(rank)
+        dist.init_process_group(BACKEND, init_method="file://" + store, rank=rank, world_size=size)
     model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    zeroshard.prepare(model, optimizer, stage=3, units=[torch.nn.Linear], timeout=3)
+    zeroshard.prepare(model, optimizer, stage=3, units=[torch.nn.Linear], timeout=3, device=DEVICE)
     for step in range(1 if ending in ("short", "raise") and rank == 1 else 2):
         if ending == "cut" and step == 1:
             dist.barrier()
-        loss = model(torch.ones(300)).sum()
+        loss = model(torch.ones(300, device=DEVICE)).sum()
         if ending == "cut" and step == 1 and rank == 1:
             os.system("ip link set link1 down")
         loss.backward()

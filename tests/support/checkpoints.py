@@ -9,9 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 import zeroshard
 from support.models import adamw
+from support.on_device import randn
+from support.paths import DEVICE, SIMULATED
 
 
 class Counting(nn.Module):
@@ -54,7 +57,7 @@ class Training:
 
     def __init__(self, seed=0, make_model=Net, make_optimizer=adamw, **options):
         torch.manual_seed(seed)
-        model = make_model()
+        model = make_model().to(DEVICE)
         optimizer = make_optimizer([param for param in model.parameters() if param.requires_grad])
         options = {"stage": 3, "units": (nn.Linear, nn.Conv2d)} | options
         self.model, self.optimizer = zeroshard.prepare(model, optimizer, **options)
@@ -64,7 +67,7 @@ class Training:
 
     def steps(self, count):
         for _ in range(count):
-            inputs = torch.randn(4, 3, 3, 3) * random.uniform(1, 2) + np.random.normal()
+            inputs = randn(4, 3, 3, 3) * random.uniform(1, 2) + np.random.normal()
 
             def closure(inputs=inputs):
                 self.optimizer.zero_grad()
@@ -84,24 +87,34 @@ class Training:
         return self
 
     def state(self):
-        """Everything, as torch's own calls give it."""
-        return copy.deepcopy(
+        """Everything, as torch's own calls give it, but on the host."""
+        return on_the_host(
             {
                 "model": dict(self.model.state_dict()),
                 "optimizer": self.optimizer.state_dict(),
                 "scale": self.optimizer.loss_scale,
-                "random": [torch.get_rng_state(), random.getstate(), np.random.get_state()[1:]],
+                "random": [torch.get_rng_state(), device_random_state(), random.getstate(), np.random.get_state()[1:]],
             }
         )
 
 
+def device_random_state():
+    return torch.get_device_module().get_rng_state() if SIMULATED else None
+
+
+def on_the_host(value):
+    """A copy, which can also be sent to another process."""
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, copy.deepcopy(value))
+
+
 def assert_same(actual, expected, where="it"):
-    """Equal bit for bit, and of the same types."""
+    """Equal bit for bit, and of the same types. Files hold no device, so devices are not compared."""
     assert type(actual) is type(expected), f"{where} is a {type(actual)}, not a {type(expected)}"
     if isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(actual, expected, where, strict=True)
     elif isinstance(expected, torch.Tensor):
         assert actual.dtype == expected.dtype, where
+        actual, expected = actual.cpu(), expected.cpu()
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda why: f"{where}: {why}")
     elif isinstance(expected, dict):
         assert actual.keys() == expected.keys(), where

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from support.paths import SIMULATED
 from zeroshard import _compat, preparing
 from zeroshard.comm.lane import Lane
 from zeroshard.comm.pairwise import Pairwise
@@ -26,6 +27,8 @@ def late(transport=Pairwise, seed=0, jitter=0.002):
     - An input that changes before then is an error.
     - Buffers from the pool hold NaN when they are handed out, and again once they are free.
     - Background jobs start up to `jitter` seconds late.
+
+    Only the last applies on the simulated device, whose own streams and race detector do the rest.
     """
     chance, submit, take = random.Random(f"{seed} {torch.distributed.get_rank()}"), Lane.submit, Pool.take
 
@@ -37,6 +40,10 @@ def late(transport=Pairwise, seed=0, jitter=0.002):
         _poison_free(pool)
         return _poison(take(pool, *args, **kwargs))
 
+    if SIMULATED:
+        with mock.patch.object(Lane, "submit", slow_submit):
+            yield
+        return
     cls = type(f"Late{transport.__name__}", (_Late, transport), {})
     with (
         mock.patch.object(preparing, "transport_for", lambda *_: cls),

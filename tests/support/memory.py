@@ -1,11 +1,14 @@
-"""Measuring this process's resident memory."""
+"""Measuring the memory where this process trains: resident memory on the CPU, and all tensors on a device."""
 
 from pathlib import Path
 
+import torch
+
+from support.paths import SIMULATED
 from zeroshard.memory import raw
 
 
-class PeakMemory:
+class _ResidentPeak:
     def __init__(self):
         raw.trim()
         Path("/proc/self/clear_refs").write_text("5")
@@ -18,3 +21,15 @@ class PeakMemory:
     @staticmethod
     def _read(field):
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+class _DevicePeak:
+    def __init__(self):
+        torch.accelerator.reset_peak_memory_stats()
+        self._start = torch.accelerator.memory_allocated()
+
+    def growth(self):
+        return torch.accelerator.max_memory_allocated() - self._start
+
+
+PeakMemory = _DevicePeak if SIMULATED else _ResidentPeak

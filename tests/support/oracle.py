@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
+from support.paths import DEVICE
 from zeroshard.engine import survey
 
 STAGES = (0, 1, 2, 3)
@@ -24,7 +25,7 @@ class Run:
 
     sharded = False
 
-    def __init__(self, device="cpu"):
+    def __init__(self, device=DEVICE):
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
         self.models = []
         self._data = torch.Generator().manual_seed(1 + self.rank)
@@ -49,14 +50,14 @@ class Run:
 
     def average(self):
         params = [param for model in self.models for param in model.parameters()]
-        used = torch.tensor([param.grad is not None for param in params], dtype=torch.float32)
+        used = torch.tensor([param.grad is not None for param in params], dtype=torch.float32, device=self.device)
         dist.all_reduce(used)
-        params = [param for param, count in zip(params, used, strict=True) if count]
+        params = [param for param, count in zip(params, used.tolist(), strict=True) if count]
         for dtype in sorted({param.dtype for param in params}, key=str):
             group = [param for param in params if param.dtype == dtype]
             grads = [torch.zeros_like(p) if p.grad is None else p.grad.detach().to_dense() for p in group]
             flat = torch.cat([grad.reshape(-1) for grad in grads])
-            dist.all_reduce(flat)
+            dist.all_reduce(torch.view_as_real(flat) if flat.is_complex() else flat)
             for param, grad, total in zip(group, grads, flat.split([p.numel() for p in group]), strict=True):
                 param.grad = grad.copy_(total.view(param.shape) / self.size)
 
@@ -66,7 +67,7 @@ class ShardedRun(Run):
 
     sharded = True
 
-    def __init__(self, device="cpu", **options):
+    def __init__(self, device=DEVICE, **options):
         super().__init__(device)
         self.options = options
 
@@ -89,12 +90,14 @@ class ShardedRun(Run):
             optimizer.backward(loss, **kwargs)
 
 
-def matches_oracle(loop, tolerance=1e-5, device="cpu", **options):
+def matches_oracle(loop, tolerance=1e-5, device=DEVICE, **options):
     """Assert that the loop sees the same, and leaves the same weights and buffers, with `prepare(**options)`."""
     results = []
     for make in (lambda: Run(device), lambda: ShardedRun(device, **options)):
         run = make()
         seen = loop(run)
         results.append({"seen": seen, "state": [dict(model.state_dict()) for model in run.models]})
-    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
+    # Within a budget there may be no room on the device for a state dict.
+    on_the_same_device = "memory_budget" not in options
+    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance, check_device=on_the_same_device)
     return run

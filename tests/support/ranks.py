@@ -1,4 +1,4 @@
-"""Real processes for tests: a job of gloo ranks over loopback, which runs the functions that it is sent."""
+"""Real processes for tests: a job of ranks over loopback, which runs the functions that it is sent."""
 
 import faulthandler
 import gc
@@ -18,6 +18,9 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from support.paths import PATH, SIMULATED
+from zeroshard.comm import session
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "zeroshard", "pytest", "hypothesis"])
 DIED = "died"
@@ -26,7 +29,7 @@ DIED = "died"
 class Job:
     """`size` ranks in one process group. Use it as a context manager, or keep it for many tests."""
 
-    def __init__(self, size, backend="gloo"):
+    def __init__(self, size, backend=PATH.backend):
         self.size, self._folder = size, tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
@@ -47,7 +50,7 @@ class Job:
         """For each rank: (True, result), (False, traceback), or (False, DIED)."""
         source = function.__module__, function.__code__.co_filename
         for pipe in self.pipes:
-            pipe.send((source, cloudpickle.dumps((function, args, kwargs))))
+            pipe.send((source, stop_at_failure, cloudpickle.dumps((function, args, kwargs))))
         waiting, outcomes, deadline = dict(zip(self.pipes, range(self.size), strict=True)), {}, time.time() + seconds
         while waiting:
             ready = wait(list(waiting), max(0, deadline - time.time()))
@@ -105,12 +108,16 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
     sys.path[:] = path
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    if PATH.across_hosts:
+        session._FAN_OUT = 1
+    if SIMULATED:
+        torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
     gc.freeze()  # collections between tests stay quick
     while True:
         try:
-            (name, file), payload = pipe.recv()
+            (name, file), healthy, payload = pipe.recv()
         except EOFError:
             return
         try:
@@ -120,9 +127,22 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This cpu device has no fast")
                 outcome = True, function(*args, **kwargs)
+            if SIMULATED:
+                _check_the_device(healthy)
         except BaseException:
             outcome = False, traceback.format_exc()
         pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+def _check_the_device(healthy):
+    """A race fails any test. So does a launch order that differs between ranks, unless the test has broken the job."""
+    import simdevice
+
+    if healthy:
+        torch.accelerator.synchronize()
+    races, crossed = simdevice.races(), simdevice.out_of_order()
+    assert not races, "a race on the device: " + "\n".join(races)
+    assert not (healthy and crossed), f"the ranks launched collectives in different orders: {crossed[0]}"
 
 
 def _import(name, file):

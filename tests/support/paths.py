@@ -1,0 +1,75 @@
+"""The path that a test run takes through the engine, which ZEROSHARD_TEST_PATH names. docs/testing.md compares them."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+TESTS = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class EnginePath:
+    device: str
+    backend: str
+    # As if each rank had a host of its own: no shared memory, and a tree in which every rank but the last relays.
+    across_hosts: bool
+
+
+PATHS = {
+    "cpu": EnginePath("cpu", "gloo", across_hosts=False),
+    "cpu-hosts": EnginePath("cpu", "gloo", across_hosts=True),
+    "sim": EnginePath("sim", "nccl", across_hosts=False),
+    "sim-hosts": EnginePath("sim", "cpu:gloo,sim:nccl", across_hosts=True),
+}
+_name = os.environ.get("ZEROSHARD_TEST_PATH", "cpu")
+if _name not in PATHS:
+    raise pytest.UsageError(f"ZEROSHARD_TEST_PATH={_name} names no path. Choose one of {', '.join(PATHS)}.")
+PATH = PATHS[_name]
+DEVICE = PATH.device
+SIMULATED = DEVICE == "sim"
+
+
+def simulator_obstacle():
+    """Why the simulated device cannot be built here, if it cannot."""
+    tools = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if sys.platform != "linux":
+        return "the simulated device needs Linux"
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        return "the simulated device needs a C++ compiler, such as g++"
+    if not shutil.which("ninja", path=tools):
+        return "the simulated device needs ninja"
+    if not torch.__version__.startswith("2.13.") or torch.version.cuda:
+        return f"the simulated device needs a CPU build of torch 2.13, not {torch.__version__}"
+    return None
+
+
+def enter():
+    """Put this process, and every process that it starts, on the path."""
+    if PATH.across_hosts:
+        os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
+    if SIMULATED:
+        import simdevice  # noqa: F401
+
+        folders = [TESTS, TESTS / "simdevice" / "autoload", os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
+
+
+def cpu_only(reason):
+    """For a test of something that exists only on the CPU, or that the simulated device lacks."""
+    return pytest.mark.skipif(SIMULATED, reason=reason)
+
+
+def fails_on_the_device(reason):
+    """For a known fault of the accelerator's step. Once it is mended, the test fails until this mark is removed."""
+    return pytest.mark.xfail(SIMULATED, reason=reason, strict=True)
+
+
+def marked(cases, mark, *some):
+    """The cases of a parametrized test, of which `some` get the mark."""
+    assert set(some) <= set(cases)
+    return [pytest.param(case, marks=[mark] if case in some else []) for case in cases]
