@@ -4,7 +4,7 @@ import signal
 import sys
 
 from benchmarks import launch, report
-from benchmarks.options import missing_libraries, obstacle, parse, systems_for
+from benchmarks.options import missing_libraries, obstacle, parse, sizes_for, systems_for
 from benchmarks.rounds import run_rounds
 from benchmarks.summary import summarise
 from benchmarks.systems import FLOOR, SYSTEMS
@@ -23,18 +23,19 @@ def main() -> int:
         print(note, file=sys.stderr)
 
     plan = {name: systems_for(name, options.systems) for name in options.workloads if name not in obstacles}
+    sizes = {name: sizes_for(name, options) for name in plan}
     libraries = {SYSTEMS[system].library for systems in plan.values() for system in systems}
     launch.configure(options.threads, options.device if "deepspeed" in libraries else None)
     run = report.describe_run(options.device, options.threads, libraries)
     summaries = []
     for workload, systems in plan.items():
-        floor = Trial(workload, FLOOR, options.device, options.ranks, options.threads, options.steps, options.tiny)
+        floor = Trial(workload, FLOOR, options.device, options.ranks, options.threads, options.steps, sizes[workload])
         summaries.append(summarise(run_rounds(floor, systems, options.rounds)))
         print(f"\n{markdown(summaries[-1])}", flush=True)
         # After each workload, so that a long run that is interrupted keeps what it has.
         report.write(options.out, run, notes, summaries)
     if summaries:
-        print(f"The JSON, the table and the plot are in {options.out}.")
+        print(f"The results are in {options.out}.")
     return int(not summaries or any(summary.disagreeing or summary.rounds.failures for summary in summaries))
 
 

@@ -34,7 +34,7 @@ def configure(threads: int, deepspeed_device: str | None) -> None:
 
 def run(trial: Trial) -> Measurement:
     # Some imports start CUDA, which a forked process then cannot use.
-    context = multiprocessing.get_context("spawn" if trial.device == "cuda" else "forkserver")
+    context = multiprocessing.get_context("forkserver" if trial.device == "cpu" else "spawn")
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="zeroshard-benchmark-")))
         connections = []

@@ -26,14 +26,14 @@ class PeakMemory:
 
     def reset(self) -> None:
         _trim()
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
+        if self._device.type != "cpu":
+            torch.accelerator.reset_peak_memory_stats(self._device)
         else:
             Path("/proc/self/clear_refs").write_text("5")
 
     def read(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
+        if self._device.type != "cpu":
+            return torch.accelerator.max_memory_allocated(self._device)
         return _status("VmHWM") - _library_code() - self._imports
 
 

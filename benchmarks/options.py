@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import network
+from benchmarks import card, network
 from benchmarks.systems import FLOOR, NO_SYNC_VARIANTS, SYSTEMS
 from benchmarks.trial import WARMUP_STEPS
 from benchmarks.workloads import WORKLOADS
-from zeroshard.hardware import computes_natively
+from zeroshard.hardware import accelerator_type, computes_natively
 
 
 def parse() -> argparse.Namespace:
@@ -23,10 +23,10 @@ def parse() -> argparse.Namespace:
     if unknown := [name for name in options.workloads if name not in (*WORKLOADS, "all")]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)} or all")
     options.workloads = list(WORKLOADS if "all" in options.workloads else dict.fromkeys(options.workloads))
-    gpus = torch.cuda.device_count()
-    options.device = options.device or ("cuda" if gpus else "cpu")
-    options.ranks = options.ranks or (max(gpus, 1) if options.device == "cuda" else 2)
-    if options.device == "cuda" and options.ranks > gpus:
+    options.device = options.device or accelerator_type() or "cpu"
+    gpus = torch.accelerator.device_count() if options.device == accelerator_type() else 0
+    options.ranks = options.ranks or (2 if options.device == "cpu" else max(gpus, 1))
+    if options.device != "cpu" and options.ranks > gpus:
         parser.error(f"each rank needs a GPU, and this machine has {gpus}")
     options.threads = options.threads or max(len(os.sched_getaffinity(0)) // options.ranks, 1)
     try:
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--systems", nargs="+", choices=SYSTEMS, metavar="SYSTEM", help="default: all; the floor always runs")
     add("--rounds", type=_count, default=3, help="runs of each system, in fresh processes (default: %(default)s)")
     add("--steps", type=_count, default=5, help=f"timed steps a run, after {WARMUP_STEPS} more (default: %(default)s)")
-    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    add("--device", choices=("cpu", accelerator_type() or "cuda"), help="default: the accelerator, if there is one")
     add("--ranks", type=_count, help="default: one for each GPU, or 2 on the CPU")
     add("--threads", type=_count, help="of each rank (default: its share of the cores)")
     add(
@@ -70,6 +70,8 @@ def systems_for(workload: str, chosen: list[str] | None) -> list[str]:
     if chosen is None:
         chosen = [name for name in SYSTEMS if name not in NO_SYNC_VARIANTS or WORKLOADS[workload].passes > 1]
     names = [name for name in SYSTEMS if name in (FLOOR, *chosen) and find_spec(SYSTEMS[name].library)]
+    if WORKLOADS[workload].offload:
+        names = [name for name in names if SYSTEMS[name].offloads]
     return sorted(names, key=lambda name: SYSTEMS[name].stage or 0)
 
 
@@ -77,9 +79,20 @@ def missing_libraries(chosen: list[str] | None) -> set[str]:
     return {SYSTEMS[name].library for name in chosen or SYSTEMS if find_spec(SYSTEMS[name].library) is None}
 
 
+def sizes_for(name: str, options: argparse.Namespace) -> dict[str, int]:
+    workload = WORKLOADS[name]
+    if options.tiny:
+        return workload.tiny_sizes
+    if workload.fills_the_card:
+        return workload.sizes | {"depth": card.depth_that_fills(workload, options.ranks)}
+    return workload.sizes
+
+
 def obstacle(name: str, options: argparse.Namespace) -> str | None:
     """Why the workload cannot be measured here, if it cannot."""
     workload = WORKLOADS[name]
+    if workload.fills_the_card and options.device == "cpu":
+        return "it needs an accelerator"
     emulated = workload.precision == "bf16" and not computes_natively(torch.device(options.device), torch.bfloat16)
     if emulated and not options.tiny:
         return "this hardware has no bf16 arithmetic, and emulating it hides every overhead"

@@ -25,7 +25,7 @@ class Rounds:
 def run_rounds(floor: Trial, systems: list[str], count: int) -> Rounds:
     """Run `count` rounds of the systems, each under the conditions of the floor's trial."""
     workload = WORKLOADS[floor.workload]
-    parameters = sum(parameter.numel() for parameter in workload.model(floor.tiny).parameters())
+    parameters = workload.parameters(floor.sizes)
     if workload.slow_link:
         floor = replace(floor, ranks=2)
         floor = replace(floor, link_bits_per_second=_rate_that_matches_compute(floor, parameters))

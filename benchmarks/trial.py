@@ -26,7 +26,7 @@ class Trial:
     ranks: int
     threads: int
     steps: int
-    tiny: bool
+    sizes: dict[str, int]
     link_bits_per_second: float | None = None
 
 
@@ -46,7 +46,7 @@ def join_group(trial: Trial, rank: int, folder: Path) -> torch.device:
     if trial.link_bits_per_second is not None:
         network.become_host(rank, store, trial.link_bits_per_second)
         interface, local_ranks = network.INTERFACE, 1
-        local_rank = rank if trial.device == "cuda" else 0  # DeepSpeed picks its GPU by it.
+        local_rank = rank if trial.device != "cpu" else 0  # DeepSpeed picks its GPU by it.
         os.environ["NCCL_IB_DISABLE"] = "1"
     os.environ.update(
         RANK=str(rank),
@@ -57,19 +57,24 @@ def join_group(trial: Trial, rank: int, folder: Path) -> torch.device:
         NCCL_SOCKET_IFNAME=interface,
     )
     torch.set_num_threads(trial.threads)
-    device = torch.device("cuda", rank) if trial.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=trial.ranks)
+    device, backend = torch.device("cpu"), "gloo"
+    if trial.device != "cpu":
+        device = torch.device(trial.device, rank)
+        torch.accelerator.set_device_index(rank)
+        # FSDP2 takes the norm of offloaded gradients on the host.
+        backend = f"cpu:gloo,{trial.device}:nccl" if WORKLOADS[trial.workload].offload else "nccl"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=trial.ranks)
     return device
 
 
 def measure(trial: Trial, rank: int, device: torch.device) -> Measurement:
     workload, system = WORKLOADS[trial.workload], SYSTEMS[trial.system]
     memory = PeakMemory(device)
-    batches = workload.batches(trial.tiny, rank, device)
-    setting = Setting(device, workload.precision, workload.passes, system.no_sync)
-    step = system.set_up(workload.model(trial.tiny).to(device), setting)
+    batches = workload.batches(trial.sizes, rank, device)
+    setting = Setting(
+        device, workload.precision, workload.passes, system.no_sync, workload.offload, workload.learning_rate
+    )
+    step = system.set_up(workload.model(trial.sizes, device), setting)
     memory.reset()
     dist.barrier()
 
@@ -77,8 +82,8 @@ def measure(trial: Trial, rank: int, device: torch.device) -> Measurement:
     losses, stamps = [], []
     for _ in range(WARMUP_STEPS + trial.steps):
         losses.append(step(batches).item())
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         stamps.append(time.perf_counter())
     seconds = [stamps[index] - stamps[index - 1] for index in range(WARMUP_STEPS, len(stamps))]
     return Measurement(losses, seconds, memory.read())

@@ -26,23 +26,33 @@ class Workload:
     precision: str = "fp32"
     passes: int = 1
     slow_link: bool = False
+    # Its depth is chosen for the accelerator at hand. See card.py.
+    fills_the_card: bool = False
+    offload: bool = False
+    learning_rate: float = 1e-4
 
-    def model(self, tiny: bool) -> nn.Module:
+    def model(self, sizes: dict[str, int], device: torch.device) -> nn.Module:
         torch.manual_seed(0)
-        return self.build(**(self.tiny_sizes if tiny else self.sizes))
+        with torch.device(device):
+            return self.build(**sizes)
 
-    def batches(self, tiny: bool, rank: int, device: torch.device) -> list[Batch]:
+    def parameters(self, sizes: dict[str, int]) -> int:
+        return sum(parameter.numel() for parameter in self.model(sizes, torch.device("meta")).parameters())
+
+    def batches(self, sizes: dict[str, int], rank: int, device: torch.device) -> list[Batch]:
         """One batch for each pass. Every step sees them again, so the loss falls fast and a wrong update shows."""
         generator = torch.Generator().manual_seed(rank)
-        vocabulary = (self.tiny_sizes if tiny else self.sizes).get("vocabulary", CLASSES)
+        vocabulary = sizes.get("vocabulary", CLASSES)
         batches = []
         for _ in range(self.passes):
             if len(self.input_shape) == 4:
                 inputs = torch.randn(self.input_shape, generator=generator)
                 targets = torch.randint(CLASSES, self.input_shape[:1], generator=generator)
             else:
-                inputs = torch.randint(vocabulary, self.input_shape, generator=generator)
-                targets = torch.randint(CLASSES, self.input_shape, generator=generator)
+                rows, length = self.input_shape
+                shape = rows, min(length, sizes.get("context", length))
+                inputs = torch.randint(vocabulary, shape, generator=generator)
+                targets = torch.randint(CLASSES, shape, generator=generator)
             batches.append((inputs.to(device), targets.to(device)))
         return batches
 
@@ -53,6 +63,16 @@ def _gpt_sizes(width: int, depth: int, **others: int) -> dict[str, int]:
 
 _TINY_GPT = _gpt_sizes(64, 2)
 _large_gpt = partial(Workload, build=GPT, sizes=_gpt_sizes(768, 12), tiny_sizes=_TINY_GPT)
+_card_gpt = partial(
+    Workload,
+    build=GPT,
+    sizes={"width": 4096, "depth": 1, "heads": 32, "context": 2048},
+    tiny_sizes=_TINY_GPT,
+    input_shape=(2, 2048),
+    precision="bf16",
+    fills_the_card=True,
+    learning_rate=1e-5,  # At the usual rate so wide a model is unstable, and the systems' losses would part.
+)
 
 WORKLOADS = {
     "gpt": _large_gpt("a GPT of width 768 and 12 blocks, 1 x 128 tokens a rank", input_shape=(1, CONTEXT)),
@@ -103,4 +123,6 @@ WORKLOADS = {
         input_shape=(1, CONTEXT),
         slow_link=True,
     ),
+    "card": _card_gpt("a GPT of width 4096, deep enough to fill the accelerator, 2 x 2048 tokens a rank"),
+    "card-offload": _card_gpt("the GPT that fills the accelerator, with its shards on the host", offload=True),
 }

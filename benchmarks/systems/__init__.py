@@ -19,10 +19,12 @@ class System:
     stage: int | None
     set_up: Callable[[nn.Module, Setting], Step]
     no_sync: bool = False
+    # Whether it takes part in a workload that offloads.
+    offloads: bool = False
 
 
 SYSTEMS = {
-    FLOOR: System("torch", None, floor.set_up),
+    FLOOR: System("torch", None, floor.set_up, offloads=True),
     "ddp": System("torch", 0, partial(ddp.set_up, shard_optimizer=False), no_sync=True),
     "zero-redundancy": System("torch", 1, partial(ddp.set_up, shard_optimizer=True), no_sync=True),
     "deepspeed-1": System("deepspeed", 1, partial(deepspeed.set_up, stage=1), no_sync=True),
@@ -30,9 +32,9 @@ SYSTEMS = {
     "fsdp2": System("torch", 2, partial(fsdp.set_up, reshard=False)),
     "deepspeed-2": System("deepspeed", 2, partial(deepspeed.set_up, stage=2)),
     "zeroshard-2": System(OURS, 2, partial(ours.set_up, stage=2)),
-    "fsdp2-reshard": System("torch", 3, partial(fsdp.set_up, reshard=True)),
+    "fsdp2-reshard": System("torch", 3, partial(fsdp.set_up, reshard=True), offloads=True),
     "deepspeed-3": System("deepspeed", 3, partial(deepspeed.set_up, stage=3)),
-    "zeroshard-3": System(OURS, 3, partial(ours.set_up, stage=3)),
+    "zeroshard-3": System(OURS, 3, partial(ours.set_up, stage=3), offloads=True),
 }
 
 # Up to stage 1, `no_sync` is free. From stage 2 it buys speed with whole gradients, so a workload of several passes

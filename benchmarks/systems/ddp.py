@@ -20,9 +20,9 @@ def set_up(model: nn.Module, setting: Setting, *, shard_optimizer: bool) -> Step
     if shard_optimizer:
         # One broadcast for each rank's parameters, in place of one for each parameter.
         optimizer = ZeroRedundancyOptimizer(
-            trainable(model), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+            trainable(model), torch.optim.AdamW, parameters_as_bucket_view=True, lr=setting.learning_rate, **ADAMW
         )
     else:
-        optimizer = adamw(model)
+        optimizer = adamw(model, setting)
     autocast = partial(torch.autocast, setting.device.type, torch.bfloat16) if bf16 else nullcontext
     return ordinary_loop(wrapper, optimizer, wrapper.no_sync if setting.no_sync else nullcontext, autocast)

@@ -29,7 +29,9 @@ def set_up(model: nn.Module, setting: Setting, *, stage: int) -> Step:
     # gradient is released before its backward pass ends.
     if stage == 3 and all(parameter.requires_grad for parameter in model.parameters()):
         deepspeed.utils.set_z3_leaf_modules(model, [type(model.blocks[0])])
-    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=_config(model, setting, stage))
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=adamw(model, setting), config=_config(model, setting, stage)
+    )
     # Stage 1 waits for the last pass by itself.
     coalesce = setting.no_sync and stage > 1
     if coalesce:  # The engine counts passes by its calls of `step`, and this loop makes one.

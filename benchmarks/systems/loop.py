@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from benchmarks.workloads import Batch
 
 MAX_GRAD_NORM = 1.0
-ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01, "fused": True}
+ADAMW: dict[str, Any] = {"weight_decay": 0.01, "fused": True}
 
 # Makes one optimizer step over the batches, and returns their mean loss.
 Step = Callable[[list[Batch]], Tensor]
@@ -26,14 +26,17 @@ class Setting:
     passes: int
     # Reduce gradients after the last pass only.
     no_sync: bool
+    # Keep the shards of parameters, gradients and optimizer state on the host.
+    offload: bool
+    learning_rate: float
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(trainable(model), **ADAMW)
+def adamw(model: nn.Module, setting: Setting) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(trainable(model), lr=setting.learning_rate, **ADAMW)
 
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:

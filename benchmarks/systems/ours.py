@@ -1,4 +1,4 @@
-"""zeroshard, with no option but the stage and the precision."""
+"""zeroshard, with no option but the stage, the precision and the workload's offload."""
 
 from contextlib import nullcontext
 
@@ -9,5 +9,12 @@ from benchmarks.systems.loop import Setting, Step, adamw, ordinary_loop
 
 
 def set_up(model: nn.Module, setting: Setting, *, stage: int) -> Step:
-    model, optimizer = zeroshard.prepare(model, adamw(model), stage=stage, precision=setting.precision)
+    config = zeroshard.Config(
+        stage=stage,
+        precision=setting.precision,
+        device=setting.device,
+        offload_optimizer="cpu" if setting.offload else None,
+        offload_params="cpu" if setting.offload else None,
+    )
+    model, optimizer = zeroshard.prepare(model, adamw(model, setting), config)
     return ordinary_loop(model, optimizer, model.no_sync if setting.no_sync else nullcontext)
