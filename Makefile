@@ -11,6 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
 # With this before a command, torch finds the simulated accelerator in every process that the command starts.
 SIMULATED := PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/tests/simdevice/autoload"
+BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
 # The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
 PATHS ?= cpu-hosts sim sim-hosts
 ON_EVERY_PATH := $(addprefix tests/,engine loop optim memory checkpoint ranks)
@@ -23,7 +24,7 @@ train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
 
 train-sim: $(INSTALLED)-sim
-	@$(SIMULATED) $(BIN)/python -c "import simdevice"  # compiles it, or says what is missing
+	@$(BUILD_SIMULATOR)
 	$(SIMULATED) $(BIN)/zeroshard demo --ranks 2 $(ARGS)
 
 test: $(INSTALLED)-dev
@@ -53,6 +54,7 @@ gpu:
 	fi
 
 gpu-sim: $(INSTALLED)-dev
+	@$(BUILD_SIMULATOR)
 	$(SIMULATED) ZEROSHARD_TEST_PATH=sim $(BIN)/python -m benchmarks.gpu --tiny --gpus 1 --out build/gpu-sim $(ARGS)
 
 # Adds DeepSpeed to the benchmark's peers. Its build imports torch, so it cannot be isolated.

@@ -6,7 +6,7 @@ Jobs are kept between tests. With `fresh=True` the test gets processes of its ow
 import inspect
 
 import pytest
-from support import paths
+from support import paths, simulator
 from support.ranks import Job, end_kept_jobs, on_ranks
 
 NEED_THE_SIMULATOR = [paths.TESTS / "simdevice", paths.TESTS / "device"]
@@ -14,7 +14,7 @@ NEED_THE_SIMULATOR = [paths.TESTS / "simdevice", paths.TESTS / "device"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, fresh=False, seconds=60): run the body on each rank of a job")
-    if not (paths.SIMULATED and paths.simulator_obstacle()):
+    if not (paths.SIMULATED and simulator.obstacle()):
         paths.enter()
 
 
@@ -34,12 +34,12 @@ def pytest_ignore_collect(collection_path):
 
 class _Skipped(pytest.Module):
     def collect(self):
-        pytest.skip(paths.simulator_obstacle())
+        pytest.skip(simulator.obstacle())
 
 
 def pytest_pycollect_makemodule(module_path, parent):
     needs_simulator = paths.SIMULATED or module_path.parent in NEED_THE_SIMULATOR
-    return _Skipped.from_parent(parent, path=module_path) if needs_simulator and paths.simulator_obstacle() else None
+    return _Skipped.from_parent(parent, path=module_path) if needs_simulator and simulator.obstacle() else None
 
 
 def pytest_generate_tests(metafunc):

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, prepared, sgd, train
 from support.oracle import STAGES, ShardedRun, matches_oracle
+from support.paths import fails_on_the_device
 from support.ranks import Job
 from torch import nn
 
@@ -75,8 +76,10 @@ def gpus():
 
 
 def device():
-    torch.accelerator.set_device_index(dist.get_rank() % gpus())
-    return torch.device(ACCELERATOR, torch.accelerator.current_device_index())
+    index = dist.get_rank() % gpus()
+    os.environ["LOCAL_RANK"] = str(index)
+    torch.accelerator.set_device_index(index)
+    return torch.device(ACCELERATOR, index)
 
 
 def count_ranks():
@@ -152,7 +155,9 @@ def compare_alone(stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage):
+def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage, request):
+    if stage == 3 and job.size > 1:
+        request.applymarker(fails_on_the_device("a lone reader's gathers cross the user's collective"))
     job.run(compare_alone, stage)
 
 

@@ -80,6 +80,7 @@ class _Carrier:
                 native.finish(ticket, f"{label}: {error}")
             else:
                 native.finish(ticket, "")
+            del outputs, inputs  # or their memory would stay mapped until the next collective
 
     def _agree(self, turn: int, label: str, *call) -> None:
         """Where NCCL would hang or give rubbish, say so."""

@@ -1,13 +1,10 @@
 """The path that a test run takes through the engine, which ZEROSHARD_TEST_PATH names. docs/testing.md compares them."""
 
 import os
-import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
 
 TESTS = Path(__file__).parents[1]
 
@@ -32,20 +29,6 @@ if _name not in PATHS:
 PATH = PATHS[_name]
 DEVICE = PATH.device
 SIMULATED = DEVICE == "sim"
-
-
-def simulator_obstacle():
-    """Why the simulated device cannot be built here, if it cannot."""
-    tools = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-    if sys.platform != "linux":
-        return "the simulated device needs Linux"
-    if not shutil.which(os.environ.get("CXX", "c++")):
-        return "the simulated device needs a C++ compiler, such as g++"
-    if not shutil.which("ninja", path=tools):
-        return "the simulated device needs ninja"
-    if not torch.__version__.startswith("2.13.") or torch.version.cuda:
-        return f"the simulated device needs a CPU build of torch 2.13, not {torch.__version__}"
-    return None
 
 
 def enter():
