@@ -189,8 +189,10 @@ def find_group(name: str) -> dist.ProcessGroup | None:
 
 
 def collectives_issued(group: dist.ProcessGroup) -> int:
+    """How many collectives this rank has issued on the group, on all its backends together."""
+    backends = {backend.name(): backend for backend in map(group._get_backend, group._device_types)}
     try:
-        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        return sum(backend._get_sequence_number_for_group() for backend in backends.values())  # type: ignore[attr-defined]
     except RuntimeError:  # a backend that does not count
         return 0
 

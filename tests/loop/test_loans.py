@@ -171,8 +171,9 @@ def test_a_large_embedding(options):
 def test_a_large_embeddings_gradient_is_never_whole():
     def loop(run):
         model, optimizer = prepared(run, Lookup(), adamw)
+        loss = lookup_loss(run, model)
         with torch.profiler.profile(profile_memory=True) as trace:
-            run.backward(lookup_loss(run, model))
+            run.backward(loss)
         largest = max(event.cpu_memory_usage for event in trace.events())
         assert (largest < model.table.weight.nbytes / 2) == run.sharded
         return train(run, model, optimizer, lookup_loss, steps=2)

@@ -9,15 +9,12 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, loss_of, prepared, train
 from support.oracle import ShardedRun
-from support.paths import DEVICE, PATH, SIMULATED, cpu_only, fails_on_the_device, marked
+from support.paths import BACKEND_FAILED, DEVICE, PATH, SIMULATED, cpu_only, fails_on_the_device, marked
 from support.ranks import DIED, Job
 
 import zeroshard
 
 PROMISED_SECONDS = 10
-# At stage 3 a gather may be launched before a rank is known to be dead. The simulator then raises this at the next
-# kernel. NCCL would wait there instead, so a test that ends this way shows nothing about a GPU.
-BACKEND_FAILED = "a collective failed"
 
 
 def with_a_fault(fault, stage, between_hosts=False, **options):

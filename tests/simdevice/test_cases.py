@@ -12,7 +12,6 @@ KNOWN_FAULTS = {
     "gradients_are_summed": ("NCCL sums in 16 bits", "the average of 256 and 1"),
     "one_batch_more_raises backward": ("a rank that is stuck behind its own collective is not noticed", "hung"),
     "one_batch_more_raises item mixed": ("a rank that is stuck behind its own collective is not noticed", "hung"),
-    "one_batch_more_raises barrier mixed": ("a rank that is stuck behind its own collective is not noticed", "hung"),
     "divisors_that_differ": ("a number on the device is not compared between ranks", "rank 0 went on"),
 }
 

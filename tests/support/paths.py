@@ -29,6 +29,9 @@ if _name not in PATHS:
 PATH = PATHS[_name]
 DEVICE = PATH.device
 SIMULATED = DEVICE == "sim"
+# At stage 3 a gather may be launched before a rank is known to be dead. The simulator then raises this at the next
+# kernel. NCCL would wait there instead, so a test that ends this way shows nothing about a GPU.
+BACKEND_FAILED = "a collective failed"
 
 
 def enter():

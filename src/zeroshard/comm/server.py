@@ -73,18 +73,18 @@ class Server:
 
     def read(self, shard: Shard, ranks: Sequence[int], start: int, into: torch.Tensor) -> Pending:
         """Fill the host tensor `into` with the whole tensor's elements from `start` on. `ranks` hold its shards."""
-        receipts, peers, own = [], [], None
-        for position, low, high in shard.split.owners(start, start + into.numel()):
+        receipts, peers = [], []
+        owners = shard.split.owners(start, start + into.numel())
+        # This rank's part goes first, so that no copy from a device is writing to `into` when the others arrive.
+        for position, low, high in sorted(owners, key=lambda owner: ranks[owner[0]] != self.session.rank):
             part, peer = into[low - start : high - start], ranks[position]
             if peer == self.session.rank:
-                own = part, low, high
+                part.copy_(shard.read(low, high))
             elif self.session.watch is not None:
                 ticket = next(self._tickets) % READ_TAGS
                 peers.append(peer)
                 receipts.append(self._expect(peer, part, ticket))
                 self._mailbox.send(peer, "read", self.session.epoch, shard.key, low, high, str(into.dtype), ticket)
-        if own is not None:
-            own[0].copy_(shard.read(own[1], own[2]))
         future: Future[Any] = Future()
         if receipts:
             future = self._reading.submit(lambda: finish_all(receipts))

@@ -138,7 +138,10 @@ class Bucket:
             part = self.values()[shard.split.offset :][: shard.split.numel]
             fresh = torch.empty(part.numel(), dtype=self.dtype, device=HOST)
             self.home.server.read(shard, self.home.mesh.row, 0, fresh).wait(READING)
-            part.copy_(fresh)
+            # Where the masters are part of the copy, they are current already, and another rank may be reading them.
+            low, high = shard.span if self.master_buffer.borrowed else (0, 0)
+            part[:low].copy_(fresh[:low])
+            part[high:].copy_(fresh[high:])
 
     def refresh_all(self) -> None:
         if self.resident and self.separate:
