@@ -14,9 +14,9 @@ SIMULATED := PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/tests/simdevice/autoload"
 BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
 # The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
 PATHS ?= cpu-hosts sim sim-hosts
-ON_EVERY_PATH := $(addprefix tests/,engine loop optim memory checkpoint ranks)
-ALSO_sim := tests/simdevice tests/device tests/gpu
-ALSO_sim-hosts := tests/device
+TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
+TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
+TESTS_sim-hosts := tensor comm device
 
 .PHONY: train train-sim test test-paths lint bench gpu gpu-sim deepspeed
 
@@ -35,7 +35,7 @@ test-paths: $(addprefix test-path-,$(PATHS))
 
 test-path-%: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src
-	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(ON_EVERY_PATH) $(ALSO_$*) $(ARGS)
+	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(addprefix tests/,$(TESTS_$*)) $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -1,14 +1,15 @@
 """ZeRO training for PyTorch that changes neither your loop nor your results."""
 
+from zeroshard.building import sharded_init
 from zeroshard.checkpoint.exporting import export
 from zeroshard.checkpoint.loading import load
 from zeroshard.checkpoint.saving import save
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.optim.adam import HybridAdam
-from zeroshard.optim.scaler import DynamicGradScaler
-from zeroshard.preparing import prepare, sharded_init
+from zeroshard.preparing import prepare
 from zeroshard.report import memory_report
+from zeroshard.scaler import DynamicGradScaler
 from zeroshard.unsharding import gathered, release
 
 __all__ = [

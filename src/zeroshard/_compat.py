@@ -1,23 +1,32 @@
-"""Every private or version-dependent call into torch."""
+"""Every private or version-dependent call into torch. tests/test_imports.py holds the package to that.
+
+Three private names are used where they are needed, since torch's documentation and most libraries rely on them: a
+module's `_parameters` and `_buffers`, and the `_foreach_*` operations. Changes to torch are in _patches.py.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
-import functools
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim import optimizer as optimizer_module
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
+from torch.utils.hooks import RemovableHandle
 
 FOREVER = datetime.timedelta(days=3650)
+
+# Types that torch does not declare, or declares without the methods that they have.
+Backend = Any  # of a process group, such as ProcessGroupGloo
+Node = Any  # of the autograd graph
+NORM_BASE = torch.nn.modules.batchnorm._NormBase  # of batch and instance norms
 
 # Tensors
 
@@ -30,6 +39,25 @@ Op = torch._ops.OpOverload
 raw_grad: Any = torch._C.TensorBase.grad
 grad_of: Callable[[torch.Tensor], Any] = raw_grad.__get__  # within `no_torch_function`: past any property
 _data = torch._C.TensorBase.data
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # the count of in-place edits
+make_subclass = torch.Tensor._make_subclass
+fused_adam = torch._fused_adam_
+fused_adamw = torch._fused_adamw_
+UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+CONJUGATING_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+
+
+def schema_of(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overload_name(op: Op) -> str:
+    return op._overloadname
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A sparse tensor's indices and values. The public methods refuse one that is not coalesced."""
+    return tensor._indices(), tensor._values()
 
 
 def wrapper(cls: type, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: Any) -> Any:
@@ -42,7 +70,7 @@ def raw_data(tensor: torch.Tensor) -> torch.Tensor:
     return _data.__get__(tensor)  # type: ignore[attr-defined]
 
 
-def witness(tensor: torch.Tensor) -> torch.Tensor:
+def version_probe(tensor: torch.Tensor) -> torch.Tensor:
     """An empty plain tensor that shares `tensor`'s version counter, and so sees every in-place edit of it."""
     with no_torch_function(), no_dispatch():
         empty = tensor.detach()
@@ -50,9 +78,9 @@ def witness(tensor: torch.Tensor) -> torch.Tensor:
     return empty
 
 
-def with_version_of(witness: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """An alias of `values` with the version counter of `witness`."""
-    alias = witness.detach()
+def with_version_of(version_probe: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """An alias of `values` with the version counter of `version_probe`."""
+    alias = version_probe.detach()
     alias.data = values
     return alias
 
@@ -72,23 +100,30 @@ def swap(old: torch.Tensor, new: torch.Tensor) -> None:
 
 
 def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors and storage objects refer to the tensor's memory."""
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
-def allow_foreach(*classes: Any) -> None:
-    """Let stock clipping and optimizers hand these subclasses to `_foreach_*` operations, as DTensor does."""
-    optimizer_module._foreach_supported_types.extend(classes)
-    _foreach_utils._foreach_supported_types.extend(classes)
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares this one's memory."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage_users(tensor) > 2  # the tensor itself, and `storage`
 
 
-@functools.cache
-def allow_in_compiled_code(cls: type) -> None:
-    """A compiled graph's first run refuses every tensor subclass, even one that intercepts nothing."""
-    import torch._dynamo  # noqa: F401  (the next import is circular unless this comes first)
-    from torch._functorch._aot_autograd import runtime_wrappers
+def references_to(base: torch.Tensor, views: Iterable[torch.Tensor]) -> int:
+    """A number that grows whenever something holds on to one of the views, or makes a further view of `base`."""
+    return storage_users(base) + sum(map(sys.getrefcount, views))
 
-    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
-        runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
+
+def cpu_computes_in(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has native matrix products in this 16-bit dtype."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also claims bf16 where it only emulates it with AVX-512.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
 def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
@@ -103,17 +138,32 @@ def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
     return any(bool(flag) for flag in found.values())
 
 
+profiling = torch.autograd._profiler_enabled
+
+
 def span(*words: str) -> Any:
     """A named stretch of a profiler's trace. With no profiler it is skipped: it can take a tenth of a millisecond."""
-    if torch.autograd._profiler_enabled():
+    if profiling():
         return torch.profiler.record_function(" ".join(("zeroshard", *words)))
     return contextlib.nullcontext()
 
 
 # Autograd
 
+Hooks = dict[int, Callable[..., Any]] | None
+gradient_hooks: Callable[[torch.Tensor], Hooks] = operator.attrgetter("_backward_hooks")
+accumulation_hooks: Callable[[torch.Tensor], Hooks] = operator.attrgetter("_post_accumulate_grad_hooks")
 
-def accumulation_node(parameter: torch.Tensor) -> Any:
+
+def set_hooks(leaf: Any, gradient: Hooks, accumulation: Hooks) -> None:
+    """Give a leaf that requires grad the hooks that were read off another."""
+    if gradient is not None:
+        leaf._backward_hooks = gradient
+    if accumulation is not None:
+        leaf._post_accumulate_grad_hooks = accumulation
+
+
+def accumulation_node(parameter: torch.Tensor) -> Node:
     """The node through which gradients reach a leaf. It stays the same for as long as someone holds it."""
     with no_torch_function(), torch.enable_grad():
         frozen = not parameter.requires_grad
@@ -123,7 +173,7 @@ def accumulation_node(parameter: torch.Tensor) -> Any:
     return node
 
 
-def run_first(node: Any) -> None:
+def run_first(node: Node) -> None:
     """Have backward run a node as soon as it can, as it does an accumulation node. Otherwise the oldest goes last."""
     node._set_sequence_nr(1 << 62)
 
@@ -190,14 +240,14 @@ def find_group(name: str) -> dist.ProcessGroup | None:
 
 def collectives_issued(group: dist.ProcessGroup) -> int:
     """How many collectives this rank has issued on the group, on all its backends together."""
-    backends = {backend.name(): backend for backend in map(group._get_backend, group._device_types)}
+    backends: dict[str, Backend] = {each.name(): each for each in map(group._get_backend, group._device_types)}
     try:
-        return sum(backend._get_sequence_number_for_group() for backend in backends.values())  # type: ignore[attr-defined]
+        return sum(backend._get_sequence_number_for_group() for backend in backends.values())
     except RuntimeError:  # a backend that does not count
         return 0
 
 
-def gloo_backend(group: dist.ProcessGroup) -> Any:
+def gloo_backend(group: dist.ProcessGroup) -> Backend:
     """The group's gloo backend, or None."""
     try:
         backend = group._get_backend(torch.device("cpu"))
@@ -206,7 +256,7 @@ def gloo_backend(group: dist.ProcessGroup) -> Any:
     return backend if isinstance(backend, dist.ProcessGroupGloo) else None
 
 
-def fake_backend(ranks: Sequence[int]) -> Any:
+def fake_backend(ranks: Sequence[int]) -> Backend:
     return dist.new_group(list(ranks))._get_backend(torch.device("cpu"))
 
 
@@ -223,24 +273,26 @@ def gloo_devices(group: dist.ProcessGroup) -> list[Any]:
     return backend.options._devices[:1]  # type: ignore[union-attr]
 
 
-def new_gloo(store: dist.Store, rank: int, size: int, devices: list[Any]) -> Any:
+def new_gloo(store: dist.Store, rank: int, size: int, devices: list[Any]) -> Backend:
     """A gloo group that torch does not register, so it outlives the user's `destroy_process_group()`."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = devices, FOREVER, 1
+    options._devices = devices
+    options._timeout = FOREVER
+    options._threads = 1
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
-def new_nccl(store: dist.Store, rank: int, size: int) -> Any:
+def new_nccl(store: dist.Store, rank: int, size: int) -> Backend:
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = FOREVER  # a slow rank is no fault; the watch finds those that are gone
+    options._timeout = FOREVER  # a slow rank is no fault; the watchdog finds those that are gone
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def all_gather(backend: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
+def all_gather(backend: Backend, whole: torch.Tensor, part: torch.Tensor) -> Any:
     return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(whole, part)
 
 
-def reduce_scatter(backend: Any, part: torch.Tensor, whole: torch.Tensor) -> Any:
+def reduce_scatter(backend: Backend, part: torch.Tensor, whole: torch.Tensor) -> Any:
     return (getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base)(part, whole)
 
 
@@ -265,7 +317,8 @@ def rearm_ddp(ddp: Any) -> None:
     if ddp.static_graph:
         ddp.static_graph = False  # or it only warns that this is set already
         ddp._set_static_graph()
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    hooks = ddp._comm_hooks
+    ddp._comm_hooks = []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
 
@@ -291,11 +344,59 @@ def ddp_inputs(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 # Modules
 
 
-def _callers() -> Iterator[FrameType]:
-    frame = sys._getframe().f_back
+def rebind_rnn(rnn: Any) -> None:
+    """Point a recurrent layer's cached list of weights at its attributes, without flattening them in place."""
+    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    rnn._flat_weight_refs = [None if weight is None else weakref.ref(weight) for weight in rnn._flat_weights]
+
+
+def on_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Run `hook(module, state, prefix, metadata)` once the module has added its tensors to a state dict."""
+    return module._register_state_dict_hook(hook)
+
+
+def before_loading_own_tensors(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Run `hook(state, prefix, metadata, ...)`, without the module, before the module loads its own tensors."""
+    return module._register_load_state_dict_pre_hook(hook)
+
+
+# Why we are being called. These read the Python stack, and tests/test_compat.py fails if torch renames a frame.
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and those that called it, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _callers() -> Iterator[FrameType]:
+    return frames(sys._getframe(1))
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def called_by_torch() -> bool:
+    """Whether the function that asks was called directly by torch's own Python code."""
+    return _module_of(sys._getframe(2)).startswith("torch.")
+
+
+def called_by_parameter_constructor() -> bool:
+    """Whether the function that asks was called directly by `nn.Parameter(...)`."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
+
+
+def in_stock_clipping() -> bool:
+    """Whether `torch.nn.utils.clip_grad_norm_`, or one of its kin, is running."""
+    return any(_module_of(frame) == "torch.nn.utils.clip_grad" for frame in _callers())
+
+
+def in_method_of(*classes: type) -> bool:
+    """Whether code from the module of one of these classes is running, such as a GradScaler's `step`."""
+    modules = {cls.__module__ for cls in classes}
+    return any(_module_of(frame) in modules for frame in _callers())
 
 
 def calls_running(module: torch.nn.Module) -> int:
@@ -316,17 +417,27 @@ def is_compiled(module: torch.nn.Module | None) -> bool:
     )
 
 
-def rebind_rnn(rnn: Any) -> None:
-    """Point a recurrent layer's cached list of weights at its attributes, without flattening them in place."""
-    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
-    rnn._flat_weight_refs = [None if weight is None else weakref.ref(weight) for weight in rnn._flat_weights]
-
-
 # Optimizers
 
 
 def has_load_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Schedulers look for this mark, and warn without it."""
+    optimizer._opt_called = True
+
+
+def drop_schedulers_wrapper(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler wraps the `step` of the optimizer's class as it was then, on the instance."""
+    if getattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched", False):
+        del vars(optimizer)["step"]
+
+
+def restore_step_hooks(optimizer: Any) -> None:
+    """After a change of class: have the new class's `step` run the user's hooks."""
+    optimizer._patch_step_function()
 
 
 def unhooked_step(cls: type) -> Callable[..., Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,30 +11,53 @@ import numpy as np
 import torch
 from torch import nn
 
-from zeroshard.comm.session import Session
+from zeroshard import _patches, configfile, hardware, startup
+from zeroshard.comm.connect import Connection
+from zeroshard.comm.control.session import Session
+from zeroshard.config import Config, resolve
 from zeroshard.engine.staging import BUILDING, Staging, replace
 from zeroshard.errors import ZeroshardError
+from zeroshard.memory import meter, placement
+from zeroshard.memory.buffer import HOST
+from zeroshard.startup import ConfigSource
+from zeroshard.tensor.context import ShardContext
 
 
 @contextlib.contextmanager
-def building(staging: Staging) -> Iterator[None]:
+def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
+    """Within it, a model is sharded as it is built, and is never whole on any rank. `prepare` follows.
+
+    It takes `prepare`'s options, with stage 3 as the default, and hands them on. Every rank builds the same model, and
+    gets the weights that the first rank's seed would give without it.
+    """
+    device = startup.chosen_device(config, options) or hardware.local_device()
+    connection = startup.join(config, options, device)
+    with connection.session.all_or_none(BUILDING):
+        from_scratch = config is None and configfile.handed_on() is None
+        resolved = resolve(config, {"stage": 3} | options if from_scratch else options)
+        if resolved.device is not None:
+            hardware.find_device(resolved.device)
+    with _building(new_staging(resolved, connection, device)):
+        yield
+
+
+def new_staging(config: Config, connection: Connection, device: torch.device) -> Staging:
+    """Every rank calls this, and it blocks."""
+    baseline = meter.in_use(device) if device == HOST else 0
+    with connection.session.all_or_none(BUILDING):
+        mesh = startup.mesh_for(config, connection)
+        budget = placement.budget_bytes(config, device)
+        tiers = placement.tiers_for(config, device, connection.p2p.pool(device), budget, baseline, None)
+    context = ShardContext(startup.transport_for(device)(connection, mesh, tiers.pool), tiers)
+    context.preload_cpu_kernels()
+    return Staging(config, context, baseline)
+
+
+@contextlib.contextmanager
+def _building(staging: Staging) -> Iterator[None]:
     """Within it, each module's new parameters go to `staging`, and every rank draws the first rank's random numbers."""
-    set_state = nn.Module.__setstate__
-
-    def copied(module: nn.Module, state: Any) -> None:  # a deep copy registers nothing
-        set_state(module, state)
-        for param in module.parameters(recurse=False):
-            staging.note(module, param)
-
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_same_randomness(staging.home.session, staging.home.device))
-        hook = nn.modules.module.register_module_parameter_registration_hook
-        undo.enter_context(hook(lambda module, _, param: staging.note(module, param)))
-        nn.Module.__setstate__ = copied  # type: ignore[method-assign, assignment]
-        undo.callback(setattr, nn.Module, "__setstate__", set_state)
-        if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:  # or transformers reads all tensors ahead, in threads
-            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-            undo.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
+    context = staging.context
+    with _same_randomness(context.session, context.device), _patches.reporting_new_parameters(staging.note):
         yield
         staging.finish()
 
@@ -56,7 +78,7 @@ def _same_randomness(session: Session, device: torch.device) -> Iterator[None]:
         generators.append((lambda: module.get_rng_state().tolist(), lambda state: module.set_rng_state(_bytes(state))))
     own = [get() for get, _ in generators]
     with contextlib.ExitStack() as undo:
-        for (_, put), ours, first in zip(generators, own, session.meet(BUILDING, own), strict=True):
+        for (_, put), ours, first in zip(generators, own, session.agree(BUILDING, own), strict=True):
             if ours != first:
                 put(first)
                 undo.callback(put, ours)
@@ -94,8 +116,8 @@ def initialisers(model: nn.Module) -> list[tuple[str, nn.Module, Callable[[], No
 
 @torch.no_grad()
 def materialise(model: nn.Module, staging: Staging) -> None:
-    device = staging.home.device
-    with building(staging):
+    device = staging.context.device
+    with _building(staging):
         for name, module, initialise in initialisers(model):
             fresh = {}
             for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

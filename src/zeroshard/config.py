@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,8 @@ from torch import nn
 
 from zeroshard import configfile
 from zeroshard.errors import ZeroshardError, nearest
+from zeroshard.scaler import DynamicGradScaler
 from zeroshard.sizes import parse_bytes
-
-if TYPE_CHECKING:
-    from zeroshard.optim.scaler import DynamicGradScaler
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
@@ -83,7 +81,7 @@ class Config:
         whole = self.shard_size is None or (type(self.shard_size) is int and self.shard_size > 0)
         _require(self, "shard_size", whole, "a number of ranks, or None")
         scale = self.loss_scale
-        valid = scale is None or hasattr(scale, "hysteresis") or (_positive(scale) and scale != math.inf)
+        valid = scale is None or isinstance(scale, DynamicGradScaler) or (_positive(scale) and scale != math.inf)
         _require(self, "loss_scale", valid, "a finite number above 0, or a zeroshard.DynamicGradScaler")
         if self.stage == 0 and self.shard_size not in (None, 1):
             raise ZeroshardError(f"shard_size={self.shard_size} contradicts stage=0, which shards nothing. Drop one.")
@@ -141,7 +139,8 @@ def fill(config: Config, arguments: configfile.Arguments) -> Config:
     if config.file is None:
         return config
     file = config.file.fill(arguments)
-    before, after = config.file.options(), file.options()
+    before = config.file.options()
+    after = file.options()
     # An option that a keyword has overridden stays overridden.
     names = [name for name in ("precision", "max_grad_norm") if getattr(config, name) == before.get(name)]
     return resolve(config, {name: after.get(name) for name in names} | {"file": file})

@@ -26,7 +26,7 @@ class Estimate:
     optimizer: int
     in_flight: int
     traffic: int
-    traffic_between_rows: int
+    traffic_between_replicas: int
     collectives: int
 
     @property
@@ -34,23 +34,39 @@ class Estimate:
         return self.resident + self.masters + self.gradients + self.optimizer
 
 
-def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, shards: int, moments: int = 2) -> Estimate:
-    """`shards` ranks hold one copy of the model. `moments` counts the optimizer's tensors for each parameter."""
-    resident = masters = gradients = within = between = collectives = 0
-    replicas, sizes = ranks // shards, []
+def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, shard_size: int, moments: int = 2) -> Estimate:
+    """`shard_size` ranks hold one copy of the model. `moments` counts the optimizer's tensors for each parameter."""
+    resident = 0
+    masters = 0
+    gradients = 0
+    within = 0  # bytes sent to the other shard ranks
+    between = 0  # and to the replica ranks
+    collectives = 0
+    replicas = ranks // shard_size
+    sizes = []
     for bucket in buckets:
-        length = lay_out(bucket.numels, shards)[0].length
-        whole, shard = length * shards * bucket.compute_bytes, length * bucket.master_bytes
-        sizes.append(whole)
-        resident += whole if stage < 3 else 0
-        masters += shard if stage == 3 or bucket.master_bytes != bucket.compute_bytes else 0
-        gradients += shard * bucket.trainable
-        passes = (2 if stage == 3 else bucket.trainable) + bucket.trainable  # gathers, and the reduction
-        within += passes * whole * (shards - 1) // shards
-        between += 2 * shard * (replicas - 1) // replicas * bucket.trainable
-        collectives += passes * (shards > 1) + (replicas > 1 and bucket.trainable)
+        length = lay_out(bucket.numels, shard_size)[0].length
+        unsharded = length * shard_size * bucket.compute_bytes
+        shard = length * bucket.master_bytes
+        sizes.append(unsharded)
+        if stage < 3:
+            resident += unsharded
+        if stage == 3 or bucket.master_bytes != bucket.compute_bytes:
+            masters += shard
+
+        # Stage 3 all-gathers for forward and for backward. The others do so once, after an update.
+        reductions = 1 if bucket.trainable else 0
+        all_gathers = 2 if stage == 3 else reductions
+        gradients += shard * reductions
+        within += (all_gathers + reductions) * unsharded * (shard_size - 1) // shard_size
+        between += 2 * shard * (replicas - 1) // replicas * reductions
+        if shard_size > 1:
+            collectives += all_gathers + reductions
+        if replicas > 1:
+            collectives += reductions
     sizes.sort(reverse=True)
-    in_flight = sum(sizes[: BUCKETS_IN_FLIGHT - (stage < 3)]) + sum(sizes[:1])
+    buckets_in_flight = BUCKETS_IN_FLIGHT if stage == 3 else BUCKETS_IN_FLIGHT - 1
+    in_flight = sum(sizes[:buckets_in_flight]) + sum(sizes[:1])
     return Estimate(
         resident, masters, gradients, moments * gradients, in_flight, within + between, between, collectives
     )

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
 
 
@@ -28,7 +29,8 @@ def find_device(wanted: torch.device | str | int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         raise ZeroshardError(f"device={wanted!r}, but torch finds no accelerator on this machine. Drop the option.")
-    device, count = torch.device(wanted), torch.accelerator.device_count()
+    device = torch.device(wanted)
+    count = torch.accelerator.device_count()
     if device.type != accelerator.type or (device.index or 0) >= count:
         raise ZeroshardError(
             f"device={wanted!r}, but this machine has {count} of type {accelerator.type!r}. "
@@ -43,14 +45,14 @@ def _local_index() -> int:
     return current or int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
 
 
-def refuse_graph_capture(device: torch.device, doing: str) -> None:
+def refuse_graph_capture(device: torch.device, operation: str) -> None:
     """A replay runs no Python. It would skip the ranks' agreement, and keep Adam's step count and rate frozen."""
     if not is_accelerator(device):
         return
     is_capturing = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
     if is_capturing is not None and is_capturing():
         raise ZeroshardError(
-            f"A CUDA graph cannot capture {doing} of a prepared model: a replay would skip the work that keeps the "
+            f"A CUDA graph cannot capture {operation} of a prepared model: a replay would skip the work that keeps the "
             "ranks together. Run it outside torch.cuda.graph(), and use torch.compile on the model's blocks instead."
         )
 
@@ -70,10 +72,4 @@ def computes_natively(device: torch.device | str, dtype: torch.dtype) -> bool:
         return dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu":
         return True
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.float16:
-        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    # oneDNN also claims bf16 where it only emulates it with AVX-512.
-    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
+    return _compat.cpu_computes_in(dtype)

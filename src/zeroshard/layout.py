@@ -17,27 +17,28 @@ class Split:
     numel: int
     length: int
 
-    def span(self, position: int) -> tuple[int, int]:
-        """The elements of the run that the rank at `position` holds."""
-        start = position * self.length - self.offset
+    def span(self, shard_rank: int) -> tuple[int, int]:
+        """The elements of the run that this shard rank holds."""
+        start = shard_rank * self.length - self.offset
         return min(max(start, 0), self.numel), min(max(start + self.length, 0), self.numel)
 
     def owners(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Cut elements [start, stop) of the run into (position, start, stop), one for each rank that holds some."""
+        """Cut elements [start, stop) of the run into (shard_rank, start, stop), one for each rank that holds some."""
         while start < stop:
-            position = (self.offset + start) // self.length
-            end = min(stop, self.span(position)[1])
-            yield position, start, end
+            shard_rank = (self.offset + start) // self.length
+            end = min(stop, self.span(shard_rank)[1])
+            yield shard_rank, start, end
             start = end
 
 
-def lay_out(numels: Sequence[int], shards: int) -> list[Split]:
-    """Place tensors one after another in a bucket that divides evenly between `shards` ranks."""
-    offsets, end = [], 0
+def lay_out(numels: Sequence[int], shard_size: int) -> list[Split]:
+    """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks."""
+    offsets = []
+    end = 0
     for numel in numels:
         offsets.append(end)
         end = _aligned(end + numel)
-    length = _aligned(max(1, -(-end // shards)))
+    length = _aligned(max(1, -(-end // shard_size)))
     return [Split(offset, numel, length) for offset, numel in zip(offsets, numels, strict=True)]
 
 
@@ -72,7 +73,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Cut:
-    """A unit: a module that is lent all the weights below it if `whole`, and else only its own."""
+    """A unit: a module whose call unshards all the weights below it if `whole`, and else only its own."""
 
     node: Node
     whole: bool
@@ -129,11 +130,13 @@ def _pack(cuts: Sequence[Cut], weights: Sequence[Weight], limit: int) -> list[li
             buckets.extend(kinds.values())
             continue
         for kind, indices in kinds.items():
-            for together in [indices] if cut.whole else [[index] for index in indices]:
+            inseparable = [indices] if cut.whole else [[index] for index in indices]
+            for together in inseparable:
                 nbytes = sum(weights[index].nbytes for index in together)
                 bucket, size = filling.get(kind, ([], 0))
                 if not bucket or _overflows(size, nbytes, weights[bucket[-1]].nbytes, limit):
-                    bucket, size = [], 0
+                    bucket = []
+                    size = 0
                     buckets.append(bucket)
                 bucket.extend(together)
                 filling[kind] = bucket, size + nbytes
@@ -141,6 +144,6 @@ def _pack(cuts: Sequence[Cut], weights: Sequence[Weight], limit: int) -> list[li
 
 
 def _overflows(size: int, more: int, last: int, limit: int) -> bool:
-    """Whether to start a new bucket. Crumbs may pass the limit: a bias stays beside its weight, a norm by its layer."""
-    crumb = limit // 16
-    return size + more > limit and size > crumb and not more <= crumb < last
+    """Whether to start a new bucket. Tiny tensors may pass the limit, so that a bias stays beside its weight."""
+    tiny = limit // 16
+    return size + more > limit and size > tiny and not more <= tiny < last

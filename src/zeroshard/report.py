@@ -59,24 +59,24 @@ def memory_report(model: nn.Module) -> MemoryReport:
     engine = engine_of(model, "memory_report()")
     rows = {kind: {tier.value: 0 for tier in Tier} for kind in (*(kind.value for kind in Kind), IN_FLIGHT)}
     device = Tier.DEVICE.value
-    for buffer in list(engine.home.tiers.buffers):
-        if buffer.tier is not None and not buffer.borrowed:
+    for buffer in list(engine.context.tiers.buffers):
+        if buffer.tier is not None and not buffer.aliases_unsharded:
             rows[buffer.kind.value][buffer.tier.value] += buffer.nbytes
     rows[Kind.PARAMETERS.value][device] += sum(bucket.nbytes for bucket in engine.buckets if bucket.resident)
-    gathered = sum(bucket.nbytes for bucket in engine.buckets if bucket.copy is not None and not bucket.resident)
-    rows[IN_FLIGHT][device] = max(gathered, engine.home.tiers.pool.nbytes)
+    gathered = sum(bucket.nbytes for bucket in engine.buckets if bucket.unsharded is not None and not bucket.resident)
+    rows[IN_FLIGHT][device] = max(gathered, engine.context.tiers.pool.nbytes)
     rows[Kind.GRADIENTS.value][device] += _local_gradients(engine)
     for optimizer in engine.optimizers:
-        states = [optimizer.state.get(slot.param) for slot in engine.slots]
+        states = [optimizer.state.get(p.param) for p in engine.param_states]
         rows[Kind.STATE.value][device] += sum(map(_whole_bytes, _compat.tree_leaves(states)))
-    tiers = engine.home.tiers
+    tiers = engine.context.tiers
     budget = (tiers.limit, tiers.reserve) if isinstance(tiers, Budget) else (None, None)
     return MemoryReport(rows, engine.config.stage, *budget)
 
 
 def _local_gradients(engine: Engine) -> int:
-    grads = [slot.param.grad for slot in engine.slots]
-    return sum(_whole_bytes(g._backing.unsynced if isinstance(g, ShardedTensor) else g) for g in grads)
+    grads = [p.param.grad for p in engine.param_states]
+    return sum(_whole_bytes(g._sharded_storage.unsynced if isinstance(g, ShardedTensor) else g) for g in grads)
 
 
 def _whole_bytes(value: object) -> int:

@@ -16,7 +16,7 @@ from support.paths import DEVICE
 from support.ranks import Job, on_ranks
 
 import zeroshard
-from zeroshard.checkpoint import errand
+from zeroshard.checkpoint import first_rank
 from zeroshard.cli.main import main
 
 
@@ -70,7 +70,7 @@ def test_another_rank_alone_is_told_so_but_waits_for_a_slow_rank_0(tmp_path):
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, mlp())
 
-    with mock.patch.object(errand, "_PATIENCE", 0.3):
+    with mock.patch.object(first_rank, "_PATIENCE", 0.3):
         if run.rank == 1:
             with refused("rank 0 has not called it"):
                 zeroshard.export(tmp_path, model)

@@ -26,7 +26,7 @@ from support.ranks import DIED, Job, on_ranks
 from torch import nn
 
 import zeroshard
-from zeroshard.checkpoint import draft, manifest, progress
+from zeroshard.checkpoint import commit, manifest, progress
 from zeroshard.checkpoint.reader import verify
 
 FILE_CALLS = ("pwrite", "fsync", "rename", "replace", "unlink")
@@ -182,7 +182,7 @@ def test_ranks_that_do_not_share_the_folder_are_told_so(tmp_path):
     own = tmp_path / f"host{dist.get_rank()}"
     own.mkdir()
 
-    with mock.patch.object(draft, "_LAG", 0.1), refused("host1 .* a file system that all hosts share"):
+    with mock.patch.object(commit, "_LAG", 0.1), refused("host1 .* a file system that all hosts share"):
         zeroshard.save(own, numbered(1))
 
     assert names_in(tmp_path / "host0") == []

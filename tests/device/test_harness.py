@@ -10,13 +10,13 @@ from support.on_device import ones
 from support.oracle import ShardedRun
 from support.ranks import Job
 
-from zeroshard.comm.session import Pending
+from zeroshard.comm.control.session import Work
 
 
 def test_an_engine_whose_stream_does_not_wait_for_a_gather_fails():
     def hasty():
         run = ShardedRun(stage=3)
-        with mock.patch.object(Pending, "wait", Pending.result):
+        with mock.patch.object(Work, "wait", Work.result):
             train(run, *prepared(run, LanguageModel()), steps=1)
 
     with Job(2) as job, pytest.raises(AssertionError, match="a race on the device"):

@@ -14,7 +14,7 @@ from support.paths import fails_on_the_device, marked
 
 import zeroshard
 from zeroshard import _compat
-from zeroshard.comm.native import Native
+from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.engine.engine import engine_of
 
 pytestmark = pytest.mark.ranks(2)
@@ -22,12 +22,12 @@ pytestmark = pytest.mark.ranks(2)
 
 @contextlib.contextmanager
 def launches_late_on_rank_1():
-    launch = Native._launch
+    launch = CollectiveTransport._launch
 
     def late(transport, stream, job, after):
         return launch(transport, stream, lambda: (time.sleep(0.03 * dist.get_rank()), job())[1], after)
 
-    with mock.patch.object(Native, "_launch", late):
+    with mock.patch.object(CollectiveTransport, "_launch", late):
         yield
 
 
@@ -86,8 +86,8 @@ def test_two_models_share_one_order_and_their_communicators():
 
     with launches_late_on_rank_1():
         run = matches_oracle(loop)
-    first, second = (engine_of(model, "").home.transport for model in run.models)
-    assert first._row is second._row
+    first, second = (engine_of(model, "").context.transport for model in run.models)
+    assert first._shard_group is second._shard_group
 
 
 @pytest.mark.ranks(2, fresh=True)

@@ -33,7 +33,7 @@ def loss(run, model):
 @contextlib.contextmanager
 def room_for(layers):
     gc.collect()
-    zeroshard.prepare(nn.Linear(1, 1), device="sim")  # a meeting, which frees the models of earlier tests
+    zeroshard.prepare(nn.Linear(1, 1), device="sim")  # an agreement, which frees the models of earlier tests
     _, capacity = torch.accelerator.get_memory_info()
     simdevice.set_capacity(torch.accelerator.memory_allocated() + layers * LAYER_BYTES)
     try:

@@ -53,12 +53,12 @@ def test_a_wrapper_made_after_prepare_trains_and_shares_buffers(stage, make_opti
 
 def test_wrapping_gathers_nothing_and_leaves_the_parameters_as_they_were():
     model, _ = zeroshard.prepare(LanguageModel(width=64, tied=True).to(Run().device), stage=3)
-    wire = engine_of(model, "").home.transport.link.wire
-    names, sent = list(model.state_dict(keep_vars=True)), wire.bytes_sent
+    p2p = engine_of(model, "").context.transport.connection.p2p
+    names, sent = list(model.state_dict(keep_vars=True)), p2p.bytes_sent
 
     wrapper = DistributedDataParallel(model)
 
-    assert wire.bytes_sent == sent
+    assert p2p.bytes_sent == sent
     assert int(wrapper._get_ddp_logging_data()["total_parameter_size_bytes"]) == 4
     assert list(model.state_dict(keep_vars=True)) == names
     assert model.head.weight is model.embed.weight

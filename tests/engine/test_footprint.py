@@ -14,7 +14,7 @@ from support.paths import DEVICE, PATH, SIMULATED, cpu_only, marked
 from torch import nn
 
 import zeroshard
-from zeroshard import planning
+from zeroshard.cli import planning
 from zeroshard.engine.engine import engine_of
 
 WIDTH, DEPTH = 96, 12
@@ -40,12 +40,12 @@ def live_bytes():
 
 def sent_in_a_step(run, model, optimizer):
     """Bytes, bytes over the network, and messages, once the loop is steady."""
-    link = engine_of(model, "").home.transport.link
+    connection = engine_of(model, "").context.transport.connection
     readings = []
     for steps in (2, 1):
         train(run, model, optimizer, loss, steps)
-        with link.session.writing("a count"):
-            readings.append([link.wire.bytes_sent, link.wire.bytes_to_other_hosts, link.wire.messages])
+        with connection.session.mutation("a count"):
+            readings.append([connection.p2p.bytes_sent, connection.p2p.bytes_to_other_hosts, connection.p2p.messages])
     return [after - before for before, after in zip(*readings, strict=True)]
 
 
@@ -54,7 +54,7 @@ def sent_in_a_step(run, model, optimizer):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_bytes_held_and_sent(stage, precision):
     ranks, run = dist.get_world_size(), ShardedRun(stage=stage, precision=precision)
-    prepared(ShardedRun(), nn.Linear(1, 1))  # a meeting, which frees the models of earlier tests
+    prepared(ShardedRun(), nn.Linear(1, 1))  # an agreement, which frees the models of earlier tests
     gc.collect()
     prepared(ShardedRun(), nn.Linear(1, 1))
     before = live_bytes()
@@ -86,12 +86,12 @@ def test_bytes_held_and_sent(stage, precision):
 def test_no_sync_sends_nothing(stage):
     run = ShardedRun(stage=stage)
     model, _ = prepared(run, stack())
-    link = engine_of(model, "").home.transport.link
-    before = link.wire.bytes_sent, link.session.meetings
+    connection = engine_of(model, "").context.transport.connection
+    before = connection.p2p.bytes_sent, connection.session.agreements
     with model.no_sync():
         for _ in range(1 + run.rank):
             run.backward(loss(run, model))
-    assert (link.wire.bytes_sent, link.session.meetings) == before
+    assert (connection.p2p.bytes_sent, connection.session.agreements) == before
 
 
 needs_shared_memory = pytest.mark.skipif(SIMULATED or PATH.across_hosts, reason="needs the CPU's shared memory")
@@ -112,7 +112,7 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
     buckets, seen = engine_of(model, "").buckets, []
 
     def look(*_):
-        seen.append([index for index, bucket in enumerate(buckets) if bucket.copy is not None])
+        seen.append([index for index, bucket in enumerate(buckets) if bucket.unsharded is not None])
 
     for layer in model:
         layer.register_forward_pre_hook(look)
@@ -131,13 +131,13 @@ def test_gradients_leave_while_backward_runs_even_past_an_unused_layer():
 
     run = ShardedRun(stage=2)
     model, _ = prepared(run, Unused(stack(), nn.Linear(WIDTH, WIDTH)))
-    wire, sent = engine_of(model, "").home.transport.link.wire, []
+    p2p, sent = engine_of(model, "").context.transport.connection.p2p, []
     model[0][0].register_forward_hook(
-        lambda _, __, out: out.register_hook(lambda _: sent.append(wire.bytes_sent)) and None
+        lambda _, __, out: out.register_hook(lambda _: sent.append(p2p.bytes_sent)) and None
     )
-    start = wire.bytes_sent
+    start = p2p.bytes_sent
     run.backward(loss(run, model))
-    assert sent[0] - start > 0.8 * (wire.bytes_sent - start)
+    assert sent[0] - start > 0.8 * (p2p.bytes_sent - start)
 
 
 @cpu_only("it counts the CPU transport's messages")
@@ -161,11 +161,11 @@ def test_sharding_within_a_host_keeps_most_traffic_there():
         with as_on_several_hosts(shard_size == 4):
             model, optimizer = prepared(run, stack(), adamw)
         train(run, model, optimizer, loss, steps=1)
-        link = engine_of(model, "").home.transport.link
-        with mock.patch.object(link.wire, "deliver", wraps=link.wire.deliver) as deliver:
+        connection = engine_of(model, "").context.transport.connection
+        with mock.patch.object(connection.p2p, "isend", wraps=connection.p2p.isend) as isend:
             dist.barrier()
             train(run, model, optimizer, loss, steps=1)
-        sent = [part for call in deliver.call_args_list if call.args[0] // 2 != rank // 2 for part in call.args[1]]
+        sent = [part for call in isend.call_args_list if call.args[0] // 2 != rank // 2 for part in call.args[1]]
         crossing[shard_size] = sum(part.nbytes for part in sent) / (4 * PARAMETERS)
     assert crossing[4] == pytest.approx(3 * 2 / 4, rel=0.1)  # three passes, a quarter to each of two ranks
     assert crossing[2] == pytest.approx(1 / 2, rel=0.01)  # an all-reduce of half the gradient between two

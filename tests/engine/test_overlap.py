@@ -35,14 +35,14 @@ class Transfers:
     """Counts the layers that this rank has sent its half of. On the device, those are collectives that it launched."""
 
     def __init__(self, model, collective):
-        self._link, self._collective = engine_of(model, "").home.transport.link, collective
-        with self._link.session.writing("a count"):
+        self._connection, self._collective = engine_of(model, "").context.transport.connection, collective
+        with self._connection.session.mutation("a count"):
             self._start = self._bytes_sent()
-        self._link.session.meet("the end of a count")
+        self._connection.session.agree("the end of a count")
 
     def _bytes_sent(self):
         if not SIMULATED:
-            return self._link.wire.bytes_sent
+            return self._connection.p2p.bytes_sent
         from simdevice import native
 
         counts = native.counts().items()
@@ -59,7 +59,7 @@ class Transfers:
 
 def before_next_layer(model):
     """Keeps the ranks together, so that neither counts what it serves for a rank that has run ahead."""
-    engine_of(model, "").home.session.meet("a layer")
+    engine_of(model, "").context.session.agree("a layer")
 
 
 @pytest.mark.parametrize("overlap", [True, False])

@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import zeroshard
-from zeroshard import building, hardware, planning
+from zeroshard import building, hardware
+from zeroshard.cli import planning
 from zeroshard.engine.engine import engine_of
 from zeroshard.optim import step
 
@@ -31,19 +32,19 @@ def simulate(ranks, stage, shard_size):
     with (  # the meta device plays the accelerator; it has no autocast, and no values to check
         mock.patch.object(hardware, "local_device", lambda: META),
         mock.patch.object(building, "on_meta", lambda _: False),
-        mock.patch("zeroshard.engine.widening.Watcher.watch"),
+        mock.patch("zeroshard.engine.interop.upcast.UpcastTracer.trace"),
         mock.patch.object(step, "_overflowed", lambda _: False),
-        mock.patch("zeroshard.engine.lending.autocast_if_off", lambda *_: None),
+        mock.patch("zeroshard.engine.forward.autocast_if_off", lambda *_: None),
     ):
         optimizer = torch.optim.AdamW(model.parameters())
         zeroshard.prepare(model, optimizer, stage=stage, precision="bf16", shard_size=shard_size)
-        link, counts = engine_of(model, "").home.transport.link, []
+        connection, counts = engine_of(model, "").context.transport.connection, []
         for _ in range(2):
             model(torch.empty(1, WIDTH, dtype=torch.bfloat16, device=META)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            with link.session.writing("a count"):
-                counts.append((link.wire.bytes_sent, link.wire.messages))
+            with connection.session.mutation("a count"):
+                counts.append((connection.p2p.bytes_sent, connection.p2p.messages))
     assert sum(param.numel() for param in model.parameters()) == pytest.approx(7.5e9, rel=0.01)
     measured = zeroshard.memory_report(model).model_state, *(b - a for a, b in zip(*counts, strict=True))
     return measured, (planned.model_state, planned.traffic, planned.collectives)

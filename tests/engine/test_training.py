@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from zeroshard.comm import pairwise
+from zeroshard.comm import cpu
 
 
 @pytest.fixture(params=[0, 2, 3])
@@ -143,5 +143,5 @@ def test_a_bucket_that_travels_in_pieces(stage):
         run.backward(loss_of(run, model))
         return [param.grad.norm() for param in model.parameters()], train(run, model, optimizer)
 
-    with mock.patch.object(pairwise, "_PIECE", 100):
+    with mock.patch.object(cpu, "_PIECE", 100):
         matches_oracle(loop, stage=stage, units=[Block])

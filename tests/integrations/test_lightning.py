@@ -119,12 +119,12 @@ def test_fit_validate_and_predict_equal_ddp(options, make_optimizer, clip_by):
 def test_state_is_sharded_even_while_accumulating():
     shares = []
 
-    class Watch(L.Callback):
+    class Watchdog(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             shares.append((held(module, "gradients"), held(module, "parameters"), held(module, "optimizer") / 2))
 
     with new_script():
-        trainer = trainer_for(ours(), accumulate_grad_batches=2, callbacks=[Watch()], enable_checkpointing=False)
+        trainer = trainer_for(ours(), accumulate_grad_batches=2, callbacks=[Watchdog()], enable_checkpointing=False)
         trainer.fit(Regression(), loader())
     assert all(0 < max(column) < 0.8 for column in zip(*shares, strict=True)), shares
 

@@ -27,4 +27,4 @@ def with_mark(name):
 @pytest.mark.parametrize("name", [with_mark(name) for name in CASES])
 def test_case(name):
     function, options, backend, ranks = CASES[name]
-    on_ranks(ranks, lambda: function(**options), backend=backend, seconds=25)
+    on_ranks(ranks, lambda: function(**options), backend=backend, seconds=18)

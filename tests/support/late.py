@@ -1,6 +1,6 @@
 """A transport that is as late as it may be, as a GPU stream is. On the CPU everything is prompt, which hides races.
 
-with late(Native):
+with late(CollectiveTransport):
     matches_oracle(loop, stage=3)
 """
 
@@ -12,15 +12,15 @@ from unittest import mock
 import torch
 
 from support.paths import SIMULATED
-from zeroshard import _compat, preparing
-from zeroshard.comm.lane import Lane
-from zeroshard.comm.pairwise import Pairwise
-from zeroshard.comm.session import Pending
+from zeroshard import _compat, startup
+from zeroshard.comm.control.session import Work
+from zeroshard.comm.control.worker import Worker
+from zeroshard.comm.cpu import CpuTransport
 from zeroshard.memory.pool import Pool
 
 
 @contextlib.contextmanager
-def late(transport=Pairwise, seed=0, jitter=0.002):
+def late(transport=CpuTransport, seed=0, jitter=0.002):
     """On a rank: models prepared within it use `transport`, made late.
 
     - Results arrive only when they are waited for; until then their buffers hold NaN.
@@ -30,25 +30,24 @@ def late(transport=Pairwise, seed=0, jitter=0.002):
 
     Only the last applies on the simulated device, whose own streams and race detector do the rest.
     """
-    chance, submit, take = random.Random(f"{seed} {torch.distributed.get_rank()}"), Lane.submit, Pool.take
+    chance, submit, take = random.Random(f"{seed} {torch.distributed.get_rank()}"), Worker.submit, Pool.take
 
-    def slow_submit(lane, job):
+    def slow_submit(worker, job):
         pause = jitter * chance.random() ** 3
-        return submit(lane, lambda: (time.sleep(pause), job())[1])
+        return submit(worker, lambda: (time.sleep(pause), job())[1])
 
     def poisoned_take(pool, *args, **kwargs):
         _poison_free(pool)
         return _poison(take(pool, *args, **kwargs))
 
     if SIMULATED:
-        with mock.patch.object(Lane, "submit", slow_submit):
+        with mock.patch.object(Worker, "submit", slow_submit):
             yield
         return
     cls = type(f"Late{transport.__name__}", (_Late, transport), {})
     with (
-        mock.patch.object(preparing, "transport_for", lambda *_: cls),
-        mock.patch.object(preparing, "open_window", lambda *_: None),
-        mock.patch.object(Lane, "submit", slow_submit),
+        mock.patch.object(startup, "transport_for", lambda *_: cls),
+        mock.patch.object(Worker, "submit", slow_submit),
         mock.patch.object(Pool, "take", poisoned_take),
     ):
         yield
@@ -57,27 +56,34 @@ def late(transport=Pairwise, seed=0, jitter=0.002):
 class _Late:
     """Runs the real transport on buffers of its own."""
 
-    def reduce(self, runs, length, commit):
+    def offer_masters(self):
+        """Mapped masters take no message, so nothing of them could be late."""
+
+    def _reduce_scatter_runs(self, runs, length, commit):
         arrived = []
 
         def deliver():
             for offset, terms in arrived:
                 commit(offset, terms)
 
-        inner = super().reduce(runs, length, lambda offset, terms: arrived.append((offset, [t.clone() for t in terms])))
+        inner = super()._reduce_scatter_runs(
+            runs, length, lambda offset, terms: arrived.append((offset, [t.clone() for t in terms]))
+        )
         return _Delivery(self.pool, inner, [values[:] for _, values in runs], deliver)
 
-    def share(self, whole, split):
-        start, stop = split.span(self.mesh.position)
+    def all_gather(self, whole, split):
+        start, stop = split.span(self.mesh.shard_rank)
         private = self.pool.take(whole.numel(), whole.dtype).copy_(whole)
         _poison(whole[:start]), _poison(whole[stop:])
-        return _Delivery(self.pool, super().share(private, split), [whole[start:stop]], lambda: whole.copy_(private))
+        return _Delivery(
+            self.pool, super().all_gather(private, split), [whole[start:stop]], lambda: whole.copy_(private)
+        )
 
-    def fetch(self, shard, whole):
+    def _gather_into(self, shard, whole):
         private = self.pool.take(whole.numel(), whole.dtype)
-        inner = super().fetch(shard, private)
+        inner = super()._gather_into(shard, private)
         _poison(whole)
-        if isinstance(self, Pairwise):  # it fills in this rank's own part before it returns
+        if isinstance(self, CpuTransport):  # it fills in this rank's own part before it returns
             whole[slice(*shard.span)] = private[slice(*shard.span)]
         return _Delivery(self.pool, inner, [], lambda: whole.copy_(private))
 
@@ -88,22 +94,22 @@ class _Late:
         return _Delivery(self.pool, super().broadcast(private), [values], lambda: values.copy_(private))
 
 
-class _Delivery(Pending):
+class _Delivery(Work):
     def __init__(self, pool, inner, inputs, deliver):
         super().__init__(inner.session, inner.future, inner.peers, inner.alone)
         self._work = pool, inner, [(tensor, _bytes(tensor).clone()) for tensor in inputs], deliver
 
-    def wait(self, doing):
+    def wait(self, operation):
         if self._work is None:
             return
         pool, inner, inputs, deliver = self._work
         try:
-            inner.wait(doing)
+            inner.wait(operation)
         finally:
-            self.session.pending.discard(self)
+            self.session.in_flight.discard(self)
         self._work = None
         for tensor, before in inputs:
-            assert torch.equal(_bytes(tensor), before), f"a buffer changed while it was being sent, before {doing}"
+            assert torch.equal(_bytes(tensor), before), f"a buffer changed while it was being sent, before {operation}"
         with torch.no_grad(), _compat.no_torch_function():
             deliver()
         _poison_free(pool)

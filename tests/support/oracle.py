@@ -14,7 +14,7 @@ from torch import nn
 
 import zeroshard
 from support.paths import DEVICE
-from zeroshard.engine import survey
+from zeroshard.engine import plan
 
 STAGES = (0, 1, 2, 3)
 LEAVES = (nn.Linear, nn.Embedding, nn.Conv2d, nn.RNNBase)
@@ -80,7 +80,7 @@ class ShardedRun(Run):
             options |= dict.fromkeys(tiers, "disk") | {"offload_dir": tempfile.gettempdir()}
         if not options.pop("packed", os.environ.get("ZEROSHARD_TEST_PACKED")) or options["units"] is not small:
             return zeroshard.prepare(model, optimizer, **options)
-        with mock.patch.object(survey, "message_bytes", lambda _: 512):  # several buckets, of several units each
+        with mock.patch.object(plan, "message_bytes", lambda _: 512):  # several buckets, of several units each
             return zeroshard.prepare(model, optimizer, **options | {"units": None})
 
     def backward(self, loss, optimizer=None, **kwargs):

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from support.paths import PATH, SIMULATED
-from zeroshard.comm import session
+from zeroshard.comm.control import tree
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "zeroshard", "pytest", "hypothesis"])
@@ -109,7 +109,7 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     if PATH.across_hosts:
-        session._FAN_OUT = 1
+        tree._FAN_OUT = 1
     if SIMULATED:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))

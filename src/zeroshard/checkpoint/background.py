@@ -11,11 +11,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from zeroshard.checkpoint.team import Team, explained
+from zeroshard.checkpoint.group import CheckpointGroup, explained
 from zeroshard.errors import ZeroshardError
 
 
-class Work(Protocol):
+class SaveJob(Protocol):
     folder: Path
 
     def write(self) -> None: ...
@@ -30,8 +30,10 @@ _unheard: list[BackgroundSave] = []  # nobody has waited for these
 class BackgroundSave:
     """What `save(..., background=True)` returns. The checkpoint is committed whether or not anybody waits."""
 
-    def __init__(self, team: Team, work: Work) -> None:
-        self._team, self._work, self._process = team, work, os.getpid()
+    def __init__(self, group: CheckpointGroup, work: SaveJob) -> None:
+        self._group = group
+        self._work = work
+        self._process = os.getpid()
         self._written: Future[None] = Future()
         self._committed: Future[None] = Future()
         self._failure: str | None = None
@@ -42,7 +44,7 @@ class BackgroundSave:
     def _run(self) -> None:
         for step, future in ((self._work.write, self._written), (self._work.commit, self._committed)):
             try:
-                with explained(self._team.doing):
+                with explained(self._group.operation):
                     step()
             except ZeroshardError as error:
                 self._failure = f"The background save to {self._work.folder} failed. {error}"
@@ -61,8 +63,8 @@ class BackgroundSave:
             if self._failure:
                 raise ZeroshardError(self._failure)
             return
-        # After release() or the loss of a rank there are no meetings, and each rank tells only what it knows.
-        together = self._team.all_or_none if self._team.usable else contextlib.nullcontext
+        # After release() or the loss of a rank there are no agreements, and each rank tells only what it knows.
+        together = self._group.all_or_none if self._group.usable else contextlib.nullcontext
         try:
             for future in (self._written, self._committed):
                 with together():
@@ -77,13 +79,13 @@ class BackgroundSave:
         _unheard.remove(self)
 
 
-def finish_earlier(team: Team) -> None:
+def finish_earlier(group: CheckpointGroup) -> None:
     """Wait for these ranks' background save, if there is one, and raise its failure."""
     for earlier in list(_unheard):
-        if earlier._team.session.group is team.session.group:
-            # It may date from before release(). The ranks are the same, so they can meet again in the new session.
-            if not earlier._team.usable and earlier._team.groups == team.groups:
-                earlier._team = team
+        if earlier._group.session.group is group.session.group:
+            # It may date from before release(). The ranks are the same, so the new session will do.
+            if not earlier._group.usable and earlier._group.groups == group.groups:
+                earlier._group = group
             earlier.wait()
 
 

@@ -11,7 +11,7 @@ from zeroshard import _compat
 from zeroshard.checkpoint.rankfile import Piece
 from zeroshard.checkpoint.tensorfile import BLOCK, blocks, name_of
 from zeroshard.checkpoint.tree import Trail
-from zeroshard.engine.slot import Slot
+from zeroshard.engine.param import ParamState
 from zeroshard.memory.buffer import Tier
 from zeroshard.optim.state import lines_up
 from zeroshard.tensor.sharded import ShardedTensor, memory_order, whole
@@ -26,21 +26,23 @@ class Collection:
     """A table of tensors, and this rank's pieces of them. A tensor that is not sharded is written by `writer`."""
 
     def __init__(self, rank: int, writer: int, prefix: str = "") -> None:
-        self.rank, self.writer, self.prefix = rank, writer, prefix
+        self.rank = rank
+        self.writer = writer
+        self.prefix = prefix
         self.table: dict[str, dict[str, Any]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.pieces: list[Piece] = []
 
-    def put(self, tensor: torch.Tensor, trail: Trail, slot: Slot | None = None, parameter: str = "") -> str:
-        """Take a tensor, and return its key. If it is sharded as `slot` is, each rank writes only its own elements."""
+    def put(self, tensor: torch.Tensor, trail: Trail, p: ParamState | None = None, parameter: str = "") -> str:
+        """Take a tensor, and return its key. If it is sharded as `p` is, each rank writes only its own elements."""
         key = self.prefix + "/".join(map(str, trail))
         while key in self.table:  # the keys 1 and "1" of one dict
             key += "'"
         with _compat.no_torch_function():
             entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
             self.tensors[key] = tensor
-            if slot is not None and lines_up(tensor, slot):
-                entry |= {"order": list(order_of(slot.like)), "parameter": parameter, "pieces": []}
+            if p is not None and lines_up(tensor, p):
+                entry |= {"order": list(order_of(p.like)), "parameter": parameter, "pieces": []}
                 self._put_sharded(key, tensor)  # type: ignore[arg-type]
                 return key
             pieces = [[self.writer, 0, tensor.numel()]] if tensor.numel() else []
@@ -51,10 +53,12 @@ class Collection:
 
     def _put_sharded(self, key: str, tensor: ShardedTensor) -> None:
         """Replicas divide a large shard between them, and take turns at the small ones."""
-        shard, mesh, dtype = tensor._backing.shard, tensor._backing.home.mesh, tensor.dtype
-        replicas = len(mesh.column)
+        shard = tensor._sharded_storage.shard
+        mesh = tensor._sharded_storage.context.mesh
+        dtype = tensor.dtype
+        replicas = len(mesh.replica_ranks)
         shares = min(replicas, -(-shard.numel * dtype.itemsize // BLOCK))
-        share = (mesh.column.index(mesh.rank) + len(self.table)) % replicas
+        share = (mesh.replica_ranks.index(mesh.rank) + len(self.table)) % replicas
         if share < shares:
             start, stop = (shard.span[0] + shard.numel * edge // shares for edge in (share, share + 1))
 

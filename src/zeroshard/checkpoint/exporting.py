@@ -12,14 +12,14 @@ from torch import nn
 
 from zeroshard.checkpoint import files, huggingface, manifest, tree
 from zeroshard.checkpoint.collecting import whole_blocks
-from zeroshard.checkpoint.errand import errand
+from zeroshard.checkpoint.first_rank import run_on_first_rank
+from zeroshard.checkpoint.group import explained, world_size
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.reader import Reader
-from zeroshard.checkpoint.subject import Subject, engines_of
-from zeroshard.checkpoint.team import explained, world_ranks, world_size
 from zeroshard.checkpoint.tensorfile import blocks
+from zeroshard.checkpoint.training_state import TrainingState, engines_of
 from zeroshard.checkpoint.weights import MAX_SHARD_SIZE, Export, Weight
-from zeroshard.engine.slot import slot_of
+from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.memory.buffer import HOST
 
@@ -39,27 +39,28 @@ def export(
     calls it waits until rank 0 is done.
     """
     engine = engines_of(model, EXPORTING)[0]
-    session, target = engine.home.session, files.as_path(path, EXPORTING)
-    ranks = world_ranks(session) if session.size < world_size() else None
+    session = engine.context.session
+    target = files.as_path(path, EXPORTING)
+    ranks = session.world_ranks if session.size < world_size() else None
     job = Export(target, dtype, max_shard_size, ranks)
 
     def write() -> None:
-        subject = Subject(model, None, EXPORTING)
-        weights = [_live(name, param) for name, param in subject.parameters.items()]
-        job.write([*weights, *_buffers(subject.rest)], huggingface.describe(subject.bare))
+        training = TrainingState(model, None, EXPORTING)
+        weights = [_live(name, param) for name, param in training.parameters.items()]
+        job.write([*weights, *_buffers(training.rest)], huggingface.describe(training.bare))
 
-    errand(session, EXPORTING, f"{engine.serial} {path} {job.dtype} {job.limit}", write)
+    run_on_first_rank(session, EXPORTING, f"{engine.serial} {path} {job.dtype} {job.limit}", write)
 
 
 def _live(name: str, tensor: torch.Tensor) -> Weight:
     tree.check_storable(tensor, (name,))
-    slot = slot_of(tensor)
+    p = state_of(tensor)
 
     def read() -> Iterator[torch.Tensor]:
-        if slot is None or not slot.like.is_contiguous():
+        if p is None or not p.like.is_contiguous():
             return whole_blocks(tensor)
-        gather = slot.master.read if slot.bucket.home.mesh.shards == 1 else slot.param._backing.gather
-        return (gather(start, stop) for start, stop in blocks(0, slot.split.numel, slot.bucket.dtype))
+        gather = p.master.read if p.bucket.context.mesh.shard_size == 1 else p.param._sharded_storage.gather
+        return (gather(start, stop) for start, stop in blocks(0, p.split.numel, p.bucket.dtype))
 
     return Weight(name, tensor.dtype, tuple(tensor.shape), read)
 
@@ -83,7 +84,8 @@ def export_checkpoint(
     part: int | None = None,
 ) -> None:
     """What `export` would have written when the checkpoint was saved. It needs neither ranks nor the model's code."""
-    folder, job = files.as_path(checkpoint, "export"), Export(files.as_path(path, "export"), dtype, max_shard_size)
+    folder = files.as_path(checkpoint, "export")
+    job = Export(files.as_path(path, "export"), dtype, max_shard_size)
     parts = manifest.read(folder)["parts"]
     if part not in range(len(parts)) and (part is not None or len(parts) > 1):
         raise ZeroshardError(

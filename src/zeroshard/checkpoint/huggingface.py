@@ -13,7 +13,8 @@ from torch import nn
 from zeroshard.checkpoint.tensorfile import name_of
 from zeroshard.errors import ZeroshardWarning
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 def describe(model: nn.Module) -> dict[str, Any]:

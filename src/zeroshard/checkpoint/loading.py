@@ -16,22 +16,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeroshard import _compat
-from zeroshard.checkpoint import files, manifest, optimizers, randomness
+from zeroshard import _compat, randomness
+from zeroshard.checkpoint import files, manifest, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
+from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.reader import Reader
-from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team
-from zeroshard.comm.session import if_alike
-from zeroshard.comm.shard import Shard
-from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
+from zeroshard.comm.control.votes import if_alike
+from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import Kind
+from zeroshard.memory.shard import Shard
 from zeroshard.optim import state
-from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.sharded import flatten_like
 
 LOADING = "zeroshard.load()"
@@ -44,45 +44,47 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
     The number of ranks, the stage and the precision may differ from the save's. Without an optimizer, only the model
     is restored. With `random_state=False`, the random generators are left as they are.
     """
-    team = Team(engines_of(model, LOADING)[0].home, LOADING)
-    finish_earlier(team)
+    group = CheckpointGroup(engines_of(model, LOADING)[0].context, LOADING)
+    finish_earlier(group)
     with contextlib.ExitStack() as stack, torch.no_grad(), torch.inference_mode(False):
-        with team.all_or_none():
-            folder, subject = files.as_path(path, LOADING), Subject(model, optimizer, LOADING)
+        with group.all_or_none():
+            folder = files.as_path(path, LOADING)
+            training = TrainingState(model, optimizer, LOADING)
             content = manifest.read(folder)
-            reader = stack.enter_context(Reader(folder, _our_part(content, team, folder)))
-            _check_parameters(subject, reader)
-            optimizers.check(subject, reader)
-        if team.meet([content["save"], len(subject.optimizers)], if_alike) is None:
+            reader = stack.enter_context(Reader(folder, _our_part(content, group, folder)))
+            _check_parameters(training, reader)
+            optimizers.check(training, reader)
+        if group.agree([content["save"], len(training.optimizers)], if_alike) is None:
             raise ZeroshardError(
                 f"The ranks found different checkpoints (this one in {folder}), or were given different optimizers. "
                 "Pass the same on every rank, on a file system that all hosts share."
             )
-        with team.all_or_none():
-            job = _Load(subject, reader)
-            reader.advance = stack.enter_context(progress(f"Loading {folder.name}", job.nbytes, team.leads))
+        with group.all_or_none():
+            job = _Load(training, reader)
+            reader.advance = stack.enter_context(progress(f"Loading {folder.name}", job.nbytes, group.leads))
             job.stage()
         with contextlib.ExitStack() as undo:
-            with team.all_or_none():
+            with group.all_or_none():
                 job.set_small_things(undo, random_state)
             undo.pop_all()
         job.overwrite()
     return job.extra
 
 
-def _our_part(content: dict[str, Any], team: Team, folder: Path) -> dict[str, Any]:
-    if len(content["parts"]) != len(team.groups):
+def _our_part(content: dict[str, Any], group: CheckpointGroup, folder: Path) -> dict[str, Any]:
+    if len(content["parts"]) != len(group.groups):
         raise ZeroshardError(
             f"{folder} holds a model in {len(content['parts'])} model-parallel parts, and this one has "
-            f"{len(team.groups)}. Only the number of data-parallel ranks may change."
+            f"{len(group.groups)}. Only the number of data-parallel ranks may change."
         )
-    return content["parts"][team.part]
+    return content["parts"][group.part]
 
 
-def _check_parameters(subject: Subject, reader: Reader) -> None:
-    _check_names(subject.parameters, reader.parameters, reader)
-    for name, param in subject.parameters.items():
-        stored, first = reader.parameters[name], subject.names[param]
+def _check_parameters(training: TrainingState, reader: Reader) -> None:
+    _check_names(training.parameters, reader.parameters, reader)
+    for name, param in training.parameters.items():
+        stored = reader.parameters[name]
+        first = training.names[param]
         castable = stored.dtype == param.dtype or (stored.dtype.is_floating_point and param.is_floating_point())
         if stored.shape != param.shape or not castable:
             raise ZeroshardError(
@@ -107,12 +109,12 @@ class _Fill:
 
     stored: Stored
     shard: Shard
-    slot: Slot
+    p: ParamState
 
     @property
     def reordered(self) -> bool:
         """Whether it was saved in another memory format, so that our elements lie all over it."""
-        return self.stored.order != order_of(self.slot.like)
+        return self.stored.order != order_of(self.p.like)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -125,10 +127,11 @@ class _Fill:
     def run(self, reader: Reader) -> None:
         shard = self.shard
         if self.reordered and shard.numel:
-            shard.write(flatten_like(reader.whole(self.stored), self.slot.like)[slice(*shard.span)])
+            shard.write(flatten_like(reader.whole(self.stored), self.p.like)[slice(*shard.span)])
             return
         shard.fold()
-        shift, shard.norm = shard.start - shard.span[0], None
+        shift = shard.start - shard.span[0]
+        shard.norm = None
         for start, stop in reader.cuts(self.stored, *shard.span):
             values = shard.buffer.blank(shift + start, shift + stop)
             reader.read(self.stored, start, values)
@@ -136,39 +139,42 @@ class _Fill:
 
 
 class _Load:
-    def __init__(self, subject: Subject, reader: Reader) -> None:
-        self.subject, self.reader, self.session = subject, reader, subject.home.session
+    def __init__(self, training: TrainingState, reader: Reader) -> None:
+        self.training = training
+        self.reader = reader
+        self.session = training.context.session
         self._in_place: list[_Fill] = []
         self._fresh: list[_Fill] = []
         self._whole: list[tuple[Stored, torch.Tensor]] = []
         self._sharded_state: dict[str, torch.Tensor] = {}
-        for param, name in subject.names.items():
-            if slot := slot_of(param):
-                self._in_place.append(_Fill(reader.parameters[name], slot.master, slot))
+        for param, name in training.names.items():
+            if p := state_of(param):
+                self._in_place.append(_Fill(reader.parameters[name], p.master, p))
             else:
                 self._whole.append((reader.parameters[name], param))
-        if subject.optimizers:
+        if training.optimizers:
             self._find_room_for_state()
 
     def _find_room_for_state(self) -> None:
         """This reads no file, so no rank stops halfway: all must make sharded tensors at the same points."""
-        subject, present = self.subject, Collection(self.session.rank, writer=0)
-        for number, optimizer in enumerate(subject.optimizers):
+        training = self.training
+        present = Collection(self.session.rank, writer=0)
+        for number, optimizer in enumerate(training.optimizers):
             if optimizers.loads_plainly(optimizer):
-                optimizers.describe(subject, number, present)
+                optimizers.describe(training, number, present)
         taken: set[Shard] = set()
         for key, stored in self.reader.tensors.items():
-            if not stored.parameter or (slot := slot_of(subject.parameters[stored.parameter])) is None:
+            if not stored.parameter or (p := state_of(training.parameters[stored.parameter])) is None:
                 continue
-            dtype = optimizers.dtype_for(stored, self.reader.parameters[stored.parameter], slot.param)
+            dtype = optimizers.dtype_for(stored, self.reader.parameters[stored.parameter], p.param)
             tensor: Any = present.tensors.get(key)
-            shard = tensor._backing.shard if state.lines_up(tensor, slot) and tensor.dtype == dtype else None
+            shard = tensor._sharded_storage.shard if state.lines_up(tensor, p) and tensor.dtype == dtype else None
             if shard is not None and shard.buffer.kind is Kind.STATE and shard not in taken:
                 taken.add(shard)
-                self._in_place.append(_Fill(stored, shard, slot))
+                self._in_place.append(_Fill(stored, shard, p))
             else:
-                tensor = state.zeros(slot, key.rpartition("/")[2], dtype)
-                self._fresh.append(_Fill(stored, tensor._backing.shard, slot))
+                tensor = state.zeros(p, key.rpartition("/")[2], dtype)
+                self._fresh.append(_Fill(stored, tensor._sharded_storage.shard, p))
             self._sharded_state[key] = tensor
 
     @property
@@ -178,13 +184,15 @@ class _Load:
 
     def stage(self) -> None:
         """Read and check all that this rank needs, and change nothing."""
-        subject, reader, rank = self.subject, self.reader, self.session.rank
+        training = self.training
+        reader = self.reader
+        rank = self.session.rank
         for spare in range(rank + self.session.size, reader.size, self.session.size):  # no rank takes these ranks' own
             for stored in reader.own_tensors(spare).values():
                 reader.check(stored, 0, stored.numel)
         source = rank if rank < reader.size else 0
         self._rest = reader.own(source, "model")
-        _check_names(subject.rest, self._rest, reader)
+        _check_names(training.rest, self._rest, reader)
         self._random = reader.own(rank, "random") if rank < reader.size else None
         self.extra = reader.own(source if reader.file(source).notes["extra"] is not None else 0, "extra")
         self._scalers = [reader.shared(scaler) for scaler in reader.part["scalers"]]
@@ -196,21 +204,22 @@ class _Load:
         for fill in self._fresh:
             fill.run(reader)
         self._state_dicts = [
-            optimizers.read(subject, number, reader, self._state_tensor) for number in range(len(subject.optimizers))
+            optimizers.read(training, number, reader, self._state_tensor) for number in range(len(training.optimizers))
         ]
 
     def _state_tensor(self, stored: Stored) -> torch.Tensor:
         return self._sharded_state[stored.key] if stored.key in self._sharded_state else self.reader.whole(stored)
 
     def set_small_things(self, undo: contextlib.ExitStack, random_state: bool) -> None:
-        subject, device = self.subject, self.subject.home.device
-        if subject.rest:
-            before = {name: _copy(value) for name, value in subject.rest.items()}
-            undo.callback(subject.set_rest, before)
-            subject.set_rest(self._rest)
-        for optimizer, packed in zip(subject.optimizers, self._state_dicts, strict=True):
+        training = self.training
+        device = self.training.context.device
+        if training.rest:
+            before = {name: _copy(value) for name, value in training.rest.items()}
+            undo.callback(training.set_rest, before)
+            training.set_rest(self._rest)
+        for optimizer, packed in zip(training.optimizers, self._state_dicts, strict=True):
             optimizers.install(optimizer, packed, undo)
-        for engine, saved in zip(subject.engines, self._scalers, strict=False):
+        for engine, saved in zip(training.engines, self._scalers, strict=False):
             if isinstance(engine.scaler, DynamicGradScaler) and saved is not None:
                 undo.callback(engine.scaler.load_state_dict, engine.scaler.state_dict())
                 engine.scaler.load_state_dict(saved)
@@ -220,14 +229,15 @@ class _Load:
 
     def overwrite(self) -> None:
         """The second pass. It fails only if a disk does, or if a file is edited in place while we read it."""
-        session, engines = self.session, self.subject.engines
-        with session.writing(LOADING), _compat.no_torch_function():
+        session = self.session
+        engines = self.training.engines
+        with session.mutation(LOADING), _compat.no_torch_function():
             try:
                 for fill in self._in_place:
                     fill.run(self.reader)
                 for stored, param in self._whole:
                     param.copy_(self.reader.whole(stored))
-                for optimizer in self.subject.optimizers:
+                for optimizer in self.training.optimizers:
                     state.shard(optimizer)
                 for bucket in (bucket for engine in engines for bucket in engine.buckets):
                     bucket.refresh_all()
@@ -237,9 +247,9 @@ class _Load:
                     f"so the weights are partly loaded. Start the job again. The cause: {type(error).__name__}: {error}"
                 )
                 raise failure if isinstance(error, Exception) else error from error
-            torch.autograd.graph.increment_version([slot.witness for engine in engines for slot in engine.slots])
-        self.subject.home.transport.flush(LOADING)
-        session.meet(f"the end of {LOADING}")
+            torch.autograd.graph.increment_version([p.version_probe for engine in engines for p in engine.param_states])
+        self.training.context.transport.flush(LOADING)
+        session.agree(f"the end of {LOADING}")
 
 
 def _copy(value: Any) -> Any:

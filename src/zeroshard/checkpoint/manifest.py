@@ -18,7 +18,8 @@ from zeroshard.checkpoint.tensorfile import DTYPES
 from zeroshard.errors import ZeroshardError
 
 NAME = "zeroshard.json"
-FORMAT, VERSION = "zeroshard checkpoint", 1
+FORMAT = "zeroshard checkpoint"
+VERSION = 1
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
 _LONGEST = 1 << 28  # bytes
 _MOST_DIMENSIONS = 64
@@ -132,9 +133,11 @@ def _check(content: dict[str, Any]) -> None:
 
 def stored_tensors(table: dict[str, Any], sizes: list[int]) -> dict[str, Stored]:
     """Read a table of the form TENSORS. Each element must be in one piece, and the pieces must fit in their files."""
-    tensors, room = {}, list(sizes)
+    tensors = {}
+    room = list(sizes)
     for key, entry in table.items():
-        shape, order = tuple(entry["shape"]), tuple(entry["order"])
+        shape = tuple(entry["shape"])
+        order = tuple(entry["order"])
         if entry["dtype"] not in DTYPES:
             raise Malformed(f"{key} has the unknown dtype {entry['dtype']!r}")
         if len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= 2**56:

@@ -14,21 +14,23 @@ from zeroshard.checkpoint import tree
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.reader import Reader
-from zeroshard.checkpoint.subject import Subject
-from zeroshard.engine.slot import slot_of
+from zeroshard.checkpoint.training_state import TrainingState
+from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim.optimizer import PreparedOptimizer
+from zeroshard.optim.step import PreparedOptimizer
 from zeroshard.tensor.sharded import ShardedTensor
 
 _POSITIONAL = ("params", "param_names")  # of a group: these follow the order of the optimizer at hand
 
 
-def describe(subject: Subject, number: int, collection: Collection) -> dict[str, Any]:
+def describe(training: TrainingState, number: int, collection: Collection) -> dict[str, Any]:
     """The manifest's entry for an optimizer. Its tensors go to `collection`."""
-    optimizer, title = subject.optimizers[number], f"optimizer{number or ''}"
+    optimizer = training.optimizers[number]
+    title = f"optimizer{number or ''}"
     packed = dict(optimizer._unprepared.state_dict(optimizer))  # type: ignore[attr-defined]  # still sharded
-    groups, states = packed.pop("param_groups", ()), dict(packed.pop("state", {}))
-    names = _names(subject, optimizer)
+    groups = packed.pop("param_groups", ())
+    states = dict(packed.pop("state", {}))
+    names = _names(training, optimizer)
     if [len(group["params"]) for group in groups] != list(map(len, names)):
         raise ZeroshardError(
             f"{type(optimizer).__name__}.state_dict() does not list its parameter groups as torch's optimizers do. "
@@ -43,33 +45,34 @@ def describe(subject: Subject, number: int, collection: Collection) -> dict[str,
         entry["groups"].append({"params": held, "settings": settings})
         for position, name in zip(group["params"], held, strict=True):
             if position in states:
-                put = functools.partial(collection.put, slot=slot_of(subject.parameters[name]), parameter=name)
+                put = functools.partial(collection.put, p=state_of(training.parameters[name]), parameter=name)
                 entry["state"][name] = tree.encode(states.pop(position), (title, name), put)
     entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
     entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
     return entry
 
 
-def _names(subject: Subject, optimizer: PreparedOptimizer) -> list[list[str]]:
-    if any(param not in subject.names for group in optimizer.param_groups for param in group["params"]):
+def _names(training: TrainingState, optimizer: PreparedOptimizer) -> list[list[str]]:
+    if any(param not in training.names for group in optimizer.param_groups for param in group["params"]):
         raise ZeroshardError(
             f"The {type(optimizer).__name__} has parameters that are not in this model. For an optimizer over several "
             'models, pass them together, as in nn.ModuleDict({"a": a, "b": b}).'
         )
-    return [[subject.names[param] for param in group["params"]] for group in optimizer.param_groups]
+    return [[training.names[param] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def check(subject: Subject, reader: Reader) -> None:
+def check(training: TrainingState, reader: Reader) -> None:
     """Refuse optimizers that are not the saved ones."""
     entries = reader.part["optimizers"]
-    if subject.optimizers and len(entries) != len(subject.optimizers):
+    if training.optimizers and len(entries) != len(training.optimizers):
         raise ZeroshardError(
             f"{reader.folder} holds the state of {len(entries)} optimizers, and load() was given "
-            f"{len(subject.optimizers)}. Pass those that save() was given, or none to load only the weights."
+            f"{len(training.optimizers)}. Pass those that save() was given, or none to load only the weights."
         )
-    for optimizer, entry in zip(subject.optimizers, entries, strict=False):
+    for optimizer, entry in zip(training.optimizers, entries, strict=False):
         fix = "Build the optimizer as it was built then, or pass none to load only the weights."
-        kind, saved = type(optimizer).__name__, entry["groups"]
+        kind = type(optimizer).__name__
+        saved = entry["groups"]
         needed = optimizer.defaults.keys() - {"differentiable"}  # which any load_state_dict adds to the defaults
         if entry["class"] != kind and any(needed - group["settings"].keys() for group in saved):
             raise ZeroshardError(f"{reader.folder} holds the state of {entry['class']}, not of {kind}. {fix}")
@@ -78,7 +81,7 @@ def check(subject: Subject, reader: Reader) -> None:
                 f"The optimizer has {len(optimizer.param_groups)} parameter groups, and the one in {reader.folder} "
                 f"had {len(saved)}. {fix}"
             )
-        for index, (group, held) in enumerate(zip(saved, _names(subject, optimizer), strict=True)):
+        for index, (group, held) in enumerate(zip(saved, _names(training, optimizer), strict=True)):
             if odd := set(held) ^ set(group["params"]):
                 here, there = ("is", "was not") if min(odd) in held else ("is not", "was")
                 raise ZeroshardError(
@@ -97,18 +100,21 @@ def dtype_for(stored: Stored, saved_parameter: Stored, param: torch.Tensor) -> t
     return param.dtype if stored.dtype == saved_parameter.dtype else stored.dtype
 
 
-def read(subject: Subject, number: int, reader: Reader, get: Callable[[Stored], torch.Tensor]) -> dict[str, Any]:
+def read(training: TrainingState, number: int, reader: Reader, get: Callable[[Stored], torch.Tensor]) -> dict[str, Any]:
     """A state dict for the optimizer. `get` gives each stored tensor."""
-    optimizer, entry = subject.optimizers[number], reader.part["optimizers"][number]
+    optimizer = training.optimizers[number]
+    entry = reader.part["optimizers"][number]
     packed = {key: reader.shared(value) for key, value in entry["other"].items()}
-    packed["state"], packed["param_groups"], position = dict(reader.shared(entry["other state"])), [], 0
-    for group, saved, held in zip(optimizer.param_groups, entry["groups"], _names(subject, optimizer), strict=True):
+    packed["state"] = dict(reader.shared(entry["other state"]))
+    packed["param_groups"] = []
+    position = 0
+    for group, saved, held in zip(optimizer.param_groups, entry["groups"], _names(training, optimizer), strict=True):
         settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
         packed["param_groups"].append({**settings, "params": list(range(position, position + len(held)))})
         for name in held:
             if name in entry["state"]:
                 state = reader.shared(entry["state"][name], get)
-                packed["state"][position] = _placed(state, subject.parameters[name], reader.parameters[name], settings)
+                packed["state"][position] = _placed(state, training.parameters[name], reader.parameters[name], settings)
             position += 1
     return packed
 

@@ -84,7 +84,8 @@ class RankReader:
     """An open file whose header has been checked, against the manifest's `record` of it if one is given."""
 
     def __init__(self, path: Path, file: BinaryIO, record: dict[str, Any] | None = None) -> None:
-        self.path, self._file = path, file
+        self.path = path
+        self._file = file
         with files.reading(path), blaming(path):
             self._size = os.fstat(file.fileno()).st_size
             if record and self._size != record["size"]:
@@ -93,7 +94,8 @@ class RankReader:
             self.record = {"name": path.name, "size": self._size, "header checksum": files.checksum(header)}
             if record and self.record["header checksum"] != record["header checksum"]:
                 raise Malformed("its header was altered, or it comes from another save")
-            self._start, self._entries = header_size(header), parse(header)
+            self._start = header_size(header)
+            self._entries = parse(header)
             expect(self._entries, {"__metadata__": {"zeroshard": str}})
             self.notes = parse(self._entries["__metadata__"]["zeroshard"])
             expect(self.notes, _NOTES)
@@ -102,7 +104,8 @@ class RankReader:
         """Where in the file a piece begins, and its checksums."""
         dtype, shape = _declared(stored.dtype, stop - start)
         nbytes = (stop - start) * stored.dtype.itemsize
-        entry, piece = self._entries.get(stored.key), self.notes["pieces"].get(stored.key)
+        entry = self._entries.get(stored.key)
+        piece = self.notes["pieces"].get(stored.key)
         with blaming(self.path):
             expect(entry, {"dtype": str, "shape": [int], "data_offsets": (int, int)}, f"the entry of {stored.key}")
             low, high = entry["data_offsets"]

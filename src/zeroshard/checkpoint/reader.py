@@ -27,7 +27,9 @@ class Reader:
     """
 
     def __init__(self, folder: Path, part: dict[str, Any]) -> None:
-        self.folder, self.part, self.size = folder, part, len(part["files"])
+        self.folder = folder
+        self.part = part
+        self.size = len(part["files"])
         self._sizes = [record["size"] for record in part["files"]]
         self.tensors = manifest.stored_tensors(part["tensors"], self._sizes)
         self.parameters = {name: self.tensors[key] for name, key in part["parameters"].items()}
@@ -67,7 +69,8 @@ class Reader:
 
     def own(self, rank: int, section: str) -> Any:
         """Decode a rank's "model", "random" or "extra"."""
-        file, tensors = self.file(rank), self.own_tensors(rank)
+        file = self.file(rank)
+        tensors = self.own_tensors(rank)
         encoded = file.notes[section]
         encoded = {"dict": [list(pair) for pair in encoded.items()]} if section == "model" else encoded
         return _decode(encoded, tensors, self.whole, file.path)
@@ -83,13 +86,15 @@ class Reader:
 
     def read(self, stored: Stored, start: int, into: torch.Tensor) -> None:
         """Fill the flat tensor `into`, of any dtype and on any device, with the stored elements from `start` on."""
-        stop, direct = start + into.numel(), into.is_cpu and into.dtype == stored.dtype
+        stop = start + into.numel()
+        direct = into.is_cpu and into.dtype == stored.dtype
         for low, high, fill in self._blocks(stored, start, stop):
             if direct and start <= low and high <= stop:
                 fill(into[low - start : high - start])
             else:
                 fill(block := self._scratch.view(stored.dtype)[: high - low])
-                first, last = max(low, start), min(high, stop)
+                first = max(low, start)
+                last = min(high, stop)
                 into[first - start : last - start] = block[first - low : last - low]
 
     def check(self, stored: Stored, start: int, stop: int) -> None:
@@ -148,7 +153,8 @@ def verify(path: files.StrPath) -> Summary:
     """Read a whole checkpoint and check it, or raise ZeroshardError, naming the first damaged file."""
     folder = files.as_path(path, "verify")
     content = manifest.read(folder)
-    parts, parameters = content["parts"], 0
+    parts = content["parts"]
+    parameters = 0
     nbytes = sum(record["size"] for part in parts for record in part["files"])
     with progress(f"Verifying {folder.name}", nbytes) as advance:
         for part in parts:

@@ -10,19 +10,20 @@ from typing import Any, Literal, overload
 
 from torch import nn
 
-from zeroshard.checkpoint import files, huggingface, manifest, optimizers, randomness, tree
+from zeroshard import randomness
+from zeroshard.checkpoint import files, huggingface, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
-from zeroshard.checkpoint.draft import Draft, check_shared, partial
+from zeroshard.checkpoint.commit import PendingCommit, check_shared, partial
+from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
-from zeroshard.checkpoint.subject import Optimizers, Subject, engines_of
-from zeroshard.checkpoint.team import Team
-from zeroshard.comm.session import if_alike
-from zeroshard.engine.slot import slot_of
+from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
+from zeroshard.comm.control.votes import if_alike
+from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
-from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.scaler import DynamicGradScaler
 
 SAVING = "zeroshard.save()"
 
@@ -44,21 +45,21 @@ def save(
     random state and `extra`. With `background`, it returns once the shards are copied, with something to `wait()` on.
     """
     engine = engines_of(model, SAVING)[0]
-    team = Team(engine.home, SAVING)
-    finish_earlier(team)
-    job = _Save(team, engine.config.timeout)
+    group = CheckpointGroup(engine.context, SAVING)
+    finish_earlier(group)
+    job = _Save(group, engine.config.timeout)
     try:
-        with team.all_or_none():
-            job.collect(files.as_path(path, SAVING), Subject(model, optimizer, SAVING), extra)
+        with group.all_or_none():
+            job.collect(files.as_path(path, SAVING), TrainingState(model, optimizer, SAVING), extra)
         job.begin()
-        with team.all_or_none():
+        with group.all_or_none():
             if background:
                 job.copy()
             else:
-                job.write(shown=team.leads)
+                job.write(shown=group.leads)
         if background:
-            return BackgroundSave(team, job)
-        with team.all_or_none():
+            return BackgroundSave(group, job)
+        with group.all_or_none():
             job.commit()
     except BaseException:
         job.close()
@@ -67,71 +68,75 @@ def save(
 
 
 class _Save:
-    """One rank's side of one save. `write`, `commit` and `close` need no meeting, so any thread may run them."""
+    """One rank's side of one save. `write`, `commit` and `close` need no agreement, so any thread may run them."""
 
     folder: Path
 
-    def __init__(self, team: Team, timeout: float) -> None:
-        self.team, self.timeout = team, timeout
-        self._draft: Draft | None = None
+    def __init__(self, group: CheckpointGroup, timeout: float) -> None:
+        self.group = group
+        self.timeout = timeout
+        self._pending_commit: PendingCommit | None = None
         self._writer: RankWriter | None = None
         self._pieces: list[Piece] = []
 
-    def collect(self, folder: Path, subject: Subject, extra: Any) -> None:
+    def collect(self, folder: Path, training: TrainingState, extra: Any) -> None:
         """List what there is to write. Whatever cannot be saved is refused here, before any file is touched."""
-        rank = self.team.session.rank
-        shared, own = Collection(rank, writer=0), Collection(rank, writer=rank, prefix="rank/")
+        rank = self.group.session.rank
+        shared = Collection(rank, writer=0)
+        own = Collection(rank, writer=rank, prefix="rank/")
         keys = {}
-        for param, name in subject.names.items():
+        for param, name in training.names.items():
             tree.check_storable(param, (name,))
-            keys[param] = shared.put(param, ("model", name), slot_of(param))
-        scalers = [engine.scaler for engine in subject.engines]
+            keys[param] = shared.put(param, ("model", name), state_of(param))
+        scalers = [engine.scaler for engine in training.engines]
         self._description = {
-            "parameters": {name: keys[param] for name, param in subject.parameters.items()},
-            "optimizers": [optimizers.describe(subject, number, shared) for number in range(len(subject.optimizers))],
+            "parameters": {name: keys[param] for name, param in training.parameters.items()},
+            "optimizers": [optimizers.describe(training, number, shared) for number in range(len(training.optimizers))],
             "scalers": [
                 tree.encode(each.state_dict() if isinstance(each, DynamicGradScaler) else None, ("scaler",), shared.put)
                 for each in scalers
             ],
-            "transformers": huggingface.describe(subject.bare),
+            "transformers": huggingface.describe(training.bare),
             "tensors": shared.table,
         }
         self._own = {
-            "model": {name: tree.encode(value, ("model", name), own.put) for name, value in subject.rest.items()},
-            "random": tree.encode(randomness.capture(subject.home.device), ("random",), own.put),
+            "model": {name: tree.encode(value, ("model", name), own.put) for name, value in training.rest.items()},
+            "random": tree.encode(randomness.capture(training.context.device), ("random",), own.put),
             "extra": tree.encode(extra, ("extra",), own.put),
             "tensors": own.table,
         }
-        self.folder, self._pieces = folder, shared.pieces + own.pieces
+        self.folder = folder
+        self._pieces = shared.pieces + own.pieces
 
     def begin(self) -> None:
         """Agree on what is saved and where, and open the files."""
-        team, first = self.team, self.team.session.rank == 0
+        group = self.group
+        first = self.group.session.rank == 0
         digest = files.checksum(json.dumps(self._description["tensors"]).encode())
-        agreed = team.session.meet(SAVING, digest, if_alike)
-        with team.all_or_none():
+        agreed = group.session.agree(SAVING, digest, if_alike)
+        with group.all_or_none():
             if agreed is None:
                 raise ZeroshardError(f"The ranks gave {SAVING} different things. Pass the same model and optimizers.")
-            if team.leads:
-                self._draft = Draft(self.folder, team.groups, team.world_size)
-                self._open(self._draft.save)
-        name = team.from_leader(self._draft and self._draft.save)
-        others = {str(team.part): self._description} if first and not team.leads else {}
-        described = {"0": self._description, **team.meet(others, lambda ours, theirs: ours | theirs)}
-        self._descriptions = [described[str(part)] for part in range(len(team.groups))]
-        with team.all_or_none():
-            if not team.leads:
-                check_shared(self.folder, name, team.groups[0][0])
+            if group.leads:
+                self._pending_commit = PendingCommit(self.folder, group.groups, group.world_size)
+                self._open(self._pending_commit.save)
+        name = group.from_leader(self._pending_commit and self._pending_commit.save)
+        others = {str(group.part): self._description} if first and not group.leads else {}
+        described = {"0": self._description, **group.agree(others, lambda ours, theirs: ours | theirs)}
+        self._descriptions = [described[str(part)] for part in range(len(group.groups))]
+        with group.all_or_none():
+            if not group.leads:
+                check_shared(self.folder, name, group.groups[0][0])
                 self._open(name)
 
     def _open(self, name: str) -> None:
-        self._path = self.folder / manifest.file_name(name, self.team.number)
+        self._path = self.folder / manifest.file_name(name, self.group.number)
         self._writer = RankWriter(partial(self._path), name, self._pieces, self._own)
 
     def copy(self) -> None:
         """Let go of the live tensors. Shards that are on disk for lack of memory go straight to the file."""
         assert self._writer is not None
-        with progress(f"Copying {self.folder.name}", _nbytes(self._pieces), self.team.leads) as advance:
+        with progress(f"Copying {self.folder.name}", _nbytes(self._pieces), self.group.leads) as advance:
             for piece in self._pieces:
                 if piece.on_disk:
                     self._writer.write(piece, advance)
@@ -152,14 +157,14 @@ class _Save:
             os.rename(partial(self._path), self._path)
 
     def commit(self) -> None:
-        if self._draft is not None:
-            self._draft.await_files(lambda rank, still: self.team.has_died(rank) or still > self.timeout)
-            self._draft.commit(self._descriptions)
-            self._draft.close()
+        if self._pending_commit is not None:
+            self._pending_commit.await_files(lambda rank, still: self.group.has_died(rank) or still > self.timeout)
+            self._pending_commit.commit(self._descriptions)
+            self._pending_commit.close()
 
     def cancel(self) -> None:
-        if self._draft is not None:
-            self._draft.cancel()
+        if self._pending_commit is not None:
+            self._pending_commit.cancel()
 
     def close(self) -> None:
         """Clear up after a failure."""
@@ -167,8 +172,8 @@ class _Save:
         if self._writer is not None:
             self._writer.close()
             files.remove(partial(self._path))
-        if self._draft is not None:
-            self._draft.close()
+        if self._pending_commit is not None:
+            self._pending_commit.close()
 
 
 def _nbytes(pieces: list[Piece]) -> int:

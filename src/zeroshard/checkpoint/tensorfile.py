@@ -57,7 +57,8 @@ def blocks(start: int, stop: int, dtype: torch.dtype) -> Iterator[tuple[int, int
 
 def read_header(file: BinaryIO) -> bytes:
     """The JSON at the head of the file. The data starts `header_size` bytes in."""
-    size, prefix = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), _LENGTH.size, 0)
+    size = os.fstat(file.fileno()).st_size
+    prefix = os.pread(file.fileno(), _LENGTH.size, 0)
     length = _LENGTH.unpack(prefix)[0] if len(prefix) == _LENGTH.size else size
     if length > min(size - _LENGTH.size, _LONGEST_HEADER):
         raise Malformed("its header is longer than it can be")
@@ -77,10 +78,13 @@ class TensorFile:
     def __init__(
         self, path: Path, tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Mapping[str, str]
     ) -> None:
-        self.path, self._entries, end = path, {}, 0
+        self.path = path
+        self._entries = {}
+        end = 0
         self._cursors: dict[str, int] = {}
         for key, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):  # all aligned
-            self._cursors[key], end = end, end + math.prod(shape) * dtype.itemsize
+            self._cursors[key] = end
+            end = end + math.prod(shape) * dtype.itemsize
             self._entries[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [self._cursors[key], end]}
         self._start = len(self._header(metadata))
         if self._start > _LONGEST_HEADER:

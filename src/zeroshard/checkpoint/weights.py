@@ -22,7 +22,8 @@ from zeroshard.checkpoint.tensorfile import CODES, TensorFile, name_of, read_hea
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import parse_bytes
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 MAX_SHARD_SIZE = "5GB"
 FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -64,7 +65,8 @@ class Export:
         weights = [weight for weight in weights if weight.name not in transformers["tied"]]
         for weight in (weight for weight in weights if self._dtype_of(weight) not in CODES):
             raise ZeroshardError(f"{weight.name} is {weight.dtype}, which safetensors cannot hold. Use complex64.")
-        shards, total = self._split(weights), sum(map(self._nbytes, weights))
+        shards = self._split(weights)
+        total = sum(map(self._nbytes, weights))
         documents = {} if self.bare else huggingface.config_files(transformers, self._main_dtype(weights))
         if len(shards) > 1:
             places = {weight.name: name for name, held in shards.items() for weight in held}

@@ -11,7 +11,7 @@ import torch
 from zeroshard import ZeroshardError
 from zeroshard.checkpoint import manifest
 from zeroshard.demo import report
-from zeroshard.demo.launch import launch
+from zeroshard.demo.launch import in_a_child, launch
 from zeroshard.demo.messages import Job
 from zeroshard.demo.text import BATCH_SIZE, builtin_text, read_text
 from zeroshard.hardware import accelerator_type, computes_natively
@@ -50,8 +50,7 @@ def _job(arguments: argparse.Namespace) -> Job:
     text = builtin_text() if arguments.text is None else read_text(arguments.text)
     if arguments.resume:
         manifest.read(arguments.resume)  # A wrong path is told at once, before any rank starts.
-    accelerator = accelerator_type()
-    gpus = torch.accelerator.device_count() if accelerator else 0
+    device, gpus, computes_in_bf16 = in_a_child(_hardware)
     ranks = arguments.ranks or min(gpus, BATCH_SIZE) or 2
     if ranks > BATCH_SIZE:
         raise ZeroshardError(f"--ranks {ranks} is too many for a batch of {BATCH_SIZE}. Use at most {BATCH_SIZE}.")
@@ -60,9 +59,16 @@ def _job(arguments: argparse.Namespace) -> Job:
             f"--ranks {ranks} needs a GPU for each rank, and this machine has {gpus}. "
             'Use fewer ranks, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
         )
+    precision = arguments.precision or ("bf16" if computes_in_bf16 else "fp32")
+    return Job(text, arguments.steps, arguments.stage, ranks, precision, device, arguments.save, arguments.resume)
+
+
+def _hardware() -> tuple[str, int, bool]:
+    """The type of device to train on, the number of GPUs, and whether that device has fast bf16."""
+    accelerator = accelerator_type()
+    gpus = torch.accelerator.device_count() if accelerator else 0
     device = torch.device(accelerator or "cpu")
-    precision = arguments.precision or ("bf16" if computes_natively(device, torch.bfloat16) else "fp32")
-    return Job(text, arguments.steps, arguments.stage, ranks, precision, device.type, arguments.save, arguments.resume)
+    return device.type, gpus, computes_natively(device, torch.bfloat16)
 
 
 def _count(text: str) -> int:

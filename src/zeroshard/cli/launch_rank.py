@@ -47,7 +47,9 @@ def main() -> None:
 
 
 def _record(error: BaseException, path: Path) -> int:
-    when, status, text = time.time(), 1, ""
+    when = time.time()
+    status = 1
+    text = ""
     if not isinstance(error, SystemExit):
         text = _traceback(error)
     elif isinstance(error.code, int):

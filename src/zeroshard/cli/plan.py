@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from zeroshard import configfile, planning
+from zeroshard import configfile
+from zeroshard.cli import planning
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import format_bytes, parse_bytes

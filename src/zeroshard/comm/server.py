@@ -1,130 +1,134 @@
-"""Reading other ranks' shards without their training threads' help. See Note [Meetings]."""
+"""Reading other ranks' shards without their training threads' help. See Note [Agreements]."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 
-from zeroshard.comm.nearby import Finish
-from zeroshard.comm.session import Pending, Session
-from zeroshard.comm.shard import Key, Shard, merge_norms, partial_norms
-from zeroshard.comm.wire import Wire, finish_all
-from zeroshard.errors import ZeroshardError
+from zeroshard.comm.control.session import Session, Work
+from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.control.votes import Json
+from zeroshard.comm.p2p import P2P, finish_all
+from zeroshard.comm.shm import Finish
 from zeroshard.memory.buffer import HOST
+from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
 
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
 READING = "a read of sharded weights or gradients"
 
 
 class Server:
-    """Serves this rank's shards from a background thread, and asks the other ranks' servers for theirs.
+    """Reads parts of sharded tensors. One rank alone may call any method. This class reaches only its own shards."""
 
-    A shard stays on the shelf until every rank has dropped its tensor: another may still be reading it.
-    """
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._caught_up: tuple[int, range] | None = None
 
-    def __init__(self, session: Session, wire: Wire) -> None:
-        self.session, self.wire = session, wire
-        self._shelf: dict[int, Sequence[Shard]] = {}
-        self._dropped: set[int] = set()
+    def read(self, shard: Shard, ranks: Sequence[int], start: int, into: torch.Tensor) -> Work:
+        """Start to fill the host tensor `into` with the whole tensor's elements from `start` on.
+
+        `ranks` hold the tensor's shards. This rank's own part is filled in before it returns.
+        """
+        parts = {
+            ranks[shard_rank]: (low, high) for shard_rank, low, high in shard.split.owners(start, start + into.numel())
+        }
+        own = parts.pop(self.session.rank, None)
+        if own is not None:  # first, so that no copy from a device is writing to `into` when the other parts arrive
+            low, high = own
+            into[low - start : high - start].copy_(shard.read(low, high))
+        remote = {peer: (low, into[low - start : high - start]) for peer, (low, high) in parts.items()}
+        future = self._request_values(shard.key, remote)
+        return Work(self.session, future, list(remote), alone=True).tracked()
+
+    def norms(self, shards: Sequence[Shard], ranks: Sequence[int], order: float) -> list[float]:
+        """Block for the merged partial norms of these shards' tensors. Every rank sums them in rank order."""
+        peers = [peer for peer in ranks if peer != self.session.rank]
+        answers = self._request_norms([shard.key for shard in shards], peers, order)
+        own = partial_norms(shards, order)
+        by_rank = [
+            self.session.wait(answers[rank], READING, [rank], alone=True) if rank in answers else own for rank in ranks
+        ]
+        merge = functools.partial(merge_norms, order)
+        return [functools.reduce(merge, terms) for terms in zip(*by_rank, strict=True)]
+
+    def catch_up(self, ranks: range) -> None:
+        """Block until these ranks have made every change that this one has. Any answer from them shows that."""
+        wanted = (self.session.version, ranks)
+        if self._caught_up != wanted:
+            self.norms([], ranks, 2)
+            self._caught_up = wanted
+
+    def _request_values(self, key: Key, parts: dict[int, tuple[int, torch.Tensor]]) -> Future[None]:
+        """`parts` has, for each peer, the first element to ask it for and the tensor to fill."""
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _request_norms(self, keys: list[Key], peers: list[int], order: float) -> dict[int, Future[list[float]]]:
+        return {}
+
+
+class RemoteServer(Server):
+    """Also asks the other ranks' servers, and answers theirs from background threads."""
+
+    session: TreeSession
+
+    def __init__(self, session: TreeSession, p2p: P2P) -> None:
+        super().__init__(session)
+        self._p2p = p2p
+        self._mailbox = session.mailbox
         self._tickets = itertools.count()
         self._answers: dict[int, Future[list[float]]] = {}
-        self._caught_up: tuple[int, range] | None = None
-        if session.watch is not None:
-            self._mailbox = session.watch.mailbox
-            self._serving, self._sending, self._reading = map(session.lane, ("serve", "send", "read"))
-            self._mailbox.on("read", lambda *fields: self._serve(self._answer_read, *fields))
-            self._mailbox.on("norms", lambda *fields: self._serve(self._answer_norms, *fields))
-            self._mailbox.on("answer", lambda _, ticket, answer: self._answers.pop(ticket).set_result(answer))
-
-    # The shelf
-
-    def publish(self, serial: int, shards: Sequence[Shard], keeper: object) -> None:
-        """Serve `shards`, whose keys are (serial, index), for as long as `keeper` lives on any rank."""
-        if self.session.watch is not None and serial not in self._shelf:
-            self._shelf[serial] = shards
-            weakref.finalize(keeper, self._dropped.add, serial).atexit = False
-
-    def dropped(self) -> list[int]:
-        """What this rank no longer needs. Bring it to a meeting, and `clear` what all ranks brought."""
-        return [serial for serial in self._dropped.copy() if serial in self._shelf]
-
-    def clear(self, serials: Sequence[int]) -> None:
-        for serial in serials:
-            self._dropped.discard(serial)
-            self._shelf.pop(serial, None)
-
-    def close(self) -> None:
-        self._shelf.clear()
-
-    def shard(self, key: Sequence[int]) -> Shard:
-        if key[0] not in self._shelf:
-            raise ZeroshardError(
-                "Another rank reads a sharded tensor that this rank no longer has. Keep it on every rank, or clone it."
-            )
-        return self._shelf[key[0]][key[1]]
+        self._serving = session.worker("serve")
+        self._sending = session.worker("send")
+        self._reading = session.worker("read")
+        self._mailbox.on("read", functools.partial(self._serve, self._answer_read))
+        self._mailbox.on("norms", functools.partial(self._serve, self._answer_norms))
+        self._mailbox.on("answer", self._on_answer)
 
     # Asking
 
-    def read(self, shard: Shard, ranks: Sequence[int], start: int, into: torch.Tensor) -> Pending:
-        """Fill the host tensor `into` with the whole tensor's elements from `start` on. `ranks` hold its shards."""
-        receipts, peers = [], []
-        owners = shard.split.owners(start, start + into.numel())
-        # This rank's part goes first, so that no copy from a device is writing to `into` when the others arrive.
-        for position, low, high in sorted(owners, key=lambda owner: ranks[owner[0]] != self.session.rank):
-            part, peer = into[low - start : high - start], ranks[position]
-            if peer == self.session.rank:
-                part.copy_(shard.read(low, high))
-            elif self.session.watch is not None:
-                ticket = next(self._tickets) % READ_TAGS
-                peers.append(peer)
-                receipts.append(self._expect(peer, part, ticket))
-                self._mailbox.send(peer, "read", self.session.epoch, shard.key, low, high, str(into.dtype), ticket)
-        future: Future[Any] = Future()
-        if receipts:
-            future = self._reading.submit(lambda: finish_all(receipts))
-        else:
-            future.set_result(None)
-        return Pending(self.session, future, peers, alone=True).tracked()
+    def _request_values(self, key: Key, parts: dict[int, tuple[int, torch.Tensor]]) -> Future[None]:
+        if not parts:
+            return super()._request_values(key, parts)
+        receipts = []
+        for peer, (start, into) in parts.items():
+            ticket = next(self._tickets) % READ_TAGS
+            receipts.append(self._irecv(peer, into, ticket))
+            stop = start + into.numel()
+            self._mailbox.send(peer, "read", self.session.version, key, start, stop, str(into.dtype), ticket)
+        return self._reading.submit(lambda: finish_all(receipts))
 
-    def _expect(self, peer: int, part: torch.Tensor, ticket: int) -> Finish:
-        assert self.session.watch is not None
+    def _irecv(self, peer: int, into: torch.Tensor, ticket: int) -> Finish:
         try:
-            return self.wire.expect(peer, [part], ticket)
+            return self._p2p.irecv(peer, [into], ticket)
         except RuntimeError as error:
-            self.session.watch.closed(peer)
-            raise self.session.watch.error(READING) from error
+            self.session.watchdog.closed(peer)
+            raise self.session.watchdog.error(READING) from error
 
-    def norms(self, shards: Sequence[Shard], ranks: Sequence[int], order: float) -> list[float]:
-        """The merged partial norms of these shards' tensors, summed in rank order so that all ranks get the same."""
+    def _request_norms(self, keys: list[Key], peers: list[int], order: float) -> dict[int, Future[list[float]]]:
         answers: dict[int, Future[list[float]]] = {}
-        for peer in ranks if self.session.watch else ():
-            if peer != self.session.rank:
-                ticket = next(self._tickets)
-                answers[peer] = self._answers[ticket] = Future()
-                self._mailbox.send(peer, "norms", self.session.epoch, [shard.key for shard in shards], order, ticket)
-        own = partial_norms(shards, order)
-        parts = [
-            self.session.wait(answers[peer], READING, [peer], alone=True) if peer in answers else own for peer in ranks
-        ]
-        return [functools.reduce(functools.partial(merge_norms, order), column) for column in zip(*parts, strict=True)]
+        for peer in peers:
+            ticket = next(self._tickets)
+            answers[peer] = Future()
+            self._answers[ticket] = answers[peer]
+            self._mailbox.send(peer, "norms", self.session.version, keys, order, ticket)
+        return answers
 
-    def catch_up(self, ranks: range) -> None:
-        """Wait until these ranks have made every change that this one has, which any answer shows."""
-        if self._caught_up != (epoch := self.session.epoch, ranks):
-            self.norms([], ranks, 2)
-            self._caught_up = epoch, ranks
+    def _on_answer(self, sender: int, ticket: int, norms: list[float]) -> None:
+        self._answers.pop(ticket).set_result(norms)
 
     # Answering
 
-    def _serve(self, answer: Any, peer: int, epoch: int, *request: Any) -> None:
+    def _serve(self, answer: Callable[..., None], peer: int, version: int, *request: Json) -> None:
+        """On a listening thread: queue a request, to be answered once this rank has reached the reader's version."""
+
         def job() -> None:
-            self.session.await_epoch(epoch)
+            self.session.await_version(version)
             try:
                 with self.session.serving.after(self.session.written):
                     answer(peer, *request)
@@ -134,14 +138,11 @@ class Server:
 
         self._serving.submit(job)
 
-    def _answer_read(self, peer: int, key: Key, start: int, stop: int, dtype: str, ticket: int) -> None:
-        values = self.shard(key).read(start, stop).to(getattr(torch, dtype.removeprefix("torch."))).to(HOST)
-        self._sending.submit(self.wire.deliver(peer, [values], ticket))
+    def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:
+        values = self.session.published(Key(*key)).read(start, stop)
+        values = values.to(getattr(torch, dtype.removeprefix("torch."))).to(HOST)
+        self._sending.submit(self._p2p.isend(peer, [values], ticket))
 
-    def _answer_norms(self, peer: int, keys: list[Key], order: float, ticket: int) -> None:
-        self._mailbox.send(peer, "answer", ticket, partial_norms([self.shard(key) for key in keys], order))
-
-
-def dropped_by_all(ours: list[int], theirs: list[int]) -> list[int]:
-    """For a meeting: merges what `Server.dropped` gives."""
-    return sorted({*ours} & {*theirs})
+    def _answer_norms(self, peer: int, keys: list[list[int]], order: float, ticket: int) -> None:
+        shards = [self.session.published(Key(*key)) for key in keys]
+        self._mailbox.send(peer, "answer", ticket, partial_norms(shards, order))

@@ -44,7 +44,8 @@ class WarmupLR(LRScheduler):
         own = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
         self.lows = _each_group(optimizer, warmup_min_lr)
         self.highs = _each_group(optimizer, own if warmup_max_lr is None else warmup_max_lr)
-        self.warmup_steps, self.warmup_type = max(warmup_num_steps, 2), warmup_type
+        self.warmup_steps = max(warmup_num_steps, 2)
+        self.warmup_type = warmup_type
         super().__init__(optimizer)
 
     def _height(self, done: int) -> float:
@@ -84,8 +85,11 @@ class WarmupCosineLR(LRScheduler):
         cos_min_ratio: float = 1e-4,
         warmup_type: str = "log",
     ) -> None:
-        self.total_steps, self.warmup_steps, self.warmup_type = total_num_steps, max(warmup_num_steps, 2), warmup_type
-        self.first_ratio, self.last_ratio = warmup_min_ratio, cos_min_ratio
+        self.total_steps = total_num_steps
+        self.warmup_steps = max(warmup_num_steps, 2)
+        self.warmup_type = warmup_type
+        self.first_ratio = warmup_min_ratio
+        self.last_ratio = cos_min_ratio
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
@@ -93,10 +97,12 @@ class WarmupCosineLR(LRScheduler):
         if done < 0:
             floor = height = 0.0
         elif done < self.warmup_steps:
-            floor, height = self.first_ratio, _warmed(done, self.warmup_steps, self.warmup_type)
+            floor = self.first_ratio
+            height = _warmed(done, self.warmup_steps, self.warmup_type)
         else:
             progress = (self.last_epoch - self.warmup_steps) / max(self.total_steps - self.warmup_steps, 1)
-            floor, height = self.last_ratio, math.cos(math.pi / 2 * min(progress, 1)) ** 2
+            floor = self.last_ratio
+            height = math.cos(math.pi / 2 * min(progress, 1)) ** 2
         return [base * (floor + (1 - floor) * height) for base in self.base_lrs]
 
 
@@ -110,7 +116,8 @@ class LRRangeTest(LRScheduler):
         lr_range_test_staircase: bool = False,
     ) -> None:
         self.lows = _each_group(optimizer, lr_range_test_min_lr)
-        self.interval, self.rate = lr_range_test_step_size, lr_range_test_step_rate
+        self.interval = lr_range_test_step_size
+        self.rate = lr_range_test_step_rate
         self.staircase = lr_range_test_staircase
         super().__init__(optimizer)
 
@@ -138,12 +145,17 @@ class OneCycle(LRScheduler):
         cycle_max_mom: Rates = 0.9,
         decay_mom_rate: float = 0.0,
     ) -> None:
-        self.lows, self.highs = _each_group(optimizer, cycle_min_lr), _each_group(optimizer, cycle_max_lr)
-        self.low_betas, self.high_betas = _each_group(optimizer, cycle_min_mom), _each_group(optimizer, cycle_max_mom)
-        self.up, self.up_stairs = cycle_first_step_size, cycle_first_stair_count
+        self.lows = _each_group(optimizer, cycle_min_lr)
+        self.highs = _each_group(optimizer, cycle_max_lr)
+        self.low_betas = _each_group(optimizer, cycle_min_mom)
+        self.high_betas = _each_group(optimizer, cycle_max_mom)
+        self.up = cycle_first_step_size
+        self.up_stairs = cycle_first_stair_count
         self.down = self.up if cycle_second_step_size is None else cycle_second_step_size
         self.down_stairs = self.up_stairs if cycle_second_stair_count is None else cycle_second_stair_count
-        self.decay_steps, self.lr_decay, self.beta_decay = decay_step_size, decay_lr_rate, decay_mom_rate
+        self.decay_steps = decay_step_size
+        self.lr_decay = decay_lr_rate
+        self.beta_decay = decay_mom_rate
         self.moves_betas = cycle_momentum and "betas" in optimizer.defaults
         super().__init__(optimizer)
 

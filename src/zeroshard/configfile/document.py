@@ -5,7 +5,7 @@ Scalars stay text: the key decides their type, so `"5e8"`, `5e8` and `'no'` need
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import stat
 from collections.abc import Iterator
@@ -21,13 +21,6 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PASTED = str.maketrans({"\ufeff": None, "\u200b": None, "\x1a": None, "\u00a0": " ", "\u202f": " ", "\u3000": " "})
 _JSON_TOKEN = re.compile(
     r"""(?P<gap>\s+|(?://|\#)[^\n]*|/\*.*?(?:\*/|\Z))
@@ -77,7 +70,7 @@ def is_comment(name: str) -> bool:
 
 def parse(path: Path) -> dict[str, Node]:
     """The file's top-level keys."""
-    return parse_text(_decode(_read(path), path), path)
+    return parse_text(_decode(_read(path)), path)
 
 
 def parse_text(text: str, path: Path) -> dict[str, Node]:
@@ -116,17 +109,9 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding is not None:
-            raise ZeroshardError(f"{path} is not text. Save it as UTF-8.") from None
-        # Keys and numbers are ASCII, so an old code page is confined to comments and paths. See `values.path`.
-        return data.decode("utf-8", errors="replace")
+def _decode(data: bytes) -> str:
+    # Keys and numbers are ASCII, so an old code page is confined to comments and paths. See `values.path`.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _is_json(text: str) -> bool:
@@ -140,7 +125,9 @@ def _json_as_yaml(text: str, path: Path) -> str:
     DeepSpeed reads Hjson, so files in use have comments, and lack commas at the ends of lines.
     """
     pieces: list[str] = []
-    line, depth, value_ended_on = 1, 0, None
+    line = 1
+    depth = 0
+    value_ended_on = None
     for match in _JSON_TOKEN.finditer(text):
         token = match[0]
         if match["gap"]:
@@ -188,7 +175,9 @@ class _Composer(yaml.BaseLoader):
 
     def __init__(self, source: str, path: Path) -> None:
         super().__init__(source)
-        self._path, self._depth, self._count = path, 0, 0
+        self._path = path
+        self._depth = 0
+        self._count = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
@@ -203,7 +192,9 @@ class _Builder:
     """Expands aliases, counting as it goes: the composer saw each of them only once."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._count, self._characters = path, 0, 0
+        self._path = path
+        self._count = 0
+        self._characters = 0
 
     def build(self, source: yaml.Node, key: str, line: int, depth: int = 0) -> Node:
         self._count += 1

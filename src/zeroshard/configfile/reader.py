@@ -35,7 +35,8 @@ def read(path: str | os.PathLike[str], working_dir: Path | None = None) -> Confi
 def read_inline(config: Mapping[str, Any] | str, name: str) -> ConfigFile:
     """A DeepSpeed config that a script holds as a dict or as JSON text. Messages call it `name`."""
     text = config if isinstance(config, str) else json.dumps(dict(config), indent=1, default=str)
-    label, reading = Path(name), Reading(Path.cwd())
+    label = Path(name)
+    reading = Reading(Path.cwd())
     deepspeed_keys.read(document.parse_text(text, label), label, reading)
     return _settled(label, reading)
 
@@ -54,7 +55,8 @@ def hand_on(file: ConfigFile) -> dict[str, str]:
 
 def handed_on() -> ConfigFile | None:
     """The file that this process's launcher gave it, if any."""
-    path, folder = os.environ.get(_PATH_VARIABLE), os.environ.get(_FOLDER_VARIABLE)
+    path = os.environ.get(_PATH_VARIABLE)
+    folder = os.environ.get(_FOLDER_VARIABLE)
     return read(path, Path(folder) if folder else None) if path else None
 
 
@@ -66,7 +68,8 @@ def _is_accelerate(nodes: Mapping[str, Node], path: Path) -> bool:
         # Near misses count, so that a misspelt key gets its hint from the right table.
         return sum(bool(difflib.get_close_matches(name[:100], keys.rules, 1, 0.8)) for name in list(nodes)[:100])
 
-    accelerate, deepspeed = likeness(accelerate_keys.KEYS), likeness(deepspeed_keys.KEYS)
+    accelerate = likeness(accelerate_keys.KEYS)
+    deepspeed = likeness(deepspeed_keys.KEYS)
     if not accelerate and not deepspeed:
         found = ", ".join(f"`{name[:40]}`" for name in list(nodes)[:3])
         raise ZeroshardError(
@@ -113,7 +116,9 @@ def _settle_sharding(reading: Reading) -> None:
         reading.drop("shard_size", "stage 0 shards nothing")
     if reading.get("recompute") is not True:
         reading.drop("offload_activations", "activations are not recomputed")
-    replicas, ranks, size = reading.get("replicas"), reading.get("launch.ranks"), reading.get("shard_size")
+    replicas = reading.get("replicas")
+    ranks = reading.get("launch.ranks")
+    size = reading.get("shard_size")
     # A refused kind of parallelism would have taken up the other ranks.
     comparable = all(isinstance(count, int) for count in (replicas, ranks, size)) and not reading.account().refused
     if comparable and size * replicas != ranks:

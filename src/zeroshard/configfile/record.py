@@ -17,7 +17,7 @@ from zeroshard.configfile.account import Account
 from zeroshard.configfile.rules import Setting
 from zeroshard.configfile.values import AUTO
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.scaler import DynamicGradScaler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +143,8 @@ class ConfigFile:
             return None
         if os.environ.get("LOCAL_WORLD_SIZE", "").isdigit():  # The launcher's arguments may have overridden the file.
             return int(os.environ["LOCAL_WORLD_SIZE"])
-        ranks, hosts = self.launch.ranks, self.launch.hosts or 1
+        ranks = self.launch.ranks
+        hosts = self.launch.hosts or 1
         return max(ranks // hosts, 1) if ranks and hosts > 1 else None
 
     def fill(self, arguments: Arguments) -> ConfigFile:
@@ -152,7 +153,8 @@ class ConfigFile:
         offers += [(name, key, getattr(arguments, key)) for name, key in _SECTIONS.items() if name in self.settings]
         if arguments.precision is not None:
             offers += [(name, "precision", arguments.precision == name) for name in ("fp16", "bf16")]
-        settings, problems = dict(self.settings), []
+        settings = dict(self.settings)
+        problems = []
         for name, argument, value in offers:
             if value is None:
                 continue

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zeroshard.optim.scaler import DynamicGradScaler
+from zeroshard.scaler import DynamicGradScaler
 
 DEFAULTS: dict[str, Any] = {
     "fixed": 0.0,

@@ -1,40 +1,32 @@
-"""Starts the demo's ranks, relays what they say, and sees that none outlives the command."""
+"""Runs the demo's ranks under `torch.multiprocessing`, and relays what they say."""
 
-import os
+import multiprocessing
 import signal
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import TypeVar
+
+import torch.multiprocessing
 
 from zeroshard import ZeroshardError
+from zeroshard.demo import rank
 from zeroshard.demo.messages import Failed, Finished, Job, Step
 
+Result = TypeVar("Result")
+# A forked rank need not import torch again. It cannot use a GPU if the command has touched one: see `in_a_child`.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
-@dataclass(frozen=True)
-class _Rank:
-    number: int
-    process: subprocess.Popen[bytes]
-    connection: Connection
 
-    def receive(self) -> Step | Finished | Failed | None:
-        """The next message, or None if the process has died."""
-        try:
-            return self.connection.recv()
-        except (EOFError, OSError):
-            return None
-
-    def cause_of_death(self) -> str:
-        status = self.process.wait()
-        return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.connection.close()
+def in_a_child(function: Callable[[], Result]) -> Result:
+    """Call a function in a process of its own. The command must ask about the accelerator in this way only."""
+    with _ctrl_c_blocked(), ProcessPoolExecutor(1, multiprocessing.get_context(_START_METHOD)) as pool:
+        return pool.submit(function).result()
 
 
 @contextmanager
@@ -43,16 +35,14 @@ def launch(job: Job) -> Iterator[Iterator[tuple[int, Step | Finished]]]:
     with ExitStack() as cleanup:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         cleanup.callback(signal.signal, signal.SIGTERM, previous)
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="zeroshard-demo-"))
-        ranks = []
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="zeroshard-demo-")))
+        inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(job.ranks)), strict=True)
+        cleanup.callback(_kill_children, sparing=multiprocessing.active_children())
         with _ctrl_c_blocked():
-            for number in range(job.ranks):
-                ranks.append(_start(job, number, folder))
-                cleanup.callback(ranks[-1].stop)
-        for rank in ranks:
-            with suppress(OSError):  # The relay reports a rank that has already died.
-                rank.connection.send(job)
-        yield _relay(ranks)
+            started = torch.multiprocessing.start_processes(
+                rank.main, (job, outboxes, folder), job.ranks, join=False, start_method=_START_METHOD
+            )
+        yield _relay(started.processes, inboxes)
 
 
 @contextmanager
@@ -65,52 +55,39 @@ def _ctrl_c_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _start(job: Job, number: int, folder: str) -> _Rank:
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "zeroshard.demo.rank", str(number), str(theirs.fileno()), folder],
-            env=_environment(job, number),
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__,  # Standard output holds the result alone.
-        )
-    return _Rank(number, process, ours)
+def _kill_children(sparing: Sequence[BaseProcess]) -> None:
+    """A signal may come before `start_processes` has returned the ranks that it started, so they are looked up."""
+    children = [child for child in multiprocessing.active_children() if child not in sparing]
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join()
 
 
-def _environment(job: Job, number: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return {
-        # More threads than this only slow so small a model down.
-        "OMP_NUM_THREADS": str(min(max(cores // job.ranks, 1), 4)),
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(number)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks)),
-    }
-
-
-def _relay(ranks: list[_Rank]) -> Iterator[tuple[int, Step | Finished]]:
-    running = list(ranks)
+def _relay(processes: Sequence[BaseProcess], inboxes: Sequence[Connection]) -> Iterator[tuple[int, Step | Finished]]:
+    sentinels = [process.sentinel for process in processes]
+    running = set(range(len(processes)))
     while running:
-        ready = wait([rank.connection for rank in running])
-        for rank in [rank for rank in running if rank.connection in ready]:
-            message = rank.receive()
-            if message is None or isinstance(message, Failed):
-                raise _first_cause(ranks, rank, message)
+        ready = wait([*sentinels, *inboxes])
+        _raise_for_a_death(processes, patience=0)
+        for number, inbox in enumerate(inboxes):
+            if inbox not in ready:
+                continue
+            message = inbox.recv()
+            if isinstance(message, Failed):
+                _raise_for_a_death(processes, patience=0.1)  # when a rank dies, the others report a broken connection
+                raise ZeroshardError(f"Rank {number} failed: {message.reason}")
             if isinstance(message, Finished):
-                running.remove(rank)
-            yield rank.number, message
+                running.remove(number)
+            yield number, message
 
 
-def _first_cause(ranks: list[_Rank], failed: _Rank, message: Failed | None) -> ZeroshardError:
-    """When a rank dies, the others report a broken connection. The death is the news."""
-    if message is None:
-        return ZeroshardError(f"Rank {failed.number} {failed.cause_of_death()}.")
-    for rank in ranks:
-        while rank.connection.poll(0.05):
-            if rank.receive() is None:
-                return _first_cause(ranks, rank, None)
-    return ZeroshardError(f"Rank {failed.number} failed: {message.reason}")
+def _raise_for_a_death(processes: Sequence[BaseProcess], patience: float) -> None:
+    """No rank exits by itself, so any that has is a failure."""
+    ended = wait([process.sentinel for process in processes], patience)
+    for number, process in enumerate(processes):
+        if process.sentinel in ended:
+            process.join()
+            status = process.exitcode or 0
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise ZeroshardError(f"Rank {number} {cause}.")

@@ -1,13 +1,14 @@
-"""A rank's process: `python -m zeroshard.demo.rank RANK DESCRIPTOR FOLDER`, started by `launch.py`."""
+"""A rank's process, started by `launch.py`."""
 
+import multiprocessing
 import os
 import shutil
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,23 +18,27 @@ from zeroshard.demo.messages import Failed, Job
 from zeroshard.demo.train import train
 
 
-def main(rank: int, command: Connection, folder: Path) -> None:
-    try:
-        job: Job = command.recv()
-    except (EOFError, OSError):
-        _leave(folder)
-    watcher = threading.Thread(target=_leave_with_command, args=(command, folder))
+def main(rank: int, job: Job, outboxes: Sequence[Connection], folder: Path) -> None:
+    watcher = threading.Thread(target=_leave_with_command, args=(folder,))
     watcher.start()
+    os.dup2(2, 1)  # Standard output holds the result alone.
+    _set_environment(job, rank)
     try:
         for message in train(job, rank, _join_group(job, rank, folder)):
-            command.send(message)
+            outboxes[rank].send(message)
     except Exception as error:
-        try:
-            command.send(Failed(_describe(error)))
-        except OSError:
-            _leave(folder)
+        outboxes[rank].send(Failed(_describe(error)))
     # A rank that left by itself would break the others' connections, and their errors would hide its own.
     watcher.join()
+
+
+def _set_environment(job: Job, rank: int) -> None:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(min(max(cores // job.ranks, 1), 4))  # More only slow so small a model down.
 
 
 def _join_group(job: Job, rank: int, folder: Path) -> torch.device:
@@ -54,16 +59,10 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 
-def _leave_with_command(command: Connection, folder: Path) -> None:
-    """The command sends nothing after the job, so the connection stirs only when it ends, even by SIGKILL."""
-    command.poll(None)
-    _leave(folder)
-
-
-def _leave(folder: Path) -> NoReturn:
+def _leave_with_command(folder: Path) -> None:
+    """Exit as soon as the command has ended, even by SIGKILL."""
+    command = multiprocessing.parent_process()
+    assert command is not None
+    command.join()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Connection(int(sys.argv[2])), Path(sys.argv[3]))

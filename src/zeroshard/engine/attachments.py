@@ -14,7 +14,8 @@ class Attachment:
     """Calls `function`. A copy of the model is a plain one, so a copy of this is `plain` instead."""
 
     def __init__(self, function: Callable[..., Any], plain: tuple[Any, ...]) -> None:
-        self._function, self._plain = function, plain
+        self._function = function
+        self._plain = plain
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)

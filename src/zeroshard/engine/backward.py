@@ -1,165 +1,201 @@
-"""A backward pass, across all the models of a group that it reaches. See Note [Plans]."""
+"""Backward: take each gradient from autograd, and at the end have the ranks agree and finish averaging."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from zeroshard import _compat
-from zeroshard.comm.session import Session
-from zeroshard.engine.reducer import BACKWARD, Reducer, Report, merge_reports
-from zeroshard.engine.slot import Slot, slot_of
-from zeroshard.errors import ZeroshardError
+from zeroshard import _compat, scaler, states
+from zeroshard.comm.control.session import Session
+from zeroshard.engine.interop import hooks
+from zeroshard.engine.param import ParamState
+from zeroshard.engine.reducer import BACKWARD, Report
 from zeroshard.hardware import refuse_graph_capture
 
-_scale = 1.0  # of the backward pass that is running; not thread-local, since autograd has threads of its own
+if TYPE_CHECKING:
+    from zeroshard.engine.engine import Engine
+
+_NO_CHANGE = contextlib.nullcontext()
 
 
-class Model(Protocol):
-    serial: int
-    reducer: Reducer
+class BackwardState(enum.Enum):
+    IDLE = enum.auto()
+    RUNNING = enum.auto()  # from the first gradient on
+    FAILED = enum.auto()  # it raised. Autograd does not tell us, so the next thing that the rank does finds out
 
-    def backward_ended(self) -> None: ...
+
+_TRANSITIONS = {
+    BackwardState.IDLE: (BackwardState.RUNNING,),
+    BackwardState.RUNNING: (BackwardState.IDLE, BackwardState.FAILED),
+    BackwardState.FAILED: (BackwardState.IDLE,),
+}
 
 
-class _Pass:
-    """Autograd holds the only strong reference, so it dies with a backward pass that raises."""
+class _Reports(NamedTuple):
+    """The vote at the end of backward: a report for each model that the pass reached, by the model's serial."""
+
+    by_model: dict[str, Report]
+
+    def merge(self, other: _Reports) -> _Reports:
+        merged = self.parsed()
+        for serial, report in other.parsed().items():
+            merged[serial] = merged[serial].merge(report) if serial in merged else report
+        return _Reports(merged)
+
+    def parsed(self) -> dict[str, Report]:
+        return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
+
+
+class _EndOfPass:
+    """Autograd's callback. Autograd holds the only strong reference, so it dies with a backward pass that raises."""
 
     def __init__(self, backward: Backward) -> None:
         self._backward = backward
 
-    def end(self) -> None:
-        if self._backward.running() is self:
+    def __call__(self) -> None:
+        if self._backward.end_of_pass() is self:
             self._backward.finish()
 
 
 class Backward:
+    """The running backward pass, across all the prepared models of a process group that it reaches.
+
+    Every rank runs each backward pass outside `no_sync`. On an accelerator, autograd's thread makes these calls.
+    """
+
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.models: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
-        self.running: Callable[[], _Pass | None] = lambda: None
-        self._reached: dict[int, Model] = {}
-        self._scale = 1.0
-        self._thread = threading.get_ident()
+        self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()  # by serial
+        self.state = BackwardState.IDLE
+        self.end_of_pass: Callable[[], _EndOfPass | None] = lambda: None  # a weak reference
+        self._reached: dict[int, Engine] = {}
+        self._loss_scale = 1.0
+        self._training_thread = threading.get_ident()
+        session.call_before_agreeing(self._finish_if_failed)
 
-    @classmethod
-    def of(cls, session: Session) -> Backward:
-        existing = getattr(session.settle, "__self__", None)
-        if existing is None:
-            existing = cls(session)
-            session.settle = existing.settle
-        return existing
+    def _transition(self, state: BackwardState) -> None:
+        self.state = states.transition("backward", self.state, state, _TRANSITIONS)
 
-    def arrive(self, model: Model, slot: Slot, grad: torch.Tensor | None) -> None:
-        if self.running() is None:
-            refuse_graph_capture(slot.bucket.home.device, "a backward pass")
-            if self._reached:
-                self.finish(completed=False)
-            current, self._scale = _Pass(self), _scale
-            self.running = weakref.ref(current)
-            _compat.after_backward(current.end)
-        self._reach(model)
-        model.reducer.arrive(slot, grad)
+    @staticmethod
+    def on_gradient(reference: weakref.ref[ParamState], grads: tuple[torch.Tensor | None, ...]) -> tuple[None] | None:
+        """The hook on each parameter's accumulation node. Autograd gets no gradient back, so it leaves `.grad` to us.
 
-    def _reach(self, model: Model) -> None:
-        if model.serial not in self._reached:
-            self._reached[model.serial] = model
-            model.reducer.begin(self._scale)
+        It may block, to bound the memory of the reductions in flight.
+        """
+        p = reference()
+        if p is None:
+            return None
+        engine = p.engine
+        with _compat.no_torch_function(), torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE:
+            grad = grads[0] if p.param.requires_grad else None
+            engine.check_parameters()
+            if _compat.accumulation_hooks(p.param):
+                hooks.adapt_accumulation_hooks(p)
+            if engine.syncing:
+                engine.backward._join(engine)
+                engine.reducer.add(p, grad)
+            elif grad is not None:
+                engine.reducer.add_local(p, grad, scaler.backward_scale())
+        return (None,)
 
-    def settle(self) -> None:
-        """Wind up a backward pass that raised, so that the ranks' messages pair up again."""
-        if self._reached and not _compat.in_backward() and threading.get_ident() == self._thread:
-            self.finish(completed=False)
+    def _join(self, engine: Engine) -> None:
+        """Make the model part of the running pass, which this begins if there is none."""
+        if self.end_of_pass() is None:
+            refuse_graph_capture(engine.context.device, "a backward pass")
+            if self.state is BackwardState.RUNNING:
+                self._finish_failed()
+            self._begin(scaler.backward_scale())
+            callback = _EndOfPass(self)
+            self.end_of_pass = weakref.ref(callback)
+            _compat.after_backward(callback)
+        self._reach(engine)
 
-    def average_local(self, models: list[Model]) -> None:
-        """Average the gradients that are still each rank's own, as a backward pass with nothing to add."""
-        self._scale = 1.0
-        for model in models:
-            self._reach(model)
-        self.finish(hooks=False)
+    def _begin(self, loss_scale: float) -> None:
+        self._transition(BackwardState.RUNNING)
+        self._loss_scale = loss_scale
 
-    def finish(self, completed: bool = True, hooks: bool = True) -> None:
-        reached, self._reached, self.running = self._reached, {}, lambda: None
-        doing = BACKWARD + ("" if self._scale == 1 else f" with a loss scale of {self._scale:g}")
-        doing += "" if completed else ", which raised an error"
-        used: list[Slot] = []
+    def _reach(self, engine: Engine) -> None:
+        if engine.serial not in self._reached:
+            self._reached[engine.serial] = engine
+            engine.reducer.begin(self._loss_scale)
+
+    def finish(self, run_hooks: bool = True) -> None:
+        """End the pass. Every rank calls this, and it blocks until `param.grad` is the average on each.
+
+        Each reducer gets four calls, in this order. See Note [Reduction order].
+
+        1. `flush` sends the buckets that are still to go in the agreed order.
+        2. `report` says what this rank used and what it still holds. The ranks then agree, and merge their reports.
+        3. `second_round` sends what any rank still holds.
+        4. `conclude` waits for the sums, sets `param.grad`, and learns the order for the next pass.
+        """
+        completed = self.state is BackwardState.RUNNING
+        reached = self._reached
+        self._reached = {}
+        self.end_of_pass = lambda: None
+        self._transition(BackwardState.IDLE)
+
+        used: list[ParamState] = []
         with _compat.no_torch_function(), torch.no_grad():
-            for model in reached.values():
-                model.reducer.flush()
-            own = {str(serial): model.reducer.report() for serial, model in reached.items()}
-            with self.session.writing(doing, own, _merge) as merged:
-                models = {key: self._model(int(key), key in own) for key in sorted(merged, key=int)}
-                for key, model in models.items():
-                    model.reducer.second_round(merged[key], own.get(key))
-                for key, model in models.items():
+            for engine in reached.values():
+                engine.reducer.flush()
+            own = _Reports({str(serial): engine.reducer.report() for serial, engine in reached.items()})
+            with self.session.mutation(self._operation(completed), own) as merged:
+                reports = {int(serial): report for serial, report in merged.parsed().items()}
+                engines = [self._engine(serial) for serial in sorted(reports)]
+                for engine in engines:
+                    if engine.serial not in reached:  # only other ranks' passes reached it, so this one sends zeros
+                        engine.reducer.begin(self._loss_scale)
+                    engine.reducer.second_round(reports[engine.serial])
+                for engine in engines:
                     with torch.enable_grad():
-                        used += model.reducer.conclude(merged[key], completed)
-                    model.backward_ended()
-            if completed and any(report["kept"] is None for report in merged.values()):
+                        used += engine.reducer.conclude(reports[engine.serial], completed)
+                    engine.after_backward()
+            if completed and any(report.had_grad is None for report in reports.values()):
                 raise self.session.fail(
                     "Before this backward pass, some ranks had cleared gradients that others had kept. "
                     "Call zero_grad() at the same points on every rank."
                 )
-            calls = [
-                (hook, slot.param) for slot in used for hook in (slot.param._post_accumulate_grad_hooks or {}).values()
-            ]
-        with torch.no_grad():
-            for hook, param in calls if hooks else ():
-                hook(param)
+            with_hooks = [p for p in used if _compat.accumulation_hooks(p.param)]
+        if run_hooks and with_hooks:
+            hooks.run_accumulation_hooks(with_hooks)
 
-    def _model(self, serial: int, reached: bool) -> Model:
-        if serial not in self.models:
+    def _operation(self, completed: bool) -> str:
+        operation = BACKWARD
+        if self._loss_scale != 1:
+            operation += f" with a loss scale of {self._loss_scale:g}"
+        if not completed:
+            operation += ", which raised an error"
+        return operation
+
+    def _engine(self, serial: int) -> Engine:
+        if serial not in self.engines:
             raise self.session.fail(
                 f"Another rank trains a model that {self.session.name(self.session.rank)} has deleted. "
                 "Keep it on every rank."
             )
-        if not reached:
-            self.models[serial].reducer.begin(self._scale)
-        return self.models[serial]
+        return self.engines[serial]
 
+    def average_local(self, engines: list[Engine]) -> None:
+        """Average the gradients that are still each rank's own, as a pass that adds none. See `finish`."""
+        self._begin(loss_scale=1.0)
+        for engine in engines:
+            self._reach(engine)
+        self.finish(run_hooks=False)
 
-def current_scale() -> float:
-    return _scale
+    def _finish_if_failed(self) -> None:
+        """A pass that is still running, though the training thread is past it, has raised."""
+        if self.state is not BackwardState.RUNNING:
+            return
+        if not _compat.in_backward() and threading.get_ident() == self._training_thread:
+            self._finish_failed()
 
-
-@contextlib.contextmanager
-def scaled(scale: float, root: torch.Tensor) -> Iterator[None]:
-    """For a backward pass from `root` whose gradients are `scale` times too large. Every leaf gets the true one."""
-    global _scale
-
-    def unscale(grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
-        return tuple(None if grad is None else grad / scale for grad in grads)
-
-    with contextlib.ExitStack() as undo:
-        for node in _other_leaves(root) if scale != 1 else ():
-            undo.enter_context(node.register_prehook(unscale))
-        _scale, earlier = scale, _scale
-        try:
-            yield
-        finally:
-            _scale = earlier
-
-
-def _other_leaves(root: torch.Tensor) -> Iterator[Any]:
-    """The accumulation nodes of leaves that are not prepared parameters, such as a pipeline stage's input."""
-    if not root.requires_grad:
-        raise ZeroshardError("The loss does not require grad. Compute it from the model, outside torch.no_grad().")
-    seen = {torch.autograd.graph.get_gradient_edge(root).node}
-    stack = list(seen)
-    while stack:
-        node = stack.pop()
-        if hasattr(node, "variable") and slot_of(node.variable) is None:
-            yield node
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                stack.append(child)
-
-
-def _merge(ours: dict[str, Report], theirs: dict[str, Report]) -> dict[str, Report]:
-    return ours | {key: merge_reports(ours[key], report) if key in ours else report for key, report in theirs.items()}
+    def _finish_failed(self) -> None:
+        self._transition(BackwardState.FAILED)
+        self.finish()

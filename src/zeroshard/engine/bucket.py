@@ -1,149 +1,393 @@
-"""A flat run of parameters that is sharded, gathered and reduced as one."""
+"""A flat run of parameters that is sharded, unsharded and reduced as one, and the views that modules get of it."""
+
+# Note [A bucket's states]
+#
+#   SHARDED     This rank holds only its masters. A resident bucket (stages 0 to 2) is never in this state.
+#   GATHERING   The unsharded buffer exists, and an all-gather is filling it.
+#   UNSHARDED   The unsharded buffer holds every parameter, in the compute dtype.
+#   BOUND       As UNSHARDED, and the modules' attributes are views of the buffer.
+#
+# Stage 3 goes through them in that order in forward, and back to SHARDED. It skips GATHERING where there is nothing to
+# wait for, as with masters that are mapped within a host. A resident bucket goes from UNSHARDED to GATHERING after each
+# update.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import enum
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from zeroshard import _compat
+from zeroshard import _compat, states
+from zeroshard.comm.control.session import Work
 from zeroshard.comm.server import READING
-from zeroshard.comm.session import Pending
-from zeroshard.comm.shard import Shard
+from zeroshard.engine.interop import hooks, layers
+from zeroshard.engine.interop.views import UnshardedView, write_back
+from zeroshard.engine.param import ParamState
 from zeroshard.layout import Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
-from zeroshard.tensor.backing import Home
+from zeroshard.memory.shard import Key, Shard
+from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.sharded import ShardedParameter
+
+
+class BucketState(enum.Enum):
+    """See Note [A bucket's states]."""
+
+    SHARDED = enum.auto()
+    GATHERING = enum.auto()
+    UNSHARDED = enum.auto()
+    BOUND = enum.auto()
+
+
+_TRANSITIONS = {
+    BucketState.SHARDED: (BucketState.GATHERING, BucketState.UNSHARDED),
+    BucketState.GATHERING: (BucketState.UNSHARDED,),
+    BucketState.UNSHARDED: (BucketState.BOUND, BucketState.GATHERING, BucketState.SHARDED),
+    BucketState.BOUND: (BucketState.UNSHARDED,),
+}
 
 
 class Bucket:
-    """Holds this rank's masters and gradients, and `copy`: all the parameters, whole, in the compute dtype.
+    """Holds this rank's masters and gradient shards and, while it is unsharded, all its parameters whole.
 
-    A `resident` bucket (stages 0 to 2) always has its copy. Otherwise it is fetched for use and then evicted.
-    It never refers to a parameter, since a cycle through a tensor's gradient is one that Python cannot collect.
+    The training thread calls it, or autograd's thread in backward. It never refers to a parameter, since a cycle
+    through a tensor's gradient is one that Python cannot collect.
     """
 
     def __init__(
-        self, name: str, home: Home, numels: Sequence[int], dtype: torch.dtype, compute: torch.dtype, resident: bool
+        self,
+        name: str,
+        context: ShardContext,
+        numels: Sequence[int],
+        dtype: torch.dtype,
+        compute_dtype: torch.dtype,
+        resident: bool,
     ) -> None:
-        self.name, self.home, self.dtype, self.compute, self.resident = name, home, dtype, compute, resident
-        self.splits = lay_out(numels, home.mesh.shards)
-        self.length = self.splits[0].length
-        self.numel = self.length * home.mesh.shards
-        self.start = home.mesh.position * self.length
-        self.nbytes = self.numel * compute.itemsize
-        self.copy: torch.Tensor | None = home.tiers.pool.keep(self.numel, compute) if resident else None
-        self.pins = 0  # units that are using the copy
-        self.on_loan = False  # whether modules hold views of the copy
-        self.replayed = False  # whether it was last lent within backward, to a checkpoint's replay
-        self._arriving: Pending | None = None
+        """Every rank makes the same buckets in the same order."""
+        self.name = name  # of its first parameter
+        self.context = context
+        self.dtype = dtype  # of masters and gradient shards
+        self.compute_dtype = compute_dtype
+        self.resident = resident
 
-        kind = Kind.MASTERS if resident else Kind.PARAMETERS
-        self.separate = not (resident and dtype == compute and home.tiers.default.get(kind) in (None, Tier.DEVICE))
-        if home.window is not None:
-            self._place_in_window, own = home.window.add(self.length, dtype)
-            self.master_buffer = Buffer.over(home.tiers, kind, own, fixed=True)
-        elif self.separate:
-            self.master_buffer = Buffer(home.tiers, kind, self.length, dtype)
-        else:
-            self.master_buffer = Buffer.over(home.tiers, kind, self.own_copy, borrowed=True)
-        self.grad_buffer = Buffer(home.tiers, Kind.GRADIENTS, self.length, dtype)
-        self._shelve()
+        self.splits = lay_out(numels, context.mesh.shard_size)
+        self.shard_numel = self.splits[0].length
+        self.shard_start = context.mesh.shard_rank * self.shard_numel
+        self.numel = self.shard_numel * context.mesh.shard_size
+        self.nbytes = self.numel * compute_dtype.itemsize  # when it is unsharded
 
-    def _shelve(self) -> None:
-        serial, position = self.home.session.serial(), self.home.mesh.position
+        self.state = BucketState.UNSHARDED if resident else BucketState.SHARDED
+        self.unsharded = context.tiers.pool.keep(self.numel, compute_dtype) if resident else None
+        self.pins = 0  # running units that need it unsharded
+        self.bound_in_backward = False  # whether it was last bound for a checkpoint's replay
+        self._gathering: Work | None = None
+
+        self.serial = context.session.serial()
+        self.master_buffer = self._allocate_masters()
+        self.grad_buffer = Buffer(context.tiers, Kind.GRADIENTS, self.shard_numel, dtype)
+        self._make_shards()
+
+    def _allocate_masters(self) -> Buffer:
+        tiers = self.context.tiers
+        kind = Kind.MASTERS if self.resident else Kind.PARAMETERS  # which `offload_params` moves
+        in_transport = self.context.transport.allocate_masters(self.serial, self.shard_numel, self.dtype)
+        if in_transport is not None:
+            return Buffer.over(tiers, kind, in_transport, fixed=True)
+        on_device = tiers.default.get(kind, Tier.DEVICE) is Tier.DEVICE
+        if self.resident and self.dtype == self.compute_dtype and on_device:
+            return Buffer.over(tiers, kind, self._own_part(), aliases_unsharded=True)
+        return Buffer(tiers, kind, self.shard_numel, self.dtype)
+
+    def _make_shards(self) -> None:
+        mesh = self.context.mesh
         shards: list[Shard] = []
 
-        def shard(split: Split, buffer: Buffer) -> Shard:
-            start = min(max(split.offset - self.start, 0), self.length)
-            shards.append(Shard((serial, len(shards)), split, position, buffer, start))
+        def add(split: Split, buffer: Buffer) -> Shard:
+            start = min(max(split.offset - self.shard_start, 0), self.shard_numel)
+            shards.append(Shard(Key(self.serial, len(shards)), split, mesh.shard_rank, buffer, start))
             return shards[-1]
 
-        self.master = shard(Split(0, self.numel, self.length), self.master_buffer)
-        self.master.compute_dtype = self.compute
-        self.masters = [shard(split, self.master_buffer) for split in self.splits]
-        self.grads = [shard(split, self.grad_buffer) for split in self.splits]
-        if self.home.mesh.shards > 1:
-            self.home.server.publish(serial, shards, self)
+        self.master = add(Split(0, self.numel, self.shard_numel), self.master_buffer)  # all the masters as one
+        self.master.compute_dtype = self.compute_dtype
+        self.param_masters = [add(split, self.master_buffer) for split in self.splits]
+        self.param_grads = [add(split, self.grad_buffer) for split in self.splits]
+        if mesh.shard_size > 1:
+            self.context.session.publish(self.serial, shards, owner=self)
 
-    @property
-    def own_copy(self) -> torch.Tensor:
-        assert self.copy is not None
-        return self.copy[self.start : self.start + self.length]
+    def _own_part(self) -> torch.Tensor:
+        assert self.unsharded is not None
+        return self.unsharded[self.shard_start : self.shard_start + self.shard_numel]
+
+    def _transition(self, state: BucketState) -> None:
+        self.state = states.transition(self.name, self.state, state, _TRANSITIONS)
 
     def fill(self, values: torch.Tensor) -> None:
         """Take the initial values of the whole bucket."""
-        self.master_buffer.store(0, values[self.start : self.start + self.length])
-        if self.copy is not None:
-            self.copy.copy_(values)
+        self.master_buffer.store(0, values[self.shard_start : self.shard_start + self.shard_numel])
+        if self.unsharded is not None:
+            self.unsharded.copy_(values)
+
+    # In forward and backward. One rank alone may call these.
 
     def prefetch(self) -> None:
-        if self.home.window is None:  # through a window there is nothing to wait for
-            self._fetch()
+        """Start to unshard, if that takes time. It does not block."""
+        if self.context.transport.prefetches:
+            self._start_all_gather()
 
-    def _fetch(self) -> None:
-        if self.copy is not None:
+    def unshard(self) -> torch.Tensor:
+        """Return the unsharded buffer. It blocks until that is filled, or on an accelerator until that is queued."""
+        self._start_all_gather()
+        self._wait()
+        assert self.unsharded is not None
+        return self.unsharded
+
+    def reshard(self) -> None:
+        """Drop the unsharded buffer, unless it is resident or in use. It blocks for an all-gather in flight."""
+        if self.resident or self.pins or self.state in (BucketState.BOUND, BucketState.SHARDED):
             return
-        if self.home.mesh.shards == 1:
-            self.copy = self.master.read().to(self.home.device, self.compute)
+        self._wait()
+        self._transition(BucketState.SHARDED)
+        self.unsharded = None
+
+    def pin(self) -> None:
+        """Keep the bucket from being resharded, until `unpin`."""
+        self.pins += 1
+
+    def unpin(self) -> None:
+        self.pins -= 1
+
+    def mark_bound(self) -> None:
+        self._transition(BucketState.BOUND)
+        self.bound_in_backward = _compat.in_backward()
+
+    def mark_unbound(self) -> None:
+        self._transition(BucketState.UNSHARDED)
+
+    def _start_all_gather(self) -> None:
+        if self.state is not BucketState.SHARDED:
             return
-        with _compat.span("gather", self.name):
-            if self.home.window is not None:
-                self.copy = self.home.window.gather(self._place_in_window, self.master, self.home.tiers.pool)
-                return
-            copy = self.home.tiers.pool.take(self.numel, self.compute)
-            self._arriving, self.copy = self.home.transport.fetch(self.master, copy), copy
+        if self.context.mesh.shard_size == 1:
+            self.unsharded = self.master.read().to(self.context.device, self.compute_dtype)
+        else:
+            with _compat.span("gather", self.name):
+                self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.master)
+        self._transition(BucketState.UNSHARDED if self._gathering is None else BucketState.GATHERING)
 
-    def values(self) -> torch.Tensor:
-        self._fetch()
-        self._await()
-        assert self.copy is not None
-        return self.copy
+    def _wait(self) -> None:
+        if self.state is BucketState.GATHERING:
+            assert self._gathering is not None
+            self._wait_for(self._gathering)
+            self._transition(BucketState.UNSHARDED)
+            self._gathering = None
 
-    def evict(self) -> None:
-        if not (self.resident or self.pins or self.on_loan):
-            self._await()
-            self.copy = None
+    def _wait_for(self, work: Work) -> None:
+        with _compat.span("wait", self.name):
+            work.wait(f"the gathering of {self.name}")
 
-    def _await(self) -> None:
-        arriving, self._arriving = self._arriving, None
-        if arriving is not None:
-            try:
-                with _compat.span("wait", self.name):
-                    arriving.wait(f"the gathering of {self.name}")
-            except BaseException:
-                self._arriving = arriving
-                raise
+    # After masters change
 
-    def announce(self) -> None:
-        """The masters have changed on every rank, and so has this rank's part of a resident copy."""
+    def part_to_update(self) -> torch.Tensor | None:
+        """This rank's part of a resident buffer, if an update must write it as well as the masters."""
+        if self.resident and not self.master_buffer.aliases_unsharded:
+            return self._own_part()
+        return None
+
+    def after_update(self) -> None:
+        """Start the all-gather of updated weights (stages 1, 2), or drop the stale unsharded buffer (stage 3).
+
+        Every rank calls this, once it has written its masters and `part_to_update`.
+        """
         if not self.resident:
-            self.evict()
-            if self.copy is not None:
-                self.refresh(self.master)
-        elif self.home.mesh.shards > 1:
+            self.refresh(self.master)
+        elif self.context.mesh.shard_size > 1:
             with _compat.span("share", self.name):
-                self._await()
-                self._arriving = self.home.transport.share(self.values(), self.master.split).tracked()
+                work = self.context.transport.all_gather(self.unshard(), self.master.split).tracked()
+            if self.state is BucketState.BOUND:  # a forward pass is running, and may read it at any moment
+                self._wait_for(work)
+            else:
+                self._gathering = work
+                self._transition(BucketState.GATHERING)
 
-    # The Copies protocol
+    def refresh_all(self) -> None:
+        """Any master may have changed. Every rank calls this."""
+        part = self.part_to_update()
+        if part is not None:
+            part.copy_(self.master.read())
+        self.after_update()
 
-    def current(self, shard: Shard) -> torch.Tensor | None:
-        if self.copy is None or self.compute != self.dtype:
-            return None
-        return self.values()[shard.split.offset :][: shard.split.numel]
-
-    def refresh(self, shard: Shard) -> None:
-        self.evict()
-        if self.copy is not None:
-            part = self.values()[shard.split.offset :][: shard.split.numel]
+    def refresh(self, master: Shard) -> None:
+        """One master has changed. Reshard or, if the unsharded buffer must stay, block to read the new values."""
+        self.reshard()
+        if self.state is not BucketState.SHARDED:
+            part = self.unshard().narrow(0, master.split.offset, master.split.numel)
             fresh = torch.empty(part.numel(), dtype=self.dtype, device=HOST)
-            self.home.server.read(shard, self.home.mesh.row, 0, fresh).wait(READING)
-            # Where the masters are part of the copy, they are current already, and another rank may be reading them.
-            low, high = shard.span if self.master_buffer.borrowed else (0, 0)
+            self.context.server.read(master, self.context.mesh.shard_ranks, 0, fresh).wait(READING)
+            # Masters that are part of the buffer are current already, and another rank may be reading them.
+            low, high = master.span if self.master_buffer.aliases_unsharded else (0, 0)
             part[:low].copy_(fresh[:low])
             part[high:].copy_(fresh[high:])
 
-    def refresh_all(self) -> None:
-        if self.resident and self.separate:
-            self.own_copy.copy_(self.master.read())
-        self.announce()
+    def current(self, master: Shard) -> torch.Tensor | None:
+        """A master's whole tensor, if the unsharded buffer has it in the master's dtype."""
+        if self.state is BucketState.SHARDED or self.compute_dtype != self.dtype:
+            return None
+        return self.unshard().narrow(0, master.split.offset, master.split.numel)
+
+
+class Attribute(NamedTuple):
+    """A module's attribute that holds a parameter. A tied parameter has several."""
+
+    owner: nn.Module
+    name: str
+    p: ParamState
+
+
+class ParamViews:
+    """One bucket's parameters as plain tensors: views of its unsharded buffer, which forward computes with.
+
+    While they are bound, each is in its module's `__dict__`, where `self.weight` finds it before the parameter. They
+    last as long as the unsharded buffer, so stages 0 to 2 make them only once. One rank alone may bind and unbind.
+    """
+
+    def __init__(self, bucket: Bucket, param_states: Sequence[ParamState], attributes: Sequence[Attribute]) -> None:
+        self.bucket = bucket
+        self.param_states = param_states
+        self.attributes = attributes
+        self.tensors: dict[ParamState, torch.Tensor] = {}
+        self._adapters = layers.adapters_for(attributes)
+        self._bound: list[Attribute] = []
+        self._made_from: torch.Tensor | None = None
+        self._made_for: list[tuple[ParamState, bool, bool]] = []  # each, if it trains, and if it has hooks
+        self._edit_counts: dict[ParamState, int] = {}  # their version counters, when they were last written back
+        self._references_when_bound = 0
+
+    def to_bind(self) -> list[Attribute]:
+        """Not all: a parameter may have been replaced, as `functional_call` does, or be plain within `gathered`."""
+        return [
+            attribute
+            for attribute in self.attributes
+            if attribute.owner._parameters.get(attribute.name) is attribute.p.param
+            and isinstance(attribute.p.param, ShardedParameter)
+        ]
+
+    def bind(self, attributes: list[Attribute], unsharded: torch.Tensor) -> None:
+        """Put the views in the modules."""
+        with _compat.no_torch_function():
+            made_for = [
+                (p, p.param.requires_grad, bool(_compat.gradient_hooks(p.param)))
+                for p in self.param_states
+                if isinstance(p.param, ShardedParameter)
+            ]
+            if unsharded is not self._made_from or made_for != self._made_for:
+                self.tensors = _make_views([p for p, _, _ in made_for], unsharded)
+                self._made_from = unsharded
+                self._made_for = made_for
+        self._edit_counts = {p: _compat.version_of(p.version_probe) for p in self.tensors}
+        self._bound = attributes
+        self.bucket.mark_bound()
+        for owner, name, p in attributes:
+            owner.__dict__[name] = self.tensors[p]
+            p.bound_since_step = True
+        for adapter in self._adapters:
+            adapter.after_bind()
+        if not self.bucket.resident:
+            self._references_when_bound = _compat.references_to(unsharded, self.tensors.values())
+
+    def unbind(self) -> None:
+        """Take the views out of the modules. If forward has edited one, every rank must come here, and it blocks."""
+        if self.bucket.state is not BucketState.BOUND:
+            return
+        for owner, name, _ in self._bound:
+            owner.__dict__.pop(name, None)
+        self._bound = []
+        self.bucket.mark_unbound()
+        for adapter in self._adapters:
+            adapter.after_unbind()
+        try:
+            self.write_back(self.param_states)
+        finally:
+            self._edit_counts = {}
+
+    def drop(self) -> None:
+        """Let go of the unsharded buffer, so that the bucket can be resharded."""
+        self.unbind()
+        self.tensors = {}
+        self._made_from = None
+
+    def in_use(self) -> bool:
+        """Whether forward holds on to a view, or to a view of one, and so may yet edit it."""
+        if self.bucket.state is not BucketState.BOUND:
+            return False
+        assert self.bucket.unsharded is not None
+        return _compat.references_to(self.bucket.unsharded, self.tensors.values()) > self._references_when_bound
+
+    def write_back(self, param_states: Iterable[ParamState]) -> None:
+        """Carry to the masters what forward has changed in these views."""
+        for p in param_states:
+            edit_count = _compat.version_of(p.version_probe)
+            if self._edit_counts.get(p, edit_count) != edit_count:
+                self._edit_counts[p] = edit_count
+                self._made_from = None  # the edit may have changed the view's shape or its graph
+                with _compat.no_torch_function():
+                    write_back(p, self.tensors[p])
+
+    @contextlib.contextmanager
+    def editing_parameter(self, p: ParamState) -> Iterator[None]:
+        """The block edits the parameter itself. That reaches the view too, and is nothing to write back."""
+        self.write_back([p])
+        yield
+        if p in self._edit_counts:
+            self._edit_counts[p] = _compat.version_of(p.version_probe)
+
+
+def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> dict[ParamState, torch.Tensor]:
+    """Views that share their parameters' version counters, and whose gradients go to their parameters."""
+    views: dict[ParamState, torch.Tensor] = {}
+    without_hooks: list[ParamState] = []
+    groups = [without_hooks]
+    with torch.inference_mode(False), torch.enable_grad():
+        for p in param_states:
+            view: Any = _compat.with_version_of(p.version_probe, p.make_view(unsharded))
+            view._param = weakref.ref(p.param)
+            view.__class__ = UnshardedView
+            views[p] = view
+            if not p.param.requires_grad:
+                continue
+            if _compat.gradient_hooks(p.param):
+                groups.append([p])  # alone, since a hook must not hear of a weight that was not used
+            else:
+                without_hooks.append(p)
+        for group in filter(None, groups):
+            routed = _RouteGradsToParams.apply([views[p] for p in group], *[p.param for p in group])
+            node = routed[0].grad_fn
+            node.may_be_sparse = [index for index, p in enumerate(group) if p.grad_may_be_sparse]
+            _compat.run_first(node)
+            views.update(zip(group, routed, strict=True))
+    return views
+
+
+class _RouteGradsToParams(torch.autograd.Function):
+    """The graph's link from views to their parameters. It saves no tensor, so one node can serve pass after pass."""
+
+    @staticmethod
+    def forward(ctx: Any, views: list[torch.Tensor], *params: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.params = params
+        return tuple(views)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """Gradients pass on unchanged, to each parameter's accumulation node. See `Backward.on_gradient`."""
+        passed = list(grads)
+        with _compat.no_torch_function():
+            for param in ctx.params:
+                if _compat.gradient_hooks(param):
+                    hooks.adapt_gradient_hooks(param)
+            for index in ctx.may_be_sparse:
+                passed[index] = layers.dense_if_seen(ctx.params[index], grads[index])
+        return None, *passed

@@ -1,262 +1,393 @@
-"""Averages one model's gradients over the ranks while backward runs. See Note [Plans]."""
+"""Reduce: average one model's gradients over the ranks, bucket by bucket, while backward runs."""
 
-# Note [Plans]
-# Ranks reduce buckets in an order that they agreed on at the end of the previous pass: the plan. A rank sends a bucket
+# Note [Reduction order]
+# Ranks reduce-scatter buckets in an order that they agreed on at the end of the previous pass. A rank sends a bucket
 # once the gradients that it expects are there, or once later buckets pile up behind it, with zeros for what is missing.
-# When backward ends it sends the rest of the plan and meets the others. They then reduce, in a second round, whatever
-# any rank still holds, and make the next plan. So any rank may use any parameters in any order, and a loop that repeats
-# itself has no second round.
+# When backward ends it sends the rest of that order, and the ranks agree. They then reduce, in a second round, whatever
+# any rank still holds, and make the next order. So any rank may use any parameters in any order, and a loop that
+# repeats itself has no second round.
 
 from __future__ import annotations
 
+import bisect
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from zeroshard import _compat
 from zeroshard._compat import grad_of
-from zeroshard.comm.session import Pending, if_alike
-from zeroshard.comm.transport import Flat
-from zeroshard.engine import rows
-from zeroshard.engine.slot import Slot
-from zeroshard.engine.summing import Packing, Sum
+from zeroshard.comm.control.session import Work
+from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.comm.packing import Flat, Packing
+from zeroshard.engine.interop import sparse_embedding
+from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.backing import Home
+from zeroshard.kernels.summing import sum_into
+from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 BACKWARD = "backward"
-_IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the plan
-_DIGITS = bytes.maketrans(b"\0\1", b"01")
-Report = dict[str, Any]
+_IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the order
+_BINARY_DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
-class _Track:
-    """One bucket: what earlier passes taught, and where it stands in this one."""
+class BucketReport(NamedTuple):
+    finished_at: float  # when its last gradient came, as a share of the pass
+    needs_fp32: bool  # whether a gradient came in the master's dtype, as one summed under no_sync() does
+    has_unsent: bool  # whether some of its gradients have not been sent
 
-    def __init__(self, index: int, packing: Packing) -> None:
-        self.index, self.packing, self.bucket, self.slots = index, packing, packing.bucket, packing.slots
-        self.expected = sum(slot.param.requires_grad for slot in self.slots)
+
+class Report(NamedTuple):
+    """What a rank says of one model at the end of backward. A mask has a bit for each parameter, in hexadecimal."""
+
+    used: str  # the mask of those that got a gradient
+    had_grad: str | None  # the mask of those that had one before; None once two ranks differ
+    buckets: dict[str, BucketReport]  # for those that were used, by index
+
+    @classmethod
+    def from_json(cls, used: Json, had_grad: Json, buckets: Json) -> Report:
+        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()})
+
+    def merge(self, other: Report) -> Report:
+        buckets = dict(self.buckets)
+        for index, theirs in other.buckets.items():
+            ours = buckets.get(index, theirs)
+            buckets[index] = BucketReport(
+                max(ours.finished_at, theirs.finished_at),
+                ours.needs_fp32 or theirs.needs_fp32,
+                ours.has_unsent or theirs.has_unsent,
+            )
+        used = int(self.used, 16) | int(other.used, 16)
+        return Report(f"{used:x}", if_alike(self.had_grad, other.had_grad), buckets)
+
+
+class _BucketGrads:
+    """One bucket's gradients: what earlier passes taught, and where they stand in this one."""
+
+    def __init__(self, index: int, param_states: Sequence[ParamState]) -> None:
+        self.index = index
+        self.param_states = param_states
+        self.bucket = param_states[0].bucket
+        self.packing = Packing(self.bucket.splits)
+        self.offsets = [p.split.offset for p in param_states]
+        self.span = slice(param_states[0].index, param_states[-1].index + 1)  # among all the model's parameters
+
+        self.expected = sum(p.param.requires_grad for p in param_states)  # gradients; a guess until it is `learned`
         self.learned = False
-        self.turn = -float(index)
-        self.idle = _IDLE_PASSES - 1 if self.expected else _IDLE_PASSES
-        self.wide = False  # whether it travels in the master's dtype
-        self.reset()
+        self.turn = -float(index)  # its place in the order: at first, the last bucket goes first
+        self.idle_passes = _IDLE_PASSES - 1 if self.expected else _IDLE_PASSES
+        self.reduce_in_fp32 = False  # rather than in the compute dtype
+        self.begin()
 
-    def reset(self) -> None:
-        self.held: dict[Slot, Flat] = {}
-        self.arrived = self.last_arrival = 0
-        self.saw_wide = self.sent = False
+    def begin(self) -> None:
+        self.unsent: dict[ParamState, Flat] = {}  # this rank's gradients, until they are sent
+        self.arrived = 0
+        self.last_arrival = 0
+        self.saw_fp32 = False
+        self.sent = False
 
     @property
     def ready(self) -> bool:
         return self.arrived >= self.expected
 
+    @property
+    def in_order(self) -> bool:
+        return self.idle_passes < _IDLE_PASSES
+
+    def learn(self, report: BucketReport | None) -> None:
+        """At the end of a pass, from the ranks' merged report. There is none if no rank used the bucket."""
+        if report is None:
+            self.idle_passes += 1
+        else:
+            self.turn = report.finished_at
+            self.idle_passes = 0
+        if self.arrived:
+            self.expected = max(self.arrived, self.expected) if self.learned else self.arrived
+            self.learned = True
+        elif report is not None and not self.expected:
+            self.expected = 1
+
 
 class Reducer:
-    def __init__(self, home: Home, packings: Sequence[Packing], overlap: bool) -> None:
-        self.home, self._overlap, self._serial = home, overlap, home.session.serial()
-        self._tracks = [_Track(index, packing) for index, packing in enumerate(packings)]
-        self._track_of = [track for track in self._tracks for _ in track.slots]
-        self._slots = [slot for track in self._tracks for slot in track.slots]
-        self._pile = 2 * sum(sorted((track.bucket.nbytes for track in self._tracks), reverse=True)[1:2])
-        self._replan()
+    """One model's reductions. `Backward` calls it on every rank, within `_compat.no_torch_function`."""
+
+    def __init__(self, context: ShardContext, buckets: Sequence[Sequence[ParamState]], overlap: bool) -> None:
+        self.context = context
+        self._serial = context.session.serial()
+        self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
+        self._buckets = [_BucketGrads(index, param_states) for index, param_states in enumerate(buckets)]
+        self._param_states = [p for param_states in buckets for p in param_states]
+        self._bucket_of = [grads for grads in self._buckets for _ in grads.param_states]  # by parameter
+        # Twice the second largest bucket, since the largest may be a huge embedding.
+        sizes = sorted((grads.bucket.nbytes for grads in self._buckets), reverse=True)
+        self._max_waiting_bytes = 2 * sizes[1] if len(sizes) > 1 else 0
+        self._choose_order()
         self.begin(1.0)
 
-    def _replan(self) -> None:
-        self._plan = sorted((t for t in self._tracks if t.idle < _IDLE_PASSES), key=lambda track: track.turn)
+    def _choose_order(self) -> None:
+        self._order = sorted((grads for grads in self._buckets if grads.in_order), key=lambda grads: grads.turn)
 
-    def begin(self, scale: float) -> None:
-        self._scale, self._cursor, self._clock, self._waiting_bytes = scale, 0, 0, 0
-        self._used = bytearray(len(self._slots))  # a flag for each slot
-        self._in_flight: collections.deque[Pending] = collections.deque()
-        self._patient, self._differentiable = True, False
-        self._squares = torch.zeros(len(self._slots), dtype=torch.float64, device=self.home.device)
-        for track in self._tracks:
-            track.reset()
+    def begin(self, loss_scale: float) -> None:
+        """Start a pass whose gradients are `loss_scale` times too large."""
+        self._loss_scale = loss_scale
+        self._next = 0  # in the order
+        self._arrivals = 0
+        self._waiting_bytes = 0  # of buckets that are ready, behind one that is not
+        self._used = bytearray(len(self._param_states))  # a flag for each parameter
+        self._in_flight: collections.deque[Work] = collections.deque()
+        self._may_block = True
+        self._has_graph = False  # whether this is backward(create_graph=True)
+        self._squares = torch.zeros(len(self._param_states), dtype=torch.float64, device=self.context.device)
+        for grads in self._buckets:
+            grads.begin()
 
-    def arrive(self, slot: Slot, grad: torch.Tensor | None) -> None:
-        track = self._track_of[slot.index]
+    # While backward runs
+
+    def add(self, p: ParamState, grad: torch.Tensor | None) -> None:
+        """Take this rank's gradient, and send the buckets whose turn has come. It may block for earlier ones."""
+        grads = self._bucket_of[p.index]
         if grad is not None:
-            self._differentiable |= grad.requires_grad
-            as_rows = grad.is_sparse and grad.sparse_dim() == 1 and grad.dtype == slot.usual_dtype and rows.suits(slot)
-            self._hold(track, slot, rows.Rows(slot, grad) if as_rows else _flat(slot, grad))
-        elif track.bucket.replayed:
+            self._has_graph |= grad.requires_grad
+            rows = sparse_embedding.as_rows(p, grad) if grad.is_sparse else None
+            self._hold(grads, p, _flatten(p, grad) if rows is None else rows)
+        elif grads.bucket.bound_in_backward:
             return  # each reentrant checkpoint reports all that it did not use, and another may yet use it
-        self._clock += 1
-        track.arrived, track.last_arrival = track.arrived + 1, self._clock
-        if track.arrived == track.expected and not track.sent and track.idle < _IDLE_PASSES:
-            self._waiting_bytes += track.bucket.nbytes
-            while self._cursor < len(self._plan) and (
-                self._plan[self._cursor].ready or self._waiting_bytes > self._pile
-            ):
+
+        self._arrivals += 1
+        grads.arrived += 1
+        grads.last_arrival = self._arrivals
+        if grads.arrived == grads.expected and grads.in_order and not grads.sent:
+            self._waiting_bytes += grads.bucket.nbytes
+            while self._next < len(self._order):
+                if not self._order[self._next].ready and self._waiting_bytes <= self._max_waiting_bytes:
+                    break
                 self._send_next()
 
-    def keep_local(self, slot: Slot, grad: torch.Tensor, scale: float) -> None:
-        """Under no_sync: add to this rank's own gradient, in the master's dtype."""
-        param = slot.param
-        earlier = grad_of(param)
+    def add_local(self, p: ParamState, grad: torch.Tensor, loss_scale: float) -> None:
+        """Under no_sync: add to this rank's own whole gradient, in the master's dtype. One rank alone may."""
+        earlier = grad_of(p.param)
         if type(earlier) is torch.Tensor and type(grad) is torch.Tensor:
-            earlier.add_(grad, alpha=1 / scale)
+            earlier.add_(grad, alpha=1 / loss_scale)
             return
-        flat = _flat(slot, grad)
-        if slot.owns(earlier):
-            backing = earlier._backing
-            if backing.unsynced is None:
-                backing.unsynced = torch.zeros_like(flat, dtype=slot.bucket.dtype)
-            backing.unsynced.add_(flat, alpha=1 / scale)
-        elif earlier is None:
-            flat = flat.to(slot.bucket.dtype, copy=True)
-            param.grad = (flat if scale == 1 else flat.div_(scale)).as_strided(slot.shape, slot.stride).data
+        flat = _flatten(p, grad)
+        state = p.grad_state()
+        if state is GradState.NONE:
+            flat = flat.to(p.bucket.dtype, copy=True)
+            if loss_scale != 1:
+                flat.div_(loss_scale)
+            p.param.grad = flat.as_strided(p.shape, p.stride).data
+        elif state is GradState.LOCAL:
+            if isinstance(earlier, ShardedTensor):  # the user assigned some other sharded tensor
+                earlier = whole(earlier)
+                p.param.grad = earlier
+            earlier.add_(flat.as_strided(p.shape, p.stride), alpha=1 / loss_scale)
         else:
-            if isinstance(param.grad, ShardedTensor):
-                param.grad = whole(param.grad)
-            param.grad.add_(flat.as_strided(slot.shape, slot.stride), alpha=1 / scale)
+            storage = earlier._sharded_storage
+            if state is GradState.SHARDED:
+                storage.unsynced = torch.zeros_like(flat, dtype=p.bucket.dtype)
+            storage.unsynced.add_(flat, alpha=1 / loss_scale)
 
-    def _hold(self, track: _Track, slot: Slot, flat: Flat, alpha: float = 1.0) -> None:
-        if slot in track.held:
-            flat = torch.add(track.held[slot][:], flat[:], alpha=alpha)
-        elif alpha != 1:
-            flat = flat[:] * alpha
-        track.held[slot] = flat
-        track.saw_wide |= flat.dtype != track.bucket.compute
-        self._used[slot.index] = True
+    def _hold(self, grads: _BucketGrads, p: ParamState, flat: Flat, factor: float = 1.0) -> None:
+        if p in grads.unsent:
+            flat = torch.add(grads.unsent[p][:], flat[:], alpha=factor)
+        elif factor != 1:
+            flat = flat[:] * factor
+        grads.unsent[p] = flat
+        grads.saw_fp32 |= flat.dtype != grads.bucket.compute_dtype
+        self._used[p.index] = True
 
-    def _take_local(self, track: _Track) -> None:
+    def _hold_local_grads(self, grads: _BucketGrads) -> None:
         """A gradient that is this rank's own, from no_sync or from the user, is averaged with the rest."""
-        for slot in track.slots:
-            grad = grad_of(slot.param)
+        for p in grads.param_states:
+            grad = grad_of(p.param)
             if grad is None:
                 continue
-            if not slot.owns(grad):
-                self._hold(track, slot, _flat(slot, grad), self._scale)
-                slot.param.grad = None
-            elif grad._backing.unsynced is not None:
-                self._hold(track, slot, grad._backing.unsynced, self._scale)
-                grad._backing.unsynced = None
+            state = p.grad_state()
+            if state is GradState.LOCAL:
+                self._hold(grads, p, _flatten(p, grad), self._loss_scale)
+                p.param.grad = None
+            elif state is GradState.SHARDED_PLUS_LOCAL:
+                self._hold(grads, p, grad._sharded_storage.unsynced, self._loss_scale)
+                grad._sharded_storage.unsynced = None
 
     def _send_next(self) -> None:
-        track = self._plan[self._cursor]
-        self._cursor += 1
-        if track.ready:
-            self._waiting_bytes -= track.bucket.nbytes
-        self._take_local(track)
-        self._send(track)
+        grads = self._order[self._next]
+        self._next += 1
+        if grads.ready:
+            self._waiting_bytes -= grads.bucket.nbytes
+        self._hold_local_grads(grads)
+        self._reduce_scatter(grads)
+
         # Waiting bounds the memory in flight. But a rank that never gets here must not be waited for.
-        while self._patient and len(self._in_flight) > self._overlap:
-            self._patient = self.home.session.wait_while_useful(self._in_flight[0].future, BACKWARD, self._serial)
-            if self._patient:
+        session = self.context.session
+        while self._may_block and len(self._in_flight) > self._max_in_flight:
+            self._may_block = session.wait_unless_peer_blocked(self._in_flight[0].future, BACKWARD, self._serial)
+            if self._may_block:
                 self._in_flight.popleft().wait(BACKWARD)
 
-    def _send(self, track: _Track) -> None:
-        bucket = track.bucket
-        dtype = bucket.dtype if track.wide else bucket.compute
-        grads = {slot: flat for slot, flat in track.held.items() if track.wide or flat.dtype == dtype}
-        track.held = {slot: flat for slot, flat in track.held.items() if slot not in grads}
-        kept = {slot for slot in track.slots if track.sent or grad_of(slot.param) is not None}
-        for slot in track.slots:
-            slot.grad.norm = None
-            if slot not in kept and (earlier := slot.grad.holder()) is not None and earlier.private is None:
-                earlier.cut_loose()  # the user still holds a gradient that was cleared
-        track.sent = True
+    def _reduce_scatter(self, grads: _BucketGrads) -> None:
+        """Send the gradients. An fp32 gradient in a bucket that travels in 16 bits waits for the second round."""
+        bucket = grads.bucket
+        dtype = bucket.dtype if grads.reduce_in_fp32 else bucket.compute_dtype
+        sending = {p: flat for p, flat in grads.unsent.items() if grads.reduce_in_fp32 or flat.dtype == dtype}
+        grads.unsent = {p: flat for p, flat in grads.unsent.items() if p not in sending}
+
+        had_grad = {p for p in grads.param_states if grads.sent or grad_of(p.param) is not None}
+        for p in grads.param_states:
+            p.grad_shard.norm = None
+            cleared = None if p in had_grad else p.grad_shard.holder()
+            if cleared is not None and cleared.materialized is None:
+                cleared.materialize()  # the user still holds a gradient that zero_grad() cleared
+        grads.sent = True
+
         with _compat.span("reduce", bucket.name):
-            self.home.tiers.observe(in_forward=False)
-            with self.home.session.failing_together(BACKWARD):
+            self.context.tiers.observe(in_forward=False)
+            with self.context.session.failing_together(BACKWARD):
                 bucket.grad_buffer.allocate()
-            commit = Sum(track.packing, kept, 1 / (self.home.mesh.size * self._scale), self._squares)
-            self._in_flight.append(self.home.transport.reduce(track.packing.runs(grads, dtype), bucket.length, commit))
+            factor = 1 / (self.context.mesh.size * self._loss_scale)
+            commit = _Sum(grads, had_grad, factor, self._squares)
+            flats = [sending.get(p) for p in grads.param_states]
+            self._in_flight.append(self.context.transport.reduce_scatter(grads.packing, flats, dtype, commit))
+
+    # At the end of backward. `Backward.finish` explains these four.
 
     def flush(self) -> None:
-        while self._cursor < len(self._plan):
+        """Send the rest of the order, ready or not."""
+        while self._next < len(self._order):
             self._send_next()
 
     def report(self) -> Report:
-        """What this rank brings to the meeting at the end of the pass."""
-        for track in self._tracks:
-            self._take_local(track)
-        touched = [track for track in self._tracks if track.held or any(self._used[track.packing.span])]
-        return {
-            "used": _mask(self._used),
-            "kept": _mask(bytes([grad_of(slot.param) is not None for slot in self._slots])),
-            "buckets": {
-                str(track.index): [track.last_arrival / max(1, self._clock), track.saw_wide, bool(track.held)]
-                for track in touched
-            },
-        }
+        """What this rank brings to the agreement."""
+        buckets = {}
+        for grads in self._buckets:
+            self._hold_local_grads(grads)
+            if grads.unsent or any(self._used[grads.span]):
+                finished_at = grads.last_arrival / max(1, self._arrivals)
+                buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
+        had_grad = bytes([grad_of(p.param) is not None for p in self._param_states])
+        return Report(_mask(self._used), _mask(had_grad), buckets)
 
-    def second_round(self, merged: Report, own: Report | None) -> None:
-        """After the meeting. Without a report of its `own`, this rank's backward never reached the model."""
-        self._patient = False
-        if own is None:
-            self.flush()
-        for index, (_, wide, late) in sorted((int(key), value) for key, value in merged["buckets"].items()):
-            track = self._tracks[index]
-            track.wide = bool(wide)
-            if late:
-                self._send(track)
+    def second_round(self, merged: Report) -> None:
+        """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
+        self._may_block = False
+        self.flush()  # there is something left only if this rank's backward never reached the model
+        for grads in self._buckets:
+            report = merged.buckets.get(str(grads.index))
+            if report is None:
+                continue
+            grads.reduce_in_fp32 = report.needs_fp32
+            if report.has_unsent:
+                self._reduce_scatter(grads)
                 while len(self._in_flight) > 1:
                     self._in_flight.popleft().wait(BACKWARD)
 
-    def conclude(self, merged: Report, completed: bool) -> list[Slot]:
-        """Wait for the sums, hand out the gradients, and learn. Returns the slots that any rank used."""
+    def conclude(self, merged: Report, completed: bool) -> list[ParamState]:
+        """Block for the sums, set `param.grad` and its norm, and learn. Returns the parameters that any rank used."""
         while self._in_flight:
             self._in_flight.popleft().wait(BACKWARD)
         if not completed:
             return []
-        norms = self.home.transport.total(self._squares, BACKWARD)
-        used = [self._slots[index] for index, bit in enumerate(bin(int(merged["used"], 16))[:1:-1]) if bit == "1"]
-        for slot in used:
-            if grad_of(slot.param) is None:
-                grad = _Averaged.apply(slot.param, slot) if self._differentiable else slot.new_grad()
-                _compat.raw_grad.__set__(slot.param, grad)
-        for track in self._tracks:
-            if track.sent:
-                for slot in track.slots:
-                    slot.grad.norm, slot.grad.factor = norms[slot.index], 1.0
-            seen = merged["buckets"].get(str(track.index))
-            track.turn, track.idle = (seen[0], 0) if seen else (track.turn, track.idle + 1)
-            if track.arrived:
-                track.expected, track.learned = max(track.arrived, track.expected * track.learned), True
-            elif seen and not track.expected:
-                track.expected = 1
-        self._replan()
+
+        norms = self.context.transport.all_reduce_norms(self._squares, BACKWARD)
+        used = [self._param_states[index] for index in _set_bits(merged.used)]
+        for p in used:
+            if grad_of(p.param) is None:
+                grad = _GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
+                _compat.raw_grad.__set__(p.param, grad)
+        for grads in self._buckets:
+            if grads.sent:
+                for p in grads.param_states:
+                    p.grad_shard.norm = norms[p.index]
+                    p.grad_shard.factor = 1.0
+            grads.learn(merged.buckets.get(str(grads.index)))
+        self._choose_order()
         return used
 
 
-class _Averaged(torch.autograd.Function):
+class _Sum:
+    """Writes the ranks' sum, times `factor`, to a bucket's gradient shards, on top of the gradients of `had_grad`.
+
+    The transport's thread calls it once every rank's terms are here; until then a rank may still read the old values.
+    It also leaves each shard's sum of squares in `squares`, while the values are in the cache.
+    """
+
+    def __init__(self, grads: _BucketGrads, had_grad: set[ParamState], factor: float, squares: torch.Tensor) -> None:
+        self._grads = grads
+        self._had_grad = had_grad
+        self._factor = factor
+        self._squares = squares[grads.span]
+        self._begun = False
+
+    def __call__(self, offset: int, terms: Sequence[torch.Tensor]) -> None:
+        if not self._begun:
+            self._begin()
+        bucket = self._grads.bucket
+        numel = terms[0].numel()
+        device = terms[0].device
+        start = offset - bucket.shard_start
+        adds = bool(self._had_grad)
+        if adds:
+            total = bucket.grad_buffer.load(start, start + numel).to(device)
+        else:
+            total = bucket.grad_buffer.blank(start, start + numel)
+            if total.device != device:
+                total = torch.empty_like(total, device=device)
+
+        # Where each parameter's part of these elements begins. The padding between them holds zeros.
+        offsets = self._grads.offsets
+        first = bisect.bisect_right(offsets, offset) - 1
+        stop = bisect.bisect_left(offsets, offset + numel)
+        bounds = [0, *(later - offset for later in offsets[first + 1 : stop]), numel]
+
+        kernels = bucket.context.cpu_kernels() if total.is_cpu else None
+        sum_into(total, terms, self._factor, adds, bounds, self._squares[first:stop], kernels)
+        bucket.grad_buffer.store(start, total)
+
+    def _begin(self) -> None:
+        self._begun = True
+        self._squares.zero_()
+        for p in self._grads.param_states:
+            if p in self._had_grad:
+                p.grad_shard.fold()
+            elif self._had_grad:  # the sum will be added to the whole bucket
+                p.grad_shard.write(p.grad_shard.stored().zero_())
+            p.grad_shard.factor = 1.0
+
+
+class _GradWithoutGraph(torch.autograd.Function):
     """After `backward(create_graph=True)`, a gradient that refuses to be differentiated instead of seeming constant."""
 
     @staticmethod
-    def forward(ctx: Any, param: torch.Tensor, slot: Slot) -> torch.Tensor:
-        ctx.name_ = slot.name
-        return slot.new_grad()
+    def forward(ctx: Any, param: torch.Tensor, p: ParamState) -> torch.Tensor:
+        ctx.param_name = p.name
+        return p.new_grad()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> None:
         raise ZeroshardError(
-            f"{ctx.name_}.grad is averaged over the ranks and has no graph. "
+            f"{ctx.param_name}.grad is averaged over the ranks and has no graph. "
             "To differentiate gradients, take them with `torch.autograd.grad(..., create_graph=True)`."
         )
 
 
-def merge_reports(ours: Report, theirs: Report) -> Report:
-    buckets = dict(ours["buckets"])
-    for index, values in theirs["buckets"].items():
-        buckets[index] = [max(pair) for pair in zip(values, buckets.get(index, values), strict=True)]
-    used = f"{int(ours['used'], 16) | int(theirs['used'], 16):x}"
-    return {"used": used, "kept": if_alike(ours["kept"], theirs["kept"]), "buckets": buckets}
+def _flatten(p: ParamState, grad: torch.Tensor) -> torch.Tensor:
+    """A gradient in its bucket's order of elements: in the compute dtype if it came so, and else in the master's."""
+    if type(grad) is torch.Tensor and grad.dtype == p.usual_grad_dtype and not grad.is_sparse and grad.is_contiguous():
+        return grad.view(-1)
+    grad = whole(grad) if isinstance(grad, ShardedTensor) else grad.detach()
+    if grad.dtype != p.bucket.compute_dtype:
+        grad = grad.to(p.bucket.dtype)
+    return flatten_like(grad.to_dense().resolve_conj(), p.like).contiguous()
 
 
 def _mask(flags: bytes | bytearray) -> str:
     """In hexadecimal, with the first flag as the lowest bit."""
-    return f"{int(b'0' + flags.translate(_DIGITS)[::-1], 2):x}"
+    highest_first = flags.translate(_BINARY_DIGITS)[::-1]
+    return f"{int(highest_first or b'0', 2):x}"
 
 
-def _flat(slot: Slot, grad: torch.Tensor) -> torch.Tensor:
-    if type(grad) is torch.Tensor and grad.dtype == slot.usual_dtype and not grad.is_sparse and grad.is_contiguous():
-        return grad.view(-1)
-    grad = whole(grad) if isinstance(grad, ShardedTensor) else grad.detach()
-    if grad.dtype != slot.bucket.compute:
-        grad = grad.to(slot.bucket.dtype)
-    return flatten_like(grad.to_dense().resolve_conj(), slot.like).contiguous()
+def _set_bits(mask: str) -> list[int]:
+    lowest_first = reversed(f"{int(mask, 16):b}")
+    return [index for index, bit in enumerate(lowest_first) if bit == "1"]

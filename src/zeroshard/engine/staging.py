@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 import weakref
 from typing import Any
 
@@ -11,21 +9,24 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.comm.server import dropped_by_all
+from zeroshard.comm.control.votes import Alike
 from zeroshard.config import Config
 from zeroshard.layout import Split
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import Kind
-from zeroshard.tensor.backing import Home
+from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     flatten_like,
     is_dense,
-    is_ordinary,
+    local_part,
+    original_class,
+    plain_parameter,
     users_attributes,
     whole,
 )
+from zeroshard.tensor.storage import ShardedStorage
 
 BUILDING = "zeroshard.sharded_init()"
 _WHOLE_BYTES = 1 << 22  # of recent parameters, left plain
@@ -57,25 +58,27 @@ class StagedParameter(ShardedParameter):
 
     def _report_device(self, device: torch.device) -> None:
         if device != self.device:
-            moved = type(self).over(self._backing, self.shape, self.stride(), device=device)
+            moved = type(self).over(self._sharded_storage, self.shape, self.stride(), device=device)
             moved.requires_grad_(self.requires_grad).__dict__.update(self.__dict__)
             _compat.swap(self, moved)
-            del moved._backing  # the old tensor must not count as an alias
+            del moved._sharded_storage  # the old tensor must not count as an alias
 
     def detach(self) -> torch.Tensor:
         """`nn.Parameter(other)`, as parametrizations call it, insists that this returns the same class."""
         alias = super().detach()
-        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+        if _compat.called_by_parameter_constructor():
             alias.__class__ = type(self)
-            alias.__dict__.update(_staging=self._staging, _slot=self._slot)
+            alias.__dict__.update(_staging=self._staging)
         return alias
 
 
 class Staging:
     """The newest parameters stay plain, so that their module initialises them as ever. Older ones are sharded."""
 
-    def __init__(self, config: Config, home: Home, baseline: int) -> None:
-        self.config, self.home, self.baseline = config, home, baseline
+    def __init__(self, config: Config, context: ShardContext, baseline: int) -> None:
+        self.config = config
+        self.context = context
+        self.baseline = baseline
         self._recent: dict[int, tuple[weakref.ref[nn.Parameter], weakref.ref[nn.Module]]] = {}
         self._sharded: list[weakref.ref[nn.Parameter]] = []
         self._untidy = 0
@@ -97,7 +100,7 @@ class Staging:
         for key, (reference, owner) in list(self._recent.items()):
             param = reference()
             with _compat.no_torch_function():
-                if param is not None and sparing is not None and (owner() is sparing or _aliased(param)):
+                if param is not None and sparing is not None and (owner() is sparing or _compat.has_aliases(param)):
                     continue
                 del self._recent[key]
                 if param is not None and _can_shard(param):
@@ -110,27 +113,29 @@ class Staging:
             while self._sharded:
                 param = self._sharded.pop()()
                 if isinstance(param, StagedParameter):
-                    param._report_device(self.home.device)
+                    param._report_device(self.context.device)
 
     @torch.no_grad()
     def shard(self, param: Any) -> None:
-        home, session = self.home, self.home.session
+        """Every rank calls this for the same parameter, and it blocks. The first rank's values are kept."""
+        context = self.context
+        session = self.context.session
         like = param if is_dense(param) else param.contiguous()
-        shape, stride, flat = like.shape, like.stride(), flatten_like(param.detach(), like).to(home.device).contiguous()
-        doing = f"{BUILDING}, at a parameter of {tuple(shape)} {param.dtype}"
-        vote = {"checksum": raw.checksum(flat), "dropped": home.server.dropped()}
-        with session.writing(doing, vote, _merge) as votes:
-            home.server.clear(votes["dropped"])
-            if votes["checksum"] is None:
-                home.transport.broadcast(flat).wait(doing)
-            split = Split(0, flat.numel(), max(1, -(-flat.numel() // home.mesh.shards)))
-            with session.failing_together(doing):
-                backing = home.zeros(split, flat.dtype, f"a parameter of shape {tuple(shape)}")
-                backing.shard.buffer.kind = Kind.PARAMETERS
-                backing.scatter(0, flat)
-        staged = _staged_class(param.__class__).over(backing, shape, stride, device=param.device)
+        shape = like.shape
+        stride = like.stride()
+        flat = flatten_like(param.detach(), like).to(context.device).contiguous()
+        operation = f"{BUILDING}, at a parameter of {tuple(shape)} {param.dtype}"
+        with session.mutation(operation, Alike(raw.checksum(flat))) as checksum:
+            if checksum.value is None:
+                context.transport.broadcast(flat).wait(operation)
+            split = Split(0, flat.numel(), max(1, -(-flat.numel() // context.mesh.shard_size)))
+            with session.failing_together(operation):
+                storage = ShardedStorage.zeros(context, split, flat.dtype, f"a parameter of shape {tuple(shape)}")
+                storage.shard.buffer.kind = Kind.PARAMETERS
+                storage.scatter(0, flat)
+        staged = StagedParameter.standing_for(original_class(param)).over(storage, shape, stride, device=param.device)
         staged.requires_grad_(param.requires_grad)
-        staged.__dict__.update(users_attributes(param), _staging=self, _slot=lambda: None)
+        staged.__dict__.update(users_attributes(param), _staging=self)
         _compat.swap(param, staged)
         self._sharded.append(weakref.ref(param))
         self._untidy += flat.nbytes
@@ -143,39 +148,17 @@ class Staging:
 
 def replace(param: Any, values: torch.Tensor) -> None:
     """Make `param` a plain parameter of these values, keeping its identity."""
-    cls = getattr(param, "original", type(param) if issubclass(type(param), nn.Parameter) else nn.Parameter)
-    plain = torch.Tensor._make_subclass(cls, values, param.requires_grad)
-    plain.__dict__.update(users_attributes(param))
-    _compat.swap(param, plain)
+    _compat.swap(param, plain_parameter(param, values))
 
 
 def staging_of(model: nn.Module) -> Staging | None:
     return next((param._staging for param in model.parameters() if isinstance(param, StagedParameter)), None)
 
 
-@functools.cache
-def _staged_class(original: type) -> Any:
-    if original is nn.Parameter:
-        return StagedParameter
-    return type(original.__name__, (StagedParameter, original), {"original": original})
-
-
 def _can_shard(param: torch.Tensor) -> bool:
     return (
         not isinstance(param, ShardedTensor)
         and not nn.parameter.is_lazy(param)
-        and is_ordinary(param)
+        and local_part(param) is not None
         and not param.is_meta
     )
-
-
-def _aliased(param: torch.Tensor) -> bool:
-    return param.untyped_storage().resizable() and _compat.storage_users(param) > 2  # itself, and that storage object
-
-
-def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    same = ours["checksum"] == theirs["checksum"]
-    return {
-        "checksum": ours["checksum"] if same else None,
-        "dropped": dropped_by_all(ours["dropped"], theirs["dropped"]),
-    }

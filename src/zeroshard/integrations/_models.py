@@ -15,17 +15,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError
+from zeroshard import Config
+from zeroshard.engine.engine import engines_in
 
 _configs: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
 
 
 def is_prepared(model: nn.Module) -> bool:
-    try:
-        zeroshard.memory_report(model)
-    except ZeroshardError:
-        return False
-    return True
+    return len(engines_in(model)) == 1
 
 
 def on_device(config: Config, device: torch.device | None) -> Config:
@@ -45,14 +42,6 @@ def prepare_once(model: nn.Module, optimizer: Optimizer | None, config: Config) 
 
 def parameters_of(optimizer: Optimizer) -> set[nn.Parameter]:
     return {param for group in optimizer.param_groups for param in group["params"]}
-
-
-def adopt(optimizer: Optimizer) -> None:
-    """Prepare an optimizer that is older than its model's `prepare`. That happens to any that gains a group since."""
-    groups = list(optimizer.param_groups)
-    optimizer.param_groups.clear()
-    for group in groups:
-        optimizer.add_param_group(group)
 
 
 def accumulating(model: nn.Module, config: Config) -> contextlib.AbstractContextManager[Any]:
@@ -90,7 +79,8 @@ def sharded_state(model: nn.Module) -> dict[str, Any]:
 
 def host_state(model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | None = None) -> dict[str, Any]:
     """The state dict in host memory. The device holds one whole parameter at a time, and tied ones stay tied."""
-    state, copies = sharded_state(model), {}
+    state = sharded_state(model)
+    copies = {}
     for key, value in list(state.items()):
         if not isinstance(value, nn.Parameter):
             state[key] = value.detach().cpu() if isinstance(value, torch.Tensor) else value

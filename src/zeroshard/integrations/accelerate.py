@@ -21,6 +21,7 @@ from zeroshard import Config, ZeroshardError, configfile
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments, ConfigFile
 from zeroshard.integrations import _extras, _models, _scaling, _settings
+from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
 _HOOKS = [f"Accelerator.{name}" for name in (*_OVERRIDDEN.split(), "load_state", "register_load_state_pre_hook")]
@@ -136,7 +137,7 @@ class Accelerator(accelerate.Accelerator):
             model.to(self.device)
         _models.prepare_once(model, optimizer, _models.on_device(self.zero, self.device if places else None))
         for wrapper in self._optimizers:
-            _models.adopt(wrapper.optimizer)
+            adopt(wrapper.optimizer)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -153,7 +154,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
         wrapper = optimizer if isinstance(optimizer, _Optimizer) else _Optimizer(_inner(optimizer))
         wrapper.after_step = self._share_buffers
-        _models.adopt(wrapper.optimizer)
+        adopt(wrapper.optimizer)
         if wrapper not in self._optimizers:
             self._optimizers.append(wrapper)
         return wrapper
@@ -214,7 +215,8 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
         """Load a folder of this class's `save_state`, or of Accelerate's own."""
-        pairs, optimizers = self._pairs(), list(self._optimizers)
+        pairs = self._pairs()
+        optimizers = list(self._optimizers)
 
         def load_shards(models: list[nn.Module], folder: str) -> None:
             if pairs and all(_shards(Path(folder), index).is_dir() for index in pairs):

@@ -21,6 +21,7 @@ from zeroshard import Config, ZeroshardError, configfile
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments
 from zeroshard.integrations import _extras, _models, _scaling, _settings
+from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = (
     "setup setup_environment setup_optimizers block_backward_sync optimizer_step optimizer_state on_train_start "
@@ -68,7 +69,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         super().__init__(**ddp)
         source = _settings.from_deepspeed(config, "config") if isinstance(config, Mapping) else config
         self.zero = self._stated = resolve(source, options)
-        self._sharded_checkpoints, self._broadcast_buffers = sharded_checkpoints, broadcast_buffers
+        self._sharded_checkpoints = sharded_checkpoints
+        self._broadcast_buffers = broadcast_buffers
         self._settled = False
         self._loaded_from: Any = None
 
@@ -84,7 +86,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             self._settled = True
 
     def _settle(self, trainer: pl.Trainer) -> None:
-        plugin, clip = self.precision_plugin, trainer.gradient_clip_val
+        plugin = self.precision_plugin
+        clip = trainer.gradient_clip_val
         arguments = Arguments(
             # In a "true" precision the plugin casts the model, and zeroshard's fp32 leaves its dtypes alone.
             precision=_PRECISIONS.get(plugin.precision, "fp32"),
@@ -130,7 +133,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        module, fitting = self._module, trainer.state.fn == "fit"
+        module = self._module
+        fitting = trainer.state.fn == "fit"
         if not _models.is_prepared(module):
             if fitting and self._layer_sync:
                 self._layer_sync.apply(module)
@@ -150,7 +154,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             super().setup_optimizers(trainer)
         own = [optimizer for optimizer in self.optimizers if _models.parameters_of(optimizer)]
         for optimizer in own:
-            _models.adopt(optimizer)  # the module may have built it in its constructor
+            adopt(optimizer)  # the module may have built it in its constructor
         if file is None:
             return
         if not own and file.has_optimizer:
@@ -231,7 +235,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         if checkpoint.get(_SHARDED):
-            checkpoint["optimizer_states"], self._loaded_from = [], os.path.realpath(checkpoint_path)
+            checkpoint["optimizer_states"] = []
+            self._loaded_from = os.path.realpath(checkpoint_path)
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -254,7 +259,8 @@ class MixedPrecision(pl.plugins.Precision):
         names: dict[str, Any] = {ours or "fp32": name for name, ours in _PRECISIONS.items()}
         self.precision = names[config.precision]
         self.scaler = _scaling.ScalerView.of(config)
-        self._scaled, self._device = config.loss_scale is not None, device.type
+        self._scaled = config.loss_scale is not None
+        self._device = device.type
         self._dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.precision)
 
     def forward_context(self) -> Any:

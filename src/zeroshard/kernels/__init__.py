@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from zeroshard.errors import ZeroshardWarning
-from zeroshard.memory import raw
 
+LOADER_LIBRARY = r"/libllvmlite\.so"  # loading touches 50 MB of it, which the caller may give back
 _SOURCE = Path(__file__).with_name("source.py")
 _DIGEST = hashlib.sha256().digest_size
 _OBJECT_FILES = (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # how one starts, on Linux and on macOS
@@ -45,7 +45,6 @@ class Kernels:
         adam = ctypes.CFUNCTYPE(None, ctypes.c_int64, address, address)
         self._combine = combine(engine.get_function_address("zeroshard_combine"))
         self._adam = adam(engine.get_function_address("zeroshard_adam"))
-        raw.forget_mapped(r"/libllvmlite\.so")
 
     def combine(
         self,
@@ -69,7 +68,8 @@ class Kernels:
 
         A row of `runs` is a count, then the addresses of master, gradient, both moments, and a bf16 copy or 0.
         """
-        runs, settings = np.ascontiguousarray(runs, np.int64), np.ascontiguousarray(settings, np.float32)
+        runs = np.ascontiguousarray(runs, np.int64)
+        settings = np.ascontiguousarray(settings, np.float32)
         self._adam(len(runs), runs.ctypes.data, settings.ctypes.data)
 
 

@@ -28,7 +28,8 @@ def _pointer_to(kind: Any) -> Any:
     return _intrinsic(lambda _, address: (types.CPointer(kind)(types.int64), generate))
 
 
-_singles, _halves = _pointer_to(types.float32), _pointer_to(types.uint16)
+_singles = _pointer_to(types.float32)
+_halves = _pointer_to(types.uint16)
 
 
 @_intrinsic
@@ -69,8 +70,13 @@ def _squares(values: Any, count: int) -> Any:
 
 
 def combine(job: Any, factor: Any, squares: Any) -> None:
-    target, bf16, accumulate, sources, parts = job[0], job[1], job[2], job[3], job[4]
-    total, bounds = _block_on_stack(), 5 + sources
+    target = job[0]
+    bf16 = job[1]
+    accumulate = job[2]
+    sources = job[3]
+    parts = job[4]
+    total = _block_on_stack()
+    bounds = 5 + sources
     for part in range(parts):
         stop = job[bounds + part + 1]
         for start in range(job[bounds + part], stop, _BLOCK):
@@ -98,20 +104,30 @@ def combine(job: Any, factor: Any, squares: Any) -> None:
 
 def adam(rows: int, runs: Any, settings: Any) -> None:
     for row in range(rows):
-        run, at = 6 * row, 9 * row
-        factor, l2, keep = settings[at], settings[at + 1], settings[at + 2]
-        fresh1, beta2, fresh2 = settings[at + 3], settings[at + 4], settings[at + 5]
-        step_size, inverse_root, eps = settings[at + 6], settings[at + 7], settings[at + 8]
+        run = 6 * row
+        at = 9 * row
+        factor = settings[at]
+        l2 = settings[at + 1]
+        keep = settings[at + 2]
+        fresh1 = settings[at + 3]
+        beta2 = settings[at + 4]
+        fresh2 = settings[at + 5]
+        step_size = settings[at + 6]
+        inverse_root = settings[at + 7]
+        eps = settings[at + 8]
         for start in range(0, runs[run], _BLOCK):
             size = min(_BLOCK, runs[run] - start)
-            master, grad = _singles(runs[run + 1] + 4 * start), _singles(runs[run + 2] + 4 * start)
-            mean, square = _singles(runs[run + 3] + 4 * start), _singles(runs[run + 4] + 4 * start)
+            master = _singles(runs[run + 1] + 4 * start)
+            grad = _singles(runs[run + 2] + 4 * start)
+            mean = _singles(runs[run + 3] + 4 * start)
+            square = _singles(runs[run + 4] + 4 * start)
             for i in range(size):
                 weight = master[i]
                 g = grad[i] * factor + l2 * weight
                 m = mean[i] + (g - mean[i]) * fresh1
                 v = square[i] * beta2 + g * g * fresh2
-                mean[i], square[i] = m, v
+                mean[i] = m
+                square[i] = v
                 master[i] = weight * keep - step_size * m / (np.sqrt(v) * inverse_root + eps)
             if runs[run + 5]:
                 copy = _halves(runs[run + 5] + 2 * start)
@@ -127,11 +143,9 @@ def machine_code() -> bytes:
         compiled = numba.cfunc(types.void(*arguments), error_model="numpy")(kernel)
         modules.append(llvm.parse_assembly(compiled.inspect_llvm()))
         modules[-1].get_function(compiled.native_name).name = f"zeroshard_{kernel.__name__}"
-    module, machine = (
-        modules[0],
-        llvm.Target.from_default_triple().create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
-        ),
+    module = modules[0]
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
     )
     for other in modules[1:]:
         module.link_in(other)

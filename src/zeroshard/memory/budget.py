@@ -26,7 +26,9 @@ class Budget(Tiers):
     host_room: int = 0  # with an accelerator: the bytes that the host may take
 
     def __post_init__(self) -> None:
-        self._last = self._growth = self._peak = 0
+        self._last = 0  # what all but the shards took at the last sample in forward
+        self._growth = 0  # between the last two such samples
+        self._peak = 0
         self._warned = False
 
     def place(self, kind: Kind, nbytes: int) -> Tier:
@@ -79,8 +81,10 @@ class Budget(Tiers):
         return sorted(movable, key=lambda buffer: (_USEFULNESS.index(buffer.kind), buffer.number))
 
     def _demote(self, gradients_are_still: bool) -> None:
+        if self._slower(0) is Tier.DEVICE:
+            return  # there is nowhere to go
         before = self.held[Tier.DEVICE]
-        for buffer in reversed(self._by_usefulness()) if self._slower(0) is not Tier.DEVICE else ():
+        for buffer in reversed(self._by_usefulness()):
             if self.held[Tier.DEVICE] <= self._allowance():
                 break
             if buffer.tier is Tier.DEVICE and (gradients_are_still or buffer.kind is not Kind.GRADIENTS):

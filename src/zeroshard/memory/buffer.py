@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from zeroshard import kernels
 from zeroshard.hardware import is_accelerator
 from zeroshard.memory import meter
 from zeroshard.memory.disk import Disk
@@ -47,13 +46,9 @@ class Tiers:
     disk: Disk | None = None
     default: dict[Kind, Tier] = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
-    frugal: bool = False  # whether a budget is too tight to build and load the kernels
-    roomy: bool = True  # whether parameters will never have to leave the tier where they start
+    use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
+    params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
-
-    def cpu_kernels(self) -> kernels.Kernels | None:
-        """For shards on the host. Without them, torch's own operations do the work."""
-        return None if self.frugal else kernels.load()
 
     def observe(self, in_forward: bool) -> None:
         """A moment at which memory may peak. Only a budget cares."""
@@ -88,10 +83,14 @@ class Buffer:
     """
 
     def __init__(self, tiers: Tiers, kind: Kind, numel: int, dtype: torch.dtype) -> None:
-        self.tiers, self.kind, self.numel, self.dtype = tiers, kind, numel, dtype
+        self.tiers = tiers
+        self.kind = kind
+        self.numel = numel
+        self.dtype = dtype
         self.tier: Tier | None = None
         self.tensor: torch.Tensor | None = None
-        self.borrowed = self.fixed = False
+        self.aliases_unsharded = False  # whether it is this rank's part of a bucket's unsharded buffer
+        self.fixed = False
         self.placed = False  # whether its tier was chosen, and is not just where it was made
         self.number = next(_numbers)
         self._extent = 0
@@ -101,12 +100,15 @@ class Buffer:
 
     @classmethod
     def over(
-        cls, tiers: Tiers, kind: Kind, tensor: torch.Tensor, borrowed: bool = False, fixed: bool = False
+        cls, tiers: Tiers, kind: Kind, tensor: torch.Tensor, aliases_unsharded: bool = False, fixed: bool = False
     ) -> Buffer:
-        """A buffer on the device, made of `tensor`. A `fixed` one never moves, nor one `borrowed` from another."""
+        """A buffer on the device, made of `tensor`. A `fixed` one never moves, nor one that `aliases_unsharded`."""
         buffer = cls(tiers, kind, tensor.numel(), tensor.dtype)
-        buffer.tier, buffer.tensor, buffer.borrowed = Tier.DEVICE, tensor, borrowed
-        buffer.placed = buffer.fixed = borrowed or fixed
+        buffer.tier = Tier.DEVICE
+        buffer.tensor = tensor
+        buffer.aliases_unsharded = aliases_unsharded
+        buffer.fixed = aliases_unsharded or fixed
+        buffer.placed = buffer.fixed
         return buffer
 
     @property

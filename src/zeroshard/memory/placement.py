@@ -67,8 +67,8 @@ def tiers_for(
         return Tiers(device, pool, pin, disk, default)
     host_room = meter.capacity(HOST) * 3 // 4 if device != HOST else 0
     budget = Budget(device, pool, pin, disk, limit=limit, baseline=baseline, host_room=host_room)
-    budget.frugal = device == HOST and limit < _WITH_KERNELS
-    budget.roomy = needs is not None and needs.model_state + needs.in_flight <= limit / 4
+    budget.use_kernels = device != HOST or limit >= _WITH_KERNELS
+    budget.params_stay_put = needs is not None and needs.model_state + needs.in_flight <= limit / 4
     budget.in_flight = needs.in_flight if needs else 0
     # Until the first step has been measured, leave most of a tight budget to it.
     if needs is None or needs.model_state + needs.in_flight > _ROOMY * limit:

@@ -33,14 +33,16 @@ def read_at(descriptor: int, offset: int, into: torch.Tensor) -> None:
         done = os.preadv(descriptor, [rest], offset)
         if not done:
             raise OSError(errno.EIO, "the file ends early")
-        rest, offset = rest[done:], offset + done
+        rest = rest[done:]
+        offset = offset + done
 
 
 def write_at(descriptor: int, offset: int, values: torch.Tensor) -> None:
     rest = bytes_of(values)
     while rest:
         done = os.pwrite(descriptor, rest, offset)
-        rest, offset = rest[done:], offset + done
+        rest = rest[done:]
+        offset = offset + done
 
 
 def mapped(
@@ -54,7 +56,8 @@ def mapped(
 
     Python's `mmap` would keep a descriptor open for each mapping, and a process may have only a thousand.
     """
-    skipped, flags = offset % mmap.PAGESIZE, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    skipped = offset % mmap.PAGESIZE
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
     size = skipped + nbytes
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset - skipped)
     if address == ctypes.c_void_p(-1).value:
@@ -75,9 +78,14 @@ def advise(address: int, nbytes: int, advice: int) -> None:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, address, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes, libc.mmap.restype = (address, size, number, number, number, ctypes.c_int64), address
-    libc.munmap.argtypes, libc.madvise.argtypes = (address, size), (address, size, number)
+    libc = ctypes.CDLL(None, use_errno=True)
+    address = ctypes.c_void_p
+    size = ctypes.c_size_t
+    number = ctypes.c_int
+    libc.mmap.argtypes = (address, size, number, number, number, ctypes.c_int64)
+    libc.mmap.restype = address
+    libc.munmap.argtypes = (address, size)
+    libc.madvise.argtypes = (address, size, number)
     return libc
 
 

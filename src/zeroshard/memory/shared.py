@@ -25,9 +25,11 @@ class SharedMemory:
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """Zeroed bytes. Their pages go back to the system when the last tensor over them is freed."""
-        size, pid = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE, os.getpid()
+        size = max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
+        pid = os.getpid()
         with self._lock:
-            offset, self._end = self._end, self._end + size
+            offset = self._end
+            self._end = self._end + size
             os.ftruncate(self.descriptor, self._end)
 
         def free(address: int) -> None:

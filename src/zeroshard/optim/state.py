@@ -10,61 +10,67 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
-from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.engine.param import ParamState, state_of
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
+from zeroshard.tensor.storage import ShardedStorage
+
+ParamGroup = dict[str, Any]  # one of an optimizer's `param_groups`
 
 
-def slots_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Slot]]:
+def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamState]]:
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if (slot := slot_of(param)) is not None:
-                yield group, slot
+            if (p := state_of(param)) is not None:
+                yield group, p
 
 
-def zeros(slot: Slot, key: str, dtype: torch.dtype) -> ShardedTensor:
+def zeros(p: ParamState, key: str, dtype: torch.dtype) -> ShardedTensor:
     """New state in the parameter's shape. All ranks make it at the same point."""
-    backing = slot.bucket.home.zeros(slot.split, dtype, f"the optimizer's {key} for {slot.name}")
-    return ShardedTensor.over(backing, slot.shape, slot.stride)
+    storage = ShardedStorage.zeros(p.bucket.context, p.split, dtype, f"the optimizer's {key} for {p.name}")
+    return ShardedTensor.over(storage, p.shape, p.stride)
 
 
-def lines_up(value: Any, slot: Slot) -> bool:
+def lines_up(value: Any, p: ParamState) -> bool:
     return (
         isinstance(value, ShardedTensor)
-        and value._backing.home is slot.bucket.home
-        and value._backing.shard.split == slot.split
-        and (value.shape, value.stride()) == (slot.shape, slot.stride)
+        and value._sharded_storage.context is p.bucket.context
+        and value._sharded_storage.shard.split == p.split
+        and (value.shape, value.stride()) == (p.shape, p.stride)
         and covers(value)
     )
 
 
 def shard(optimizer: Optimizer) -> None:
-    """Within a meeting: replace each whole state tensor that has its parameter's shape by a sharded one."""
+    """Within a mutation: replace each whole state tensor that has its parameter's shape by a sharded one."""
     with _compat.no_torch_function(), torch.no_grad():
-        for _, slot in slots_of(optimizer):
-            _shard_within(optimizer.state.get(slot.param), slot)
+        for _, p in param_states_of(optimizer):
+            _shard_within(optimizer.state.get(p.param), p)
 
 
-def _shard_within(state: Any, slot: Slot) -> None:
-    for key, value in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
+def _shard_within(state: Any, p: ParamState) -> None:
+    if not isinstance(state, dict | list):
+        return
+    for key, value in state.items() if isinstance(state, dict) else enumerate(state):
         if isinstance(value, ShardedTensor):
-            value._backing.shard.buffer.allocate()
+            value._sharded_storage.shard.buffer.allocate()
         elif not isinstance(value, torch.Tensor):
-            _shard_within(value, slot)
-        elif wants_sharding(key, value, slot):
-            widen = slot.widened and value.is_floating_point() and value.dtype.itemsize < slot.bucket.dtype.itemsize
-            state[key] = sharded(value, slot, str(key), slot.bucket.dtype if widen else value.dtype)
+            _shard_within(value, p)
+        elif wants_sharding(key, value, p):
+            is_narrower = value.is_floating_point() and value.dtype.itemsize < p.bucket.dtype.itemsize
+            dtype = p.bucket.dtype if p.master_is_wider and is_narrower else value.dtype
+            state[key] = sharded(value, p, str(key), dtype)
 
 
-def wants_sharding(key: object, value: torch.Tensor, slot: Slot) -> bool:
+def wants_sharding(key: object, value: torch.Tensor, p: ParamState) -> bool:
     # For a scalar parameter, a count of steps cannot be told from a moment by its shape. Both stay whole.
     plain = not isinstance(value, ShardedTensor) and value.layout == torch.strided
-    return plain and value.shape == slot.shape and value.ndim > 0 and key != "step"
+    return plain and value.shape == p.shape and value.ndim > 0 and key != "step"
 
 
-def sharded(value: torch.Tensor, slot: Slot, key: str, dtype: torch.dtype) -> ShardedTensor:
+def sharded(value: torch.Tensor, p: ParamState, key: str, dtype: torch.dtype) -> ShardedTensor:
     """New state with these values. Only this rank's part of them leaves the device that they are on."""
-    tensor = zeros(slot, key, dtype)
-    tensor._backing.shard.write(flatten_like(value, slot.like)[slice(*slot.master.span)])
+    tensor = zeros(p, key, dtype)
+    tensor._sharded_storage.shard.write(flatten_like(value, p.like)[slice(*p.master.span)])
     return tensor
 
 
@@ -76,9 +82,9 @@ def make_whole(state: Any) -> None:
 
 def move_whole_state(optimizer: Optimizer) -> None:
     """The model has moved to another device. State that is not sharded follows it, by torch's rule for a load."""
-    for group, slot in slots_of(optimizer):
-        state = optimizer.state.get(slot.param, {})
+    for group, p in param_states_of(optimizer):
+        state = optimizer.state.get(p.param, {})
         steps_on_device = group.get("fused") or group.get("capturable")
         for key, value in state.items():
             if key != "step" or steps_on_device:
-                state[key] = _compat.tree_map_only(torch.Tensor, operator.methodcaller("to", slot.param.device), value)
+                state[key] = _compat.tree_map_only(torch.Tensor, operator.methodcaller("to", p.param.device), value)

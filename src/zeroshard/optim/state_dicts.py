@@ -11,36 +11,36 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
-from zeroshard.comm.server import dropped_by_all
-from zeroshard.engine.slot import Slot, slot_of
+from zeroshard.engine.param import ParamState, state_of
 from zeroshard.optim import state
-from zeroshard.tensor.backing import Home
+from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
 _LOADING = "optimizer.load_state_dict()"
 StateDict = dict[str, Any]
 
 
-def unsharded(state_dict: StateDict, home: Home) -> StateDict:
+def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     """The same containers with whole, plain tensors: on the device if all of them fit there, else on the host."""
     nbytes = sum(leaf.nbytes for leaf in _compat.tree_leaves(state_dict) if isinstance(leaf, ShardedTensor))
-    device = home.tiers.device_for_whole(nbytes)
+    device = context.tiers.device_for_whole(nbytes)
     return _compat.tree_map_only(ShardedTensor, functools.partial(whole, device=device), state_dict)
 
 
-def load(optimizer: Optimizer, own_load: Callable[[StateDict], None], state_dict: StateDict, home: Home) -> None:
+def load(
+    optimizer: Optimizer, own_load: Callable[[StateDict], None], state_dict: StateDict, context: ShardContext
+) -> None:
     """Run the optimizer's own `load_state_dict`. Every rank calls this.
 
     torch would move every whole tensor to the device. So the last of its pre-hooks shards them first, one at a time.
     """
-    with optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_on_the_way_in, home)):
+    with optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_on_the_way_in, context)):
         own_load(state_dict)
-    with home.session.writing(_LOADING, home.server.dropped(), dropped_by_all) as dropped:
-        home.server.clear(dropped)
+    with context.session.mutation(_LOADING):
         state.shard(optimizer)  # what a subclass has loaded in its own way
 
 
-def _shard_on_the_way_in(home: Home, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+def _shard_on_the_way_in(context: ShardContext, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
     saved_groups = [group["params"] for group in state_dict["param_groups"]]
     own_groups = [group["params"] for group in optimizer.param_groups]
     if list(map(len, saved_groups)) != list(map(len, own_groups)):
@@ -48,26 +48,25 @@ def _shard_on_the_way_in(home: Home, optimizer: Optimizer, state_dict: StateDict
     states = dict(state_dict["state"])
     # torch is about to replace the old state. Letting go of it first makes room for the new.
     optimizer.state = collections.defaultdict(dict)
-    with home.session.writing(_LOADING, home.server.dropped(), dropped_by_all) as dropped:
-        home.server.clear(dropped)
-        with home.session.failing_together(_LOADING), _compat.no_torch_function(), torch.no_grad():
-            for numbers, params in zip(saved_groups, own_groups, strict=True):
-                for number, param in zip(numbers, params, strict=True):
-                    slot = slot_of(param)
-                    if slot is not None and number in states:
-                        states[number] = _with_shards(states[number], slot, key=None)
+    session = context.session
+    with session.mutation(_LOADING), session.failing_together(_LOADING), _compat.no_torch_function(), torch.no_grad():
+        for numbers, params in zip(saved_groups, own_groups, strict=True):
+            for number, param in zip(numbers, params, strict=True):
+                p = state_of(param)
+                if p is not None and number in states:
+                    states[number] = _with_shards(states[number], p, key=None)
     return state_dict | {"state": states}
 
 
-def _with_shards(value: Any, slot: Slot, key: object) -> Any:
+def _with_shards(value: Any, p: ParamState, key: object) -> Any:
     if isinstance(value, dict):
-        return {name: _with_shards(item, slot, name) for name, item in value.items()}
+        return {name: _with_shards(item, p, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_with_shards(item, slot, index) for index, item in enumerate(value)]
-    if not isinstance(value, torch.Tensor) or not state.wants_sharding(key, value, slot):
+        return [_with_shards(item, p, index) for index, item in enumerate(value)]
+    if not isinstance(value, torch.Tensor) or not state.wants_sharding(key, value, p):
         return value
-    dtype = slot.bucket.dtype if slot.bucket.dtype.is_floating_point else value.dtype  # as torch casts it
-    sharded = state.sharded(value, slot, str(key), dtype)
+    dtype = p.bucket.dtype if p.bucket.dtype.is_floating_point else value.dtype  # as torch casts it
+    sharded = state.sharded(value, p, str(key), dtype)
     needs_no_conversion = (value.dtype, value.device) == (sharded.dtype, sharded.device)
     if needs_no_conversion and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
         # torch makes such a tensor itself the state. It stays so, and the caller's dict holds no whole copy.

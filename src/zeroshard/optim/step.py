@@ -1,224 +1,396 @@
-"""One optimizer step: agree, check for overflow, clip, update, and pass the new weights round."""
+"""Update: the optimizer's step. The ranks agree, check for overflow, clip, update their shards, and all-gather."""
 
 from __future__ import annotations
 
 import contextlib
+import copyreg
+import enum
+import functools
 import math
+import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from zeroshard import _compat
-from zeroshard._compat import grad_of
-from zeroshard.comm.server import dropped_by_all
-from zeroshard.comm.session import if_alike
-from zeroshard.engine.slot import Slot, slot_of
-from zeroshard.errors import ZeroshardError
+from zeroshard import _compat, scaler, states
+from zeroshard.comm.control.votes import if_alike
+from zeroshard.engine.engine import Engine
+from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
+from zeroshard.engine.param import GradState, ParamState, state_of
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.hardware import refuse_graph_capture
-from zeroshard.optim import adam, state
+from zeroshard.optim import adam, state, state_dicts
+from zeroshard.optim.state import ParamGroup
+from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor import norms
-from zeroshard.tensor.backing import Home, Region, together
-from zeroshard.tensor.digest import Digest
+from zeroshard.tensor.context import SpmdRegion
+from zeroshard.tensor.digest import Digest, DigestVote
 
 STEPPING = "optimizer.step()"
+Closure = Callable[[], Any]
 
 
-class _Skipped(Exception):
-    """Leaves an optimizer's step from within its closure."""
+class PreparedOptimizer(Optimizer):
+    """What a prepared optimizer adds to its own class, of which it stays an instance. See adoption.py."""
+
+    _unprepared: type[Optimizer]
+    _engines: list[Engine]  # keeps them alive
+    _has_scaled_a_loss = False
+    _has_warned = False
+    step_was_skipped = False
+    """Whether the last step was skipped on every rank, because some rank had a non-finite gradient."""
+
+    @property
+    def loss_scale(self) -> float:
+        """What `backward` multiplies the loss by."""
+        if isinstance(self._scaler, DynamicGradScaler):
+            return self._scaler.get_scale()
+        return float(self._scaler or 1)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)` under the loss scale. The gradients that it leaves are the true ones."""
+        if loss.numel() != 1:
+            raise ZeroshardError("optimizer.backward() takes a scalar loss. Reduce it, or use backward_by_grad().")
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        self.backward_by_grad(wide, torch.ones_like(wide), **kwargs)
+
+    def backward_by_grad(self, tensor: torch.Tensor, grad: torch.Tensor, **kwargs: Any) -> None:
+        """`tensor.backward(grad, **kwargs)` under the loss scale. `grad` is a true gradient, not a scaled one."""
+        self._has_scaled_a_loss = True
+        scale = self.loss_scale
+        with scaler.scaling_backward(scale):
+            if scale == 1:
+                torch.autograd.backward(tensor, grad, **kwargs)
+            else:
+                with unscaling_other_leaves(tensor, scale):
+                    torch.autograd.backward(tensor, grad * scale, **kwargs)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Clip this optimizer's gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm."""
+        return _clip(list(prepared_params(self)), float(max_norm), float(norm_type))
+
+    @_compat.hooked_step
+    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Every rank calls this. It blocks until all have come, but not for the all-gather of the new weights."""
+        _compat.mark_stepped(self)
+        if self._engines[0].context.region is not None:  # within the step of an optimizer that wraps this one
+            return _own_step(self, closure, args, kwargs)
+        step = Step(self, closure, args, kwargs)
+        step.run()
+        self.step_was_skipped = step.skipped
+        if isinstance(self._scaler, DynamicGradScaler):
+            self._warn_if_unscaled()
+            self._scaler._observe(self, step.skipped)
+        return step.loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """With whole, plain tensors. One rank alone may call this, and it blocks."""
+        return state_dicts.unsharded(self._unprepared.state_dict(self), self._engines[0].context)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Every rank calls this, and it blocks."""
+        context = self._engines[0].context
+        own_load = functools.partial(self._unprepared.load_state_dict, self)
+        if context.region is None:
+            state_dicts.load(self, own_load, state_dict, context)
+        else:  # within the step of an optimizer that wraps this one
+            own_load(state_dict)
+
+    @property
+    def _scaler(self) -> DynamicGradScaler | float | None:
+        return self._engines[0].scaler
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return False  # GradScaler asks. It must unscale before the step, which may clip.
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        pass
+
+    def _warn_if_unscaled(self) -> None:
+        if self._engines[0].autocast_dtype != torch.float16 or self._has_scaled_a_loss or self._has_warned:
+            return
+        self._has_warned = True
+        if not _compat.in_method_of(torch.amp.GradScaler, DynamicGradScaler):
+            warnings.warn(
+                "In fp16, `loss.backward()` applies no loss scale, so small gradients become zero. "
+                "Use `optimizer.backward(loss)` instead.",
+                ZeroshardWarning,
+                stacklevel=4,
+            )
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A copy or a pickle is a plain optimizer."""
+        return copyreg._reconstructor, (self._unprepared, object, None), self.__getstate__()  # type: ignore
 
 
-def prepared_slots(optimizer: Optimizer) -> dict[Slot, dict[str, Any]]:
-    """The optimizer's parameters, each with its group. They must all be prepared on one process group."""
-    slots = {}
-    with _compat.no_torch_function():
-        for number, group in enumerate(optimizer.param_groups):
-            for param in group["params"]:
-                if (slot := slot_of(param)) is not None:
-                    slots[slot] = group
-                elif param.requires_grad:
-                    raise ZeroshardError(
-                        f"Group {number} of the optimizer has a parameter of shape {tuple(param.shape)} that is in no "
-                        "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
-                        "or give it an optimizer of its own."
-                    )
-    if len({bucket.home.session for bucket in {slot.bucket for slot in slots}}) != 1:
-        raise ZeroshardError(
-            "The optimizer's parameters must be prepared on one process group. Use one for each group."
+class StepState(enum.Enum):
+    AGREEING = enum.auto()
+    IN_REGION = enum.auto()  # all ranks run the same lines, and shards may change. See Note [SPMD regions].
+    IN_CLOSURE = enum.auto()  # the optimizer has called the user's closure, which runs outside the region
+    DONE = enum.auto()
+
+
+_TRANSITIONS = {
+    StepState.AGREEING: (StepState.IN_REGION, StepState.DONE),
+    StepState.IN_REGION: (StepState.IN_CLOSURE, StepState.DONE),
+    StepState.IN_CLOSURE: (StepState.AGREEING, StepState.DONE),
+    StepState.DONE: (),
+}
+
+
+class _StepVote(NamedTuple):
+    has_local_grads: bool  # on any rank: gradients that are not averaged yet
+    overflowed: bool  # on any rank
+    which_grads: int | None  # a checksum of which parameters have a gradient; None once two ranks differ
+    settings: list[float] | None  # a digest of the learning rates and so on; None once two ranks differ
+
+    def merge(self, other: _StepVote) -> _StepVote:
+        return _StepVote(
+            self.has_local_grads or other.has_local_grads,
+            self.overflowed or other.overflowed,
+            if_alike(self.which_grads, other.which_grads),
+            DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
         )
-    return slots
 
 
-def clip(slots: Sequence[Slot], max_norm: float, order: float) -> torch.Tensor:
-    with _compat.no_torch_function(), torch.no_grad():
-        grads = [grad for slot in slots if (grad := grad_of(slot.param)) is not None]
-        total = norms.total_norm(grads, order, slots[0].bucket.home).float()
-        if grads:
-            torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
-    return total
+class _Overflow(Exception):
+    """Skips the step. It is an exception, since it may have to leave the optimizer's own code from a closure."""
 
 
 class Step:
-    """`run` returns what the optimizer's own step does, and sets `skipped`."""
+    """One call of `optimizer.step()`, on the training thread of every rank."""
 
-    def __init__(self, optimizer: Optimizer, cls: type, checks_overflow: bool) -> None:
-        self.optimizer, self.cls, self.checks_overflow = optimizer, cls, checks_overflow
-        self._groups = prepared_slots(optimizer)
-        self.slots = list(self._groups)
-        self._present: list[Slot] = []  # those that have a gradient
-        self.engines = list({slot.engine: None for slot in self.slots})
-        self.home: Home = self.slots[0].bucket.home
+    def __init__(
+        self, optimizer: PreparedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.optimizer = optimizer
+        self.closure = closure
+        self.args = args
+        self.kwargs = kwargs
+        self.groups = prepared_params(optimizer)
+        self.engines = list(dict.fromkeys(p.engine for p in self.groups))
+        self.context = self.engines[0].context
+        self.with_grads: list[ParamState] = []
+
+        self.state = StepState.AGREEING
+        self.loss: Any = None  # what `step` returns
         self.skipped = False
-        self._meeting = contextlib.ExitStack()
-        self._region: Region | None = None
-        self._loss: Any = None
+        self._checks_overflow = any(e.autocast_dtype is not None or e.scaler is not None for e in optimizer._engines)
+        self._open = contextlib.ExitStack()  # the mutation and the region
+        self._region: SpmdRegion | None = None
 
-    def run(self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        refuse_graph_capture(self.home.device, STEPPING)
-        stock = self.cls.__module__.startswith(("torch.optim.", "zeroshard.")) and not issubclass(self.cls, LBFGS)
-        if closure is not None and stock:  # these call it once, first
+    def _transition(self, new: StepState) -> None:
+        self.state = states.transition("step", self.state, new, _TRANSITIONS)
+
+    def run(self) -> None:
+        """Agree, check for overflow and clip. Then run the first of `UPDATES` that applies."""
+        refuse_graph_capture(self.context.device, STEPPING)
+        if self.closure is not None and _calls_closure_once(self.optimizer):
             with torch.enable_grad():
-                self._loss, closure = closure(), None
+                self.loss = self.closure()
+            self.closure = None
         try:
-            self._begin(gradients_ready=closure is None)
-            if closure is None and adam.applies(self.optimizer, self.cls, self._present):
-                self._fused()
-            else:
-                result = self._general(closure, args, kwargs)
-                self._loss = self._loss if stock else result
-        except _Skipped:
+            self._enter_region(grads_are_ready=self.closure is None)
+            update = next(update for update in UPDATES if update.applies(self))
+            with self._failing_for_good():
+                update.run(self)
+        except _Overflow:
             self.skipped = True
         finally:
-            self._meeting.close()
-        self.home.transport.flush(STEPPING)
-        self.home.session.steps += 1
-        for slot in self.slots:
-            slot.lent = False
-        return self._loss
+            self._open.close()
+            self._transition(StepState.DONE)
+        self.context.transport.flush(STEPPING)
+        self.context.session.steps += 1
+        for p in self.groups:
+            p.bound_since_step = False
 
-    def _begin(self, gradients_ready: bool = True) -> None:
-        """Meet, and open a region. Raises _Skipped on every rank if any has an overflow."""
-        session = self.home.session
-        for engine in self.engines:
-            engine.lender.recover()
-            engine.lender.close_loans()  # the step may be within forward
-            engine.state_dicts.refuse_edits()
-        while True:
-            session.settle()
-            with _compat.no_torch_function():
-                vote = self._vote(gradients_ready)
-            votes = self._meeting.enter_context(session.writing(STEPPING, vote, _merge))
-            if not votes["local"]:
-                break
-            self._meeting.close()
-            self.engines[0].backward.average_local(self.engines)
-        self.home.server.clear(votes["dropped"])
-        with session.failing_together(STEPPING):
+    def _enter_region(self, grads_are_ready: bool) -> None:
+        """Raises _Overflow on every rank if any has a non-finite gradient."""
+        vote = self._agree(grads_are_ready)
+        with self.context.session.failing_together(STEPPING):
             for engine in self.engines:
-                engine.home.tiers.rebalance()
-        Digest.check(votes["settings"], f"{STEPPING} (its learning rates and other settings)")
-        if votes["present"] is None:
+                engine.context.tiers.rebalance()
+        DigestVote(vote.settings).check(f"{STEPPING} (its learning rates and other settings)")
+        if vote.which_grads is None:
             raise ZeroshardError("Some ranks cleared gradients that others kept. Call zero_grad() alike on every rank.")
-        self._region = self._meeting.enter_context(together(session, STEPPING))
-        if not gradients_ready:
+        self._region = self._open.enter_context(self.context.spmd_region(STEPPING))
+        self._transition(StepState.IN_REGION)
+        if not grads_are_ready:
             return
-        if self.checks_overflow and self.home.any_partner(votes["overflow"], STEPPING):
-            raise _Skipped
-        if (limit := self.engines[0].config.max_grad_norm) is not None:
-            clip(self.slots, limit, 2.0)
 
-    def _vote(self, gradients_ready: bool) -> dict[str, Any]:
-        grads = {slot: grad_of(slot.param) for slot in self.slots}
-        local = any(
-            g is not None and (not slot.owns(g) or g._backing.unsynced is not None) for slot, g in grads.items()
-        )
-        self._present = present = [slot for slot, grad in grads.items() if grad is not None]
-        settings = [value for group in self.optimizer.param_groups for key, value in group.items() if key != "params"]
-        return {
-            "local": local,
-            "overflow": gradients_ready and self.checks_overflow and not local and _overflowed(present),
-            "present": zlib.crc32(bytes([grad is None for grad in grads.values()])),
-            "settings": Digest(math.log(abs(x)) for x in _compat.tree_leaves(settings) if _is_number(x) and x).values,
-            "dropped": self.home.server.dropped(),
-        }
+        if self._checks_overflow and self.context.on_any_model_parallel_rank(vote.overflowed, STEPPING):
+            raise _Overflow
+        max_norm = self.engines[0].config.max_grad_norm
+        if max_norm is not None:
+            _clip(list(self.groups), max_norm, 2.0)
 
-    def _fused(self) -> None:
-        with _compat.no_torch_function(), torch.no_grad(), self._all_or_nothing():
-            adam.update(self.optimizer, {slot: self._groups[slot] for slot in self._present})
-            torch.autograd.graph.increment_version([slot.witness for slot in self._present])
+    def _agree(self, grads_are_ready: bool) -> _StepVote:
+        """Open a mutation. If any rank has gradients of its own, as after no_sync(), average those first."""
+        session = self.context.session
+        for engine in self.engines:
+            engine.before_step()
+        while True:
+            session.finish_failed_backward()
+            with _compat.no_torch_function():
+                own = self._vote(grads_are_ready)
+            vote = self._open.enter_context(session.mutation(STEPPING, own))
+            if not vote.has_local_grads:
+                return vote
+            self._open.close()
+            self.engines[0].backward.average_local(self.engines)
 
-    def _general(self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The optimizer's own code, on sharded tensors. See Note [Regions]."""
-
-        def outside() -> Any:
-            self._end()
-            self._loss = closure()  # type: ignore[misc]
-            self._begin()
-            return self._loss
-
-        state.shard(self.optimizer)
-        with self._all_or_nothing():
-            result = _compat.unhooked_step(self.cls)(self.optimizer, *([outside] if closure else []), *args, **kwargs)
-            state.shard(self.optimizer)
-            self._end()
-        return result
-
-    def _end(self) -> None:
-        region, self._region = self._region, None
-        assert region is not None
-        with torch.no_grad():
-            for copies in region.changed:
-                copies.refresh_all()
-        if self.home.mesh.shards > 1:
-            own = [region.digest.values, self.home.server.dropped()]
-            digest, dropped = self.home.session.meet(f"the end of {STEPPING}", own, _merge_ends)
-            self.home.server.clear(dropped)  # state that the step replaced
-            Digest.check(digest, STEPPING)
-        self._meeting.close()
+    def _vote(self, grads_are_ready: bool) -> _StepVote:
+        grad_states = [p.grad_state() for p in self.groups]
+        has_grad = [each is not GradState.NONE for each in grad_states]
+        self.with_grads = [p for p, has in zip(self.groups, has_grad, strict=True) if has]
+        has_local_grads = GradState.LOCAL in grad_states or GradState.SHARDED_PLUS_LOCAL in grad_states
+        overflowed = grads_are_ready and self._checks_overflow and not has_local_grads and _overflowed(self.with_grads)
+        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), _digest_settings(self.optimizer))
 
     @contextlib.contextmanager
-    def _all_or_nothing(self) -> Any:
+    def _failing_for_good(self) -> Iterator[None]:
         """An error in mid-update leaves weights that are half updated, and nobody may train on with those."""
         try:
             yield
-        except _Skipped:
+        except _Overflow:
             raise
         except BaseException as error:
             if self._region is not None:
-                session = self.home.session
+                session = self.context.session
                 session.fail(
                     f"{session.name(session.rank)} stopped halfway through {STEPPING}, so the weights are partly "
                     f"updated. Resume from a checkpoint. The cause: {type(error).__name__}: {error}"
                 )
             raise
 
+    # The updates
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (type(value) is torch.Tensor and value.is_cpu and value.numel() == 1)
+    def is_stock_adam(self) -> bool:
+        return self.closure is None and adam.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
+
+    def run_fused_adam(self) -> None:
+        """One pass over each shard. Each bucket's all-gather starts as soon as the bucket is updated."""
+        with _compat.no_torch_function(), torch.no_grad():
+            adam.update(self.optimizer, {p: self.groups[p] for p in self.with_grads})
+            torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
+
+    def run_optimizers_own_code(self) -> None:
+        """Any optimizer works on sharded tensors within a region. See Note [SPMD regions]."""
+        state.shard(self.optimizer)
+        closure = None if self.closure is None else self._run_closure
+        result = _own_step(self.optimizer, closure, self.args, self.kwargs)
+        if not _calls_closure_once(self.optimizer):
+            self.loss = result
+        state.shard(self.optimizer)
+        self._leave_region()
+
+    def _run_closure(self) -> Any:
+        """The closure runs forward and backward, in which ranks may differ. So the region ends, and starts again."""
+        assert self.closure is not None
+        self._leave_region()
+        self._transition(StepState.IN_CLOSURE)
+        self.loss = self.closure()
+        self._transition(StepState.AGREEING)
+        self._enter_region(grads_are_ready=True)
+        return self.loss
+
+    def _leave_region(self) -> None:
+        """All-gather the buckets that the optimizer's code changed, and check that all ranks used the same numbers."""
+        region = self._region
+        assert region is not None
+        self._region = None
+        with torch.no_grad():
+            for bucket in region.changed:
+                bucket.refresh_all()
+        if self.context.mesh.shard_size > 1:
+            self.context.session.vote(f"the end of {STEPPING}", region.digest.vote()).check(STEPPING)
+        self._open.close()
 
 
-def _overflowed(slots: Sequence[Slot]) -> bool:
+class Update(NamedTuple):
+    """One way to change the masters. `run` is called within a region, and must all-gather what it changes."""
+
+    applies: Callable[[Step], bool]
+    run: Callable[[Step], None]
+
+
+UPDATES = [
+    Update(Step.is_stock_adam, Step.run_fused_adam),
+    Update(lambda step: True, Step.run_optimizers_own_code),
+]
+
+
+def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
+    """The optimizer's parameters, each with its group. They must all be prepared on one process group."""
+    groups = {}
+    with _compat.no_torch_function():
+        for number, group in enumerate(optimizer.param_groups):
+            for param in group["params"]:
+                p = state_of(param)
+                if p is not None:
+                    groups[p] = group
+                elif param.requires_grad:
+                    raise ZeroshardError(
+                        f"Group {number} of the optimizer has a parameter of shape {tuple(param.shape)} that is in no "
+                        "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
+                        "or give it an optimizer of its own."
+                    )
+    if len({engine.context.session for engine in {p.engine for p in groups}}) != 1:
+        raise ZeroshardError(
+            "The optimizer's parameters must be prepared on one process group. Use one for each group."
+        )
+    return groups
+
+
+def _own_step(
+    optimizer: PreparedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    step = _compat.unhooked_step(optimizer._unprepared)
+    if closure is None:
+        return step(optimizer, *args, **kwargs)  # it may take no closure
+    return step(optimizer, closure, *args, **kwargs)
+
+
+def _calls_closure_once(optimizer: PreparedOptimizer) -> bool:
+    """torch's optimizers call it once, before all else. So we can call it for them, before the ranks agree."""
+    cls = optimizer._unprepared
+    return cls.__module__.startswith(("torch.optim.", "zeroshard.")) and not issubclass(cls, LBFGS)
+
+
+def _clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> torch.Tensor:
+    with _compat.no_torch_function(), torch.no_grad():
+        grads = [grad for p in param_states if (grad := _compat.grad_of(p.param)) is not None]
+        total = norms.total_norm(grads, order, param_states[0].bucket.context).float()
+        if grads:
+            torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
+    return total
+
+
+def _overflowed(param_states: Sequence[ParamState]) -> bool:
     """Whether a gradient has a non-finite value in this rank's shards. A finite norm clears it without a look."""
-    known = [slot.grad.norm for slot in slots if slot.grad.norm is not None]
-    if known and not norms.stack(known, slots[0].bucket.home.device).isfinite().all():
-        suspects = slots  # though a norm can overflow where no value does
+    if not param_states:
+        return False
+    device = param_states[0].bucket.context.device
+    known = [p.grad_shard.norm for p in param_states if p.grad_shard.norm is not None]
+    if known and not norms.stack(known, device).isfinite().all():
+        suspects = param_states  # though a norm can overflow where no value does
     else:
-        suspects = [slot for slot in slots if slot.grad.norm is None]
-    flags = [slot.grad.read().isfinite().all().to(slot.bucket.home.device) for slot in suspects]
-    return bool(flags) and not torch.stack(flags).all().item()
+        suspects = [p for p in param_states if p.grad_shard.norm is None]
+    finite = [p.grad_shard.read().isfinite().all().to(device) for p in suspects]
+    return bool(finite) and not torch.stack(finite).all().item()
 
 
-def _merge_ends(ours: list[Any], theirs: list[Any]) -> list[Any]:
-    return [Digest.merge(ours[0], theirs[0]), dropped_by_all(ours[1], theirs[1])]
+def _digest_settings(optimizer: Optimizer) -> list[float] | None:
+    """Of their logarithms, so that a tiny learning rate counts as much as a beta."""
+    settings = [value for group in optimizer.param_groups for key, value in group.items() if key != "params"]
+    numbers = [leaf for leaf in _compat.tree_leaves(settings) if _is_number(leaf) and leaf != 0]
+    return Digest(math.log(abs(number)) for number in numbers).vote().numbers
 
 
-def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "local": ours["local"] or theirs["local"],
-        "overflow": ours["overflow"] or theirs["overflow"],
-        "present": if_alike(ours["present"], theirs["present"]),
-        "settings": Digest.merge(ours["settings"], theirs["settings"]),
-        "dropped": dropped_by_all(ours["dropped"], theirs["dropped"]),
-    }
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (type(value) is torch.Tensor and value.is_cpu and value.numel() == 1)

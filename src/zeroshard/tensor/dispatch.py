@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.comm.stack import frames
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import Kind
 from zeroshard.tensor import norms, pointwise
-from zeroshard.tensor.backing import editing
-from zeroshard.tensor.fallback import Call, run_gathered
+from zeroshard.tensor.call import Call
+from zeroshard.tensor.fallback import run_gathered
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, covers
+from zeroshard.tensor.storage import editing
 
 aten = torch.ops.aten
 Rule = Callable[[Call], Any]
@@ -33,17 +32,14 @@ def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if op is aten.detach.default or op is aten.alias.default:
         return _alias(args[0], args[0])
     call = Call(op, args, kwargs)
-    for backing in call.backings_written:
-        if backing.unsynced is not None and op not in (aten.zero_.default, aten._foreach_zero_.default):
+    for storage in call.storages_written:
+        if storage.unsynced is not None and op not in (aten.zero_.default, aten._foreach_zero_.default):
             raise ZeroshardError(
-                f"{backing.name} holds a part from under no_sync() that is not averaged yet, so {call.name} cannot "
+                f"{storage.name} holds a part from under no_sync() that is not averaged yet, so {call.name} cannot "
                 "edit it. Run the last backward pass outside no_sync()."
             )
-        backing.unsynced = None
+        storage.unsynced = None
     return _rule(op)(call)
-
-
-ShardedTensor.rules = staticmethod(dispatch)  # type: ignore[assignment]
 
 
 @functools.cache
@@ -53,7 +49,7 @@ def _rule(op: _compat.Op) -> Rule:
         aten._foreach_norm.Scalar: _foreach_norm,
         aten._foreach_mul_.Tensor: _scale,
         aten._foreach_mul_.Scalar: _scale,
-        aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+        _compat.UNSCALE_OP: _unscale,
         aten.is_same_size.default: lambda call: call.args[0].shape == call.args[1].shape,
         aten.record_stream.default: lambda call: None,
     }
@@ -61,7 +57,7 @@ def _rule(op: _compat.Op) -> Rule:
         return special[op]
     if torch.Tag.inplace_view in op.tags:
         return _reshape_in_place
-    if op.is_view and op not in (aten._conj.default, aten._neg_view.default):  # a wrapper cannot carry their flags
+    if op.is_view and op not in _compat.CONJUGATING_VIEWS:  # a wrapper cannot carry their flags
         return _view
     if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return lambda call: op.decompose(*call.args, **call.kwargs)  # arrives whole under inference_mode
@@ -73,13 +69,13 @@ def _rule(op: _compat.Op) -> Rule:
 def _alias(tensor: ShardedTensor, like: torch.Tensor) -> ShardedTensor:
     with torch.inference_mode(tensor.is_inference()):  # a view must be of its base's kind
         offset = int(like.storage_offset())
-        return ShardedTensor.over(tensor._backing, like.shape, like.stride(), offset, like.dtype, tensor.device)
+        return ShardedTensor.over(tensor._sharded_storage, like.shape, like.stride(), offset, like.dtype, tensor.device)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, ShardedTensor):
         return tensor
-    flat = torch.empty(tensor._backing.numel, dtype=tensor._backing.shard.buffer.dtype, device="meta")
+    flat = torch.empty(tensor._sharded_storage.numel, dtype=tensor._sharded_storage.shard.buffer.dtype, device="meta")
     return flat.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -93,7 +89,8 @@ def _view(call: Call) -> Any:
 def _reshape_in_place(call: Call) -> Any:
     if isinstance(call.args[0], ShardedParameter) or call.name.startswith(("resize", "set_")):
         raise ZeroshardError(
-            f"{call.name} would change the shape or the memory of {call.sharded[0]._backing.name}, which is sharded. "
+            f"{call.name} would change the shape or the memory of {call.sharded[0]._sharded_storage.name}, "
+            "which is sharded. "
             "Do it before prepare(), or use `.copy_()` to change the values."
         )
     call.args[0]._entire = False
@@ -102,7 +99,7 @@ def _reshape_in_place(call: Call) -> Any:
 
 
 def _general(call: Call) -> Any:
-    if call.op._schema.name not in _SHAPE_ONLY:
+    if _compat.schema_of(call.op).name not in _SHAPE_ONLY:
         return run_gathered(call)
     like = call.args[0]
     blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
@@ -117,7 +114,7 @@ def _pointwise(call: Call) -> Any:
 def _foreach(call: Call) -> Any:
     columns = call.columns()
     locals_ = [pointwise.Local.of(column) for column in columns]
-    if all(locals_) and not any(argument.name == "scalars" for argument in call.op._schema.arguments):
+    if all(locals_) and not any(argument.name == "scalars" for argument in _compat.schema_of(call.op).arguments):
         result = pointwise.run_many(call, locals_)  # type: ignore[arg-type]
     else:
         results = [
@@ -136,7 +133,7 @@ def _scale(call: Call) -> None:
         return _foreach(call)
     if isinstance(factor, ShardedTensor | complex):
         return _foreach(call)
-    shards = [tensor._backing.shard for tensor in tensors]
+    shards = [tensor._sharded_storage.shard for tensor in tensors]
     if isinstance(factor, torch.Tensor) and not factor.is_cpu:  # reading it would stall the accelerator
         known = [shard.norm for shard in shards]
         _foreach(call)
@@ -145,25 +142,27 @@ def _scale(call: Call) -> None:
                 shard.norm = norm
         return None
     value = float(factor)
-    with editing(call.backings_written, call.name, [value]):
-        for shard in shards if value != 1 else ():
-            shard.scale(value)
+    with editing(call.storages_written, call.name, [value]):
+        if value != 1:
+            for shard in shards:
+                shard.scale(value)
     torch.autograd.graph.increment_version(tensors)
 
 
 def _is_gradient(tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, ShardedTensor) or not covers(tensor):
         return False
-    buffer = tensor._backing.shard.buffer
+    buffer = tensor._sharded_storage.shard.buffer
     return buffer.kind is Kind.GRADIENTS and buffer.dtype.is_floating_point
 
 
 def _unscale(call: Call) -> None:
     """GradScaler's check: a non-finite value in any rank's shard counts for all."""
     _foreach(call)
-    found, home = call.args[1], call.sharded[0]._backing.home
-    overflowed = home.session.meet("GradScaler's unscale_()", bool(found), max)
-    found.fill_(float(home.any_partner(overflowed, "GradScaler's unscale_()")))
+    found = call.args[1]
+    context = call.sharded[0]._sharded_storage.context
+    overflowed = context.session.agree("GradScaler's unscale_()", bool(found), max)
+    found.fill_(float(context.on_any_model_parallel_rank(overflowed, "GradScaler's unscale_()")))
 
 
 def _with_defaults(call: Call, *defaults: Any) -> list[Any]:
@@ -175,18 +174,19 @@ def _norm(call: Call) -> Any:
     tensor, order, dim, keepdim = _with_defaults(call, 2, None, False)
     if keepdim or not covers(tensor) or (dim and len({axis % max(1, tensor.ndim) for axis in dim}) < tensor.ndim):
         return run_gathered(call)
-    if tensor._backing.home.partners is not None and _in_stock_clipping():
+    if tensor._sharded_storage.context.model_parallel is not None and _compat.in_stock_clipping():
         raise ZeroshardError("With a model_parallel_group, clip with `optimizer.clip_grad_norm`, or drop `foreach`.")
     return _as_tensors(norms.norms([tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
 
 
 def _foreach_norm(call: Call) -> Any:
     tensors, order, dtype = _with_defaults(call, 2, call.kwargs.get("dtype"))
-    values, partners = norms.norms(tensors, float(order)), call.sharded[0]._backing.home.partners
-    if partners is not None and _in_stock_clipping():
+    values = norms.norms(tensors, float(order))
+    model_parallel = call.sharded[0]._sharded_storage.context.model_parallel
+    if model_parallel is not None and _compat.in_stock_clipping():
         # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.
         own = float(torch.linalg.vector_norm(norms.stack(values, tensors[0].device), float(order)))
-        values = [norms.across(partners, own, float(order)), *[0.0] * (len(values) - 1)]
+        values = [norms.across(model_parallel, own, float(order)), *[0.0] * (len(values) - 1)]
     if len({(tensor.dtype, tensor.is_cpu) for tensor in tensors}) == 1:
         return _as_tensors(values, tensors[0], dtype)
     return [_as_tensors([value], tensor, dtype)[0] for value, tensor in zip(values, tensors, strict=True)]
@@ -196,7 +196,3 @@ def _as_tensors(
     values: list[torch.Tensor | float], like: torch.Tensor, dtype: torch.dtype | None
 ) -> list[torch.Tensor]:
     return [norm.data for norm in norms.stack(values, like.device).to((dtype or like.dtype).to_real()).unbind()]
-
-
-def _in_stock_clipping() -> bool:
-    return any(frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad" for frame in frames(sys._getframe()))

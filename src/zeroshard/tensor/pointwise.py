@@ -10,9 +10,10 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.memory.buffer import Tier
-from zeroshard.tensor.backing import editing
-from zeroshard.tensor.fallback import Call, read
+from zeroshard.tensor.call import Call
+from zeroshard.tensor.fallback import read
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like
+from zeroshard.tensor.storage import ShardedStorage, editing
 
 _ALSO_POINTWISE = {"copy_", "fill_", "zero_", "clone", "_to_copy", "masked_fill_", "masked_fill", "nan_to_num_"} | {
     f"{fill}_like" for fill in ("zeros", "ones", "full", "empty")
@@ -23,19 +24,21 @@ _NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_
 
 @functools.cache
 def takes_lists(op: _compat.Op) -> bool:
-    name = op._schema.name.partition("::")[2]
+    name = _compat.schema_of(op).name.partition("::")[2]
     return op.namespace == "aten" and name.startswith(("_foreach_", *_FUSED)) and name not in _NOT_POINTWISE
 
 
 @functools.cache
 def is_pointwise(op: _compat.Op) -> bool:
-    name = op._schema.name.partition("::")[2]
+    name = _compat.schema_of(op).name.partition("::")[2]
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
         return False
     # Only some in-place variants carry the tag of their functional twin.
-    twin = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), op._overloadname, op)
+    twin = getattr(getattr(torch.ops.aten, name.rstrip("_"), None), _compat.overload_name(op), op)
     tagged = torch.Tag.pointwise in (*op.tags, *twin.tags) and torch.Tag.nondeterministic_seeded not in twin.tags
-    gives_tensor = any(isinstance(result.type, torch.TensorType) for result in op._schema.returns)  # `equal` does not
+    gives_tensor = any(
+        isinstance(result.type, torch.TensorType) for result in _compat.schema_of(op).returns
+    )  # `equal` does not
     return name in _ALSO_POINTWISE or takes_lists(op) or (tagged and gives_tensor)
 
 
@@ -43,7 +46,8 @@ class Local:
     """One call, whose tensors all line up with the shard of `anchor`."""
 
     def __init__(self, call: Call, anchor: ShardedTensor) -> None:
-        self.call, self.anchor = call, anchor
+        self.call = call
+        self.anchor = anchor
         self.operands: list[Any] = []  # what the ranks must agree on
         self._loaded: dict[int, torch.Tensor] = {}
         self._parts = {id(tensor): self._part(tensor) for tensor in call.tensors if not self._lines_up(tensor)}
@@ -51,12 +55,12 @@ class Local:
 
     @classmethod
     def of(cls, call: Call) -> Local | None:
-        """The call's local form, if it has one. See Note [Regions]."""
+        """The call's local form, if it has one. See Note [SPMD regions]."""
         written = [tensor for tensor in call.written if isinstance(tensor, ShardedTensor) or tensor.ndim]
         anchor = written[0] if written else max(call.sharded, key=torch.Tensor.numel, default=None)
         if not isinstance(anchor, ShardedTensor) or not covers(anchor):
             return None
-        if not written and (anchor._backing.home.region is None or call.written):
+        if not written and (anchor._sharded_storage.context.region is None or call.written):
             return None
         if call.kwargs.get("device", anchor.device) not in (anchor.device, None) or not _keeps_format(call):
             return None
@@ -75,34 +79,34 @@ class Local:
             self.operands.append(values)
         if values.ndim == 0:
             return values
-        return flatten_like(values, self.anchor)[slice(*self.anchor._backing.shard.span)]
+        return flatten_like(values, self.anchor)[slice(*self.anchor._sharded_storage.shard.span)]
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def local(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) in self._parts:
                 return self._parts[id(tensor)]
-            backing = tensor._backing  # type: ignore[attr-defined]
-            if id(backing) not in self._loaded:
-                self._loaded[id(backing)] = backing.shard.read().to(tensor.device)
-            return self._loaded[id(backing)]
+            storage = tensor._sharded_storage  # type: ignore[attr-defined]
+            if id(storage) not in self._loaded:
+                self._loaded[id(storage)] = storage.shard.read().to(tensor.device)
+            return self._loaded[id(storage)]
 
         return self.call.map(local)
 
     def store(self) -> None:
         for tensor in self.call.written:
             if isinstance(tensor, ShardedTensor):
-                tensor._backing.shard.write(self._loaded[id(tensor._backing)])
+                tensor._sharded_storage.shard.write(self._loaded[id(tensor._sharded_storage)])
         self._loaded.clear()
 
     def wrap(self, values: torch.Tensor) -> ShardedTensor:
-        anchor = self.anchor._backing
-        backing = anchor.home.temporary(anchor.shard.split, values, anchor.name)
-        return ShardedTensor.over(backing, self.anchor.shape, self.anchor.stride())
+        anchor = self.anchor._sharded_storage
+        storage = ShardedStorage.result(anchor.context, anchor.shard.split, values, anchor.name)
+        return ShardedTensor.over(storage, self.anchor.shape, self.anchor.stride())
 
 
 def run_one(local: Local) -> Any:
     call = local.call
-    with editing(call.backings_written, call.name, local.operands):
+    with editing(call.storages_written, call.name, local.operands):
         args, kwargs = local.arguments()
         result = call.op(*args, **kwargs)
         local.store()
@@ -113,20 +117,25 @@ def run_many(call: Call, locals_: list[Local]) -> Any:
     """A `_foreach_` call, given the local form of each of its columns."""
     results: list[torch.Tensor] = []
     operands = [operand for local in locals_ for operand in local.operands]
-    with editing(call.backings_written, call.name, operands):
+    with editing(call.storages_written, call.name, operands):
         for batch in _batches(locals_):
             args, kwargs = call.joined([local.arguments() for local in batch])
             outputs = call.op(*args, **kwargs)
             for local in batch:
                 local.store()
-            results += [local.wrap(output) for local, output in zip(batch, outputs or (), strict=bool(outputs))]
+            if outputs:
+                results += [local.wrap(output) for local, output in zip(batch, outputs, strict=True)]
     return None if call.written else results
 
 
 def _batches(locals_: list[Local]) -> Iterator[list[Local]]:
     """All at once if all is on the device; else one by one, so that offloaded shards are never all loaded."""
-    tiers = {tensor._backing.shard.buffer.tier for local in locals_ for tensor in local.call.sharded}
-    yield from [locals_] if tiers == {Tier.DEVICE} else ([local] for local in locals_)
+    tiers = {tensor._sharded_storage.shard.buffer.tier for local in locals_ for tensor in local.call.sharded}
+    if tiers == {Tier.DEVICE}:
+        yield locals_
+    else:
+        for local in locals_:
+            yield [local]
 
 
 def _same_layout(tensor: torch.Tensor, anchor: ShardedTensor) -> bool:
@@ -134,9 +143,10 @@ def _same_layout(tensor: torch.Tensor, anchor: ShardedTensor) -> bool:
         return True
     if not isinstance(tensor, ShardedTensor) or tensor.shape != anchor.shape or not covers(tensor):
         return False
-    ours, theirs = anchor._backing, tensor._backing
+    ours = anchor._sharded_storage
+    theirs = tensor._sharded_storage
     same_order = tensor.stride() == anchor.stride() or (tensor.is_contiguous() and anchor.is_contiguous())
-    same_ranks = (ours.home.session, ours.home.mesh) == (theirs.home.session, theirs.home.mesh)
+    same_ranks = (ours.context.session, ours.context.mesh) == (theirs.context.session, theirs.context.mesh)
     return same_order and same_ranks and ours.shard.split == theirs.shard.split
 
 

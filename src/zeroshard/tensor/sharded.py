@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -10,25 +11,26 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from zeroshard import _compat
+from zeroshard import _compat, _patches
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.backing import Backing, editing
+from zeroshard.tensor.storage import ShardedStorage, editing
 
 _NO_ADDRESS = 1 << 62
+_OWN_ATTRIBUTES = ("_sharded_storage", "_param_state", "_staging")
 
 
 class ShardedTensor(torch.Tensor):
-    """Its sizes, strides and offset refer to the flat elements of its backing, so a view costs nothing."""
+    """Its sizes, strides and offset refer to the flat elements of its storage, so a view costs nothing."""
 
-    _backing: Backing
-    _entire = False  # a short cut: whether it is known to be its whole backing, in its parameter's layout
-    rules: ClassVar[Callable[[_compat.Op, tuple[Any, ...], dict[str, Any]], Any]]  # set by tensor/dispatch.py
+    _sharded_storage: ShardedStorage
+    _entire = False  # a short cut: whether it is known to be its whole storage, in its parameter's layout
+    rules: ClassVar[Callable[[_compat.Op, tuple[Any, ...], dict[str, Any]], Any]]  # see __init__.py
     __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
 
     @classmethod
     def over(
         cls,
-        backing: Backing,
+        storage: ShardedStorage,
         size: Sequence[int],
         stride: Sequence[int],
         offset: int = 0,
@@ -36,9 +38,9 @@ class ShardedTensor(torch.Tensor):
         device: torch.device | None = None,
     ) -> Any:
         """`device` is where operations on the tensor run and give their results, wherever its shard lives."""
-        dtype = dtype or backing.shard.buffer.dtype
-        tensor = _compat.wrapper(cls, size, stride, offset, dtype, device or backing.home.device)
-        tensor._backing = backing
+        dtype = dtype or storage.shard.buffer.dtype
+        tensor = _compat.wrapper(cls, size, stride, offset, dtype, device or storage.context.device)
+        tensor._sharded_storage = storage
         return tensor
 
     @classmethod
@@ -82,13 +84,15 @@ class ShardedTensor(torch.Tensor):
     def data_ptr(self) -> int:
         """Equal for tied tensors and distinct for others, which is what libraries ask it for. It is no address."""
         with _compat.no_torch_function():
-            return _NO_ADDRESS + (id(self._backing) << 8) + int(self.storage_offset()) * self.element_size()
+            return _NO_ADDRESS + (id(self._sharded_storage) << 8) + int(self.storage_offset()) * self.element_size()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return whole(self).__dlpack__(*args, **kwargs)
 
     def share_memory_(self) -> Any:
-        raise ZeroshardError(f"{self._backing.name} is sharded, so it cannot move to shared memory. Share a deepcopy.")
+        raise ZeroshardError(
+            f"{self._sharded_storage.name} is sharded, so it cannot move to shared memory. Share a deepcopy."
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with _compat.no_torch_function():
@@ -104,7 +108,8 @@ class ShardedTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with _compat.no_torch_function():
-            duplicate = memo[id(self)] = self._unsharded()
+            duplicate = self._unsharded()
+            memo[id(self)] = duplicate
             duplicate.__dict__ = copy.deepcopy(duplicate.__dict__, memo)
         return duplicate
 
@@ -113,15 +118,19 @@ class ShardedTensor(torch.Tensor):
 
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
-    """What a prepared parameter becomes. Modules see a gathered copy instead while they compute."""
+    """A sharded tensor that is a parameter. The engine and `sharded_init` each have a subclass of their own."""
 
-    original: ClassVar[type] = nn.Parameter
-    _slot: Any  # a weak reference to the engine's record of it
+    original: ClassVar[type] = nn.Parameter  # the class that it had before
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
-        with _compat.no_torch_function():
-            return ShardedParameter.on_use(func, args, kwargs or {})
+    @functools.cache
+    def standing_for(cls, original: type) -> Any:
+        """The class for a parameter that was an instance of `original`, and must go on being one."""
+        subclass = cls
+        if original is not nn.Parameter:
+            subclass = type(original.__name__, (cls, original), {"original": original})
+        _patches.allow_foreach(subclass)
+        return subclass
 
     @property  # type: ignore[override]
     def grad(self) -> torch.Tensor | None:
@@ -138,25 +147,30 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
-    on_use: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]  # set by engine/lending.py
-
     def _unsharded(self) -> torch.Tensor:
-        plain: torch.Tensor = torch.Tensor._make_subclass(self.original, whole(self), self.requires_grad)
-        plain.__dict__.update(users_attributes(self))
-        return plain
+        return plain_parameter(self, whole(self))
 
 
-_compat.allow_foreach(ShardedTensor, ShardedParameter)
+def plain_parameter(param: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A plain parameter of these values, with the class and the user's attributes that `param` has."""
+    cls = original_class(param)
+    plain = _compat.make_subclass(cls if issubclass(cls, nn.Parameter) else nn.Parameter, values, param.requires_grad)
+    plain.__dict__.update(users_attributes(param))
+    return plain
+
+
+def original_class(param: torch.Tensor) -> type:
+    return param.original if isinstance(param, ShardedParameter) else type(param)
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: value for name, value in tensor.__dict__.items() if name not in ("_backing", "_slot", "_staging")}
+    return {name: value for name, value in tensor.__dict__.items() if name not in _OWN_ATTRIBUTES}
 
 
 def extent(tensor: ShardedTensor) -> tuple[int, int]:
-    """The elements of the backing that a view reaches into."""
-    if tensor.dtype != tensor._backing.shard.buffer.dtype:
-        return 0, tensor._backing.numel
+    """The elements of the storage that a view reaches into."""
+    if tensor.dtype != tensor._sharded_storage.shard.buffer.dtype:
+        return 0, tensor._sharded_storage.numel
     if not tensor.numel():
         return 0, 0
     start = int(tensor.storage_offset())
@@ -164,7 +178,7 @@ def extent(tensor: ShardedTensor) -> tuple[int, int]:
 
 
 def view_of(tensor: ShardedTensor, flat: torch.Tensor, start: int) -> torch.Tensor:
-    """`tensor` as a plain view of `flat`, which holds its backing's elements from `start` on."""
+    """`tensor` as a plain view of `flat`, which holds its storage's elements from `start` on."""
     if flat.dtype != tensor.dtype:
         flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
         flat = (flat.clone() if flat.storage_offset() else flat).view(tensor.dtype)  # one to be edited starts at 0
@@ -176,19 +190,18 @@ def whole(tensor: ShardedTensor, device: torch.device | None = None) -> torch.Te
     """A plain copy of the whole tensor, by default on its own device. One rank alone may ask for it."""
     with _compat.no_torch_function(), torch.no_grad():
         start, stop = extent(tensor)
-        return view_of(
-            tensor, tensor._backing.gather(start, stop, copy=True, device=device or tensor.device), start
-        ).data
+        flat = tensor._sharded_storage.gather(start, stop, copy=True, device=device or tensor.device)
+        return view_of(tensor, flat, start).data
 
 
 def covers(tensor: ShardedTensor) -> bool:
-    """Whether the tensor is its whole backing, each element once, with all of its value in the shards."""
-    backing = tensor._backing
-    if backing.private is not None or backing.unsynced is not None:
+    """Whether the tensor is its whole storage, each element once, with all of its value in the shards."""
+    storage = tensor._sharded_storage
+    if storage.materialized is not None or storage.unsynced is not None:
         return False
     return tensor._entire or (
-        tensor.numel() == backing.numel
-        and tensor.dtype == backing.shard.buffer.dtype
+        tensor.numel() == storage.numel
+        and tensor.dtype == storage.shard.buffer.dtype
         and (tensor.is_contiguous() or is_dense(tensor))
     )
 
@@ -197,18 +210,20 @@ def memory_order(stride: Sequence[int]) -> list[int]:
     return sorted(range(len(stride)), key=lambda dim: -stride[dim])
 
 
-def is_ordinary(param: torch.Tensor) -> bool:
-    """Whether a parameter is of a kind that can be sharded."""
-    return (
+def local_part(param: torch.Tensor) -> torch.Tensor | None:
+    """What a parameter is made of: the plain tensor that gets sharded, or None if it is of a kind that cannot be."""
+    ordinary = (
         (param.is_floating_point() or param.is_complex())
         and param.dtype.itemsize > 1
         and param.layout == torch.strided
         and type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and type(param).__torch_function__ is nn.Parameter.__torch_function__
     )
+    return param if ordinary else None
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has no gaps and no overlaps, in whatever order its dimensions lie."""
     expected = 1
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1:
@@ -226,24 +241,25 @@ def flatten_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
     """`tensor.data = values`: the tensor takes the values, and its earlier aliases keep the old ones."""
-    old = tensor._backing
+    old = tensor._sharded_storage
     if (values.shape, values.dtype, values.device) != (tensor.shape, tensor.dtype, tensor.device):
         raise ZeroshardError(
             f"{old.name} is sharded as {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}, and cannot become "
             f"{tuple(values.shape)} {values.dtype} on {values.device}. Convert or resize the model before prepare(), "
             "or after zeroshard.release(model); for 16 bits, use the `precision` option."
         )
-    if isinstance(values, ShardedTensor) and values._backing is old and values.stride() == tensor.stride():
+    if isinstance(values, ShardedTensor) and values._sharded_storage is old and values.stride() == tensor.stride():
         return
     if tensor.numel() != old.numel:
         raise ZeroshardError(f"A view of {old.name} cannot be rebound with `.data =`. Use `.copy_()` to write to it.")
     flat = flatten_like(whole(values) if isinstance(values, ShardedTensor) else values, tensor)
     del values
-    new = tensor._backing = Backing(old.home, old.shard, old.name, old.copies, old.keeper)
-    new.private = None if old.private is None else flat.clone()
+    new = ShardedStorage(old.context, old.shard, old.name, old.bucket, old.owner)
+    tensor._sharded_storage = new
+    new.materialized = None if old.materialized is None else flat.clone()
     earlier = weakref.ref(old)
     del old
     if (aliased := earlier()) is not None:
-        aliased.cut_loose()
+        aliased.materialize()
     with editing([new], "assignment to .data", [flat]):
         new.scatter(0, flat)

@@ -1,0 +1,125 @@
+"""Every patch that zeroshard makes to torch, or to the process, each with its reason.
+
+Importing zeroshard makes none of them. Those that last are made by the first `prepare` or `sharded_init`. All that an
+import leaves behind is the exit handler of checkpoint/background.py, which acts only if a background save has failed.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+from torch.utils import _foreach_utils
+
+_registrations = 0
+
+
+@functools.cache
+def allow_foreach(cls: type) -> None:
+    """Let stock clipping and optimizers hand this tensor subclass to `_foreach_*` operations, as DTensor does.
+
+    Otherwise they go tensor by tensor, and the ranks must agree on each.
+    """
+    supported_by_optimizers: list[type] = optimizer_module._foreach_supported_types  # type: ignore[assignment]
+    supported_by_clipping: list[type] = _foreach_utils._foreach_supported_types  # type: ignore[assignment]
+    supported_by_optimizers.append(cls)
+    supported_by_clipping.append(cls)
+
+
+@functools.cache
+def allow_in_compiled_code(cls: type) -> None:
+    """A compiled graph's first run refuses every tensor subclass, even one that intercepts nothing."""
+    import torch._dynamo  # noqa: F401  (the next import is circular unless this comes first)
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+        runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
+
+
+@functools.cache
+def count_registrations() -> None:
+    """Count how often any module gains a parameter or a child. That is a cheap sign that a model may have changed."""
+
+    def count(*_: object) -> None:
+        global _registrations
+        _registrations += 1
+
+    nn.modules.module.register_module_parameter_registration_hook(count)
+    nn.modules.module.register_module_module_registration_hook(count)
+
+
+def registrations() -> int:
+    """The count that `count_registrations` keeps."""
+    return _registrations
+
+
+@functools.cache
+def call_after_add_param_group(callback: Callable[[Optimizer], None]) -> None:
+    """An optimizer that is built after `prepare` must be noticed, and torch has no hook for that."""
+    add_param_group = Optimizer.add_param_group
+
+    @functools.wraps(add_param_group)
+    def adding(self: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(self, param_group)
+        callback(self)
+
+    Optimizer.add_param_group = adding  # type: ignore[method-assign]
+
+
+@functools.cache
+def wrap_ddp_constructor(around: Callable[..., None]) -> None:
+    """Have `around(construct, wrapper, module, ...)` make each DistributedDataParallel. torch has no hook for that.
+
+    Round a prepared model, DDP would gather all of it, allocate a whole gradient, and reduce zeros into that.
+    """
+    construct = DistributedDataParallel.__init__
+
+    @functools.wraps(construct)
+    def constructing(self: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        around(construct, self, module, *args, **kwargs)
+
+    DistributedDataParallel.__init__ = constructing  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def call_at_exit(callback: Callable[[int], None], pid: int) -> None:
+    """A rank that has finished its script must go on serving its shards. `callback` gets the `pid` that it was for."""
+    atexit.register(callback, pid)
+    multiprocessing.util.Finalize(None, callback, (pid,), exitpriority=100)  # its children skip atexit
+
+
+@contextlib.contextmanager
+def reporting_new_parameters(report: Callable[[nn.Module, torch.Tensor | None], None]) -> Iterator[None]:
+    """Within it, `report` hears of each parameter that any module gains, as soon as it does. For `sharded_init`."""
+    set_state = nn.Module.__setstate__
+
+    def on_registration(module: nn.Module, name: str, param: torch.Tensor | None) -> None:
+        report(module, param)
+
+    def set_state_and_report(module: nn.Module, state: dict[str, Any]) -> None:
+        set_state(module, state)
+        for param in module.parameters(recurse=False):
+            report(module, param)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(on_registration))
+
+        # A deep copy of a module registers nothing.
+        nn.Module.__setstate__ = set_state_and_report  # type: ignore[method-assign, assignment]
+        undo.callback(setattr, nn.Module, "__setstate__", set_state)
+
+        # Otherwise transformers reads all of a checkpoint's tensors ahead, in threads.
+        if "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ:
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+            undo.callback(os.environ.pop, "HF_DEACTIVATE_ASYNC_LOAD", None)
+        yield

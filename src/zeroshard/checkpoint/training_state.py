@@ -1,0 +1,92 @@
+"""What a call is about: a model's tensors and optimizers, under names that no wrapper changes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from zeroshard.engine.engine import Engine, engine_of, engines
+from zeroshard.engine.param import state_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.optim.step import PreparedOptimizer
+
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+_COMPILED = "_orig_mod"
+
+
+def engines_of(model: nn.Module, caller: str) -> list[Engine]:
+    """The engines of a prepared model, or of all the prepared models that a module holds."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = list({engine: None for module in modules if module in engines and (engine := engines[module]())})
+    if len({(engine.context.session, engine.context.model_parallel) for engine in found}) > 1:
+        raise ZeroshardError(f"The models given to {caller} are prepared on different process groups. Pass one.")
+    return found or [engine_of(model, caller)]  # which raises, with the reason
+
+
+class TrainingState:
+    """`parameters` has every name of a tied parameter. `rest` has the buffers and extra state."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizers, caller: str) -> None:
+        self.model = model
+        self.engines = engines_of(model, caller)
+        self.context = self.engines[0].context
+        for engine in self.engines:
+            if not all(state_of(p.param) for p in engine.param_states):
+                raise ZeroshardError(f"{caller} cannot run within zeroshard.gathered(). Call it afterwards.")
+            engine.state_dicts.refuse_edits()
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
+        named = {self._name(key): value for key, value in self._state.items()}
+        self.parameters = {name: value for name, value in named.items() if isinstance(value, nn.Parameter)}
+        self.rest = {name: value for name, value in named.items() if name not in self.parameters}
+        self.names: dict[torch.Tensor, str] = {}
+        for name, param in self.parameters.items():
+            self.names.setdefault(param, name)
+        for key, param in model.named_parameters():  # a state_dict hook may hide one that training changes
+            if param not in self.names and state_of(param):
+                self.names[param] = self._name(key)
+                self.parameters[self.names[param]] = param
+        self.optimizers = _listed(optimizer, caller)
+
+    def _name(self, key: str) -> str:
+        steps = key.split(".")
+        return ".".join(
+            step
+            for index, step in enumerate(steps)
+            if step != _COMPILED and not (step == "module" and _is_parallel(self._modules.get(".".join(steps[:index]))))
+        )
+
+    @property
+    def bare(self) -> nn.Module:
+        """The model without its wrappers."""
+        model: Any = self.model
+        while _is_parallel(model) or _COMPILED in dict(model.named_children()):
+            model = model.module if _is_parallel(model) else getattr(model, _COMPILED)
+        return model
+
+    def set_rest(self, rest: dict[str, Any]) -> None:
+        """Load buffers and extra state through the modules' own code."""
+        state = copy.copy(self._state)  # which keeps the modules' versions
+        state.clear()
+        state.update({key: rest[name] for key in self._state if (name := self._name(key)) in rest})
+        self.model.load_state_dict(state, strict=False)
+
+
+def _is_parallel(module: nn.Module | None) -> bool:
+    return isinstance(module, DistributedDataParallel | DataParallel)
+
+
+def _listed(optimizer: Optimizers, caller: str) -> list[PreparedOptimizer]:
+    given: Any = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in given:
+        if not isinstance(each, PreparedOptimizer):
+            raise ZeroshardError(
+                f"{caller} takes the prepared model's optimizer, or a list of them, and this {type(each).__name__} is "
+                "not one. Other state goes in `extra`."
+            )
+    return list(given)

@@ -1,0 +1,284 @@
+"""The ranks of one process group, and how they agree before any shard changes. See Note [Agreements]."""
+
+# Note [Agreements]
+# Whatever changes a shard happens right after an agreement: each rank says which operation it is about to run, and goes
+# on once all have named the same. Each such change starts a new version. Reading needs no agreement. A request names
+# the reader's version, and the owner's background thread answers it once the owner has reached that version. The owner
+# cannot be past it, since that would have taken an agreement with the reader. So one rank alone can read, and it sees
+# the values of its own step.
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from zeroshard.comm.control.streams import SideStream
+from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
+from zeroshard.comm.control.worker import Worker
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory.shard import Shard
+
+PREPARING = "zeroshard.prepare()"
+Result = TypeVar("Result")
+AnyVote = TypeVar("AnyVote", bound=Vote)
+
+
+class Session(abc.ABC):
+    """One rank's side of a process group. All the models that are prepared on the group share it.
+
+    Unless a method says otherwise, the training thread calls it. An `operation` says in the user's words what the rank
+    is doing: ranks compare it when they agree, and errors quote it.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        self.group = group
+        self.store = store
+        self.rank = group.rank()
+        self.size = group.size()
+        self.world_ranks = dist.get_process_group_ranks(group)  # a session outlives destroy_process_group()
+        self.parent: int | None = None  # in the tree of ranks that messages follow
+        self.children: list[int] = []
+
+        self.version = 0
+        self.agreements = 0
+        self.steps = 0
+
+        self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks; see Note [Streams]
+        self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
+        self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
+        self.in_flight: set[Work] = set()
+        self.backends: list[Any] = []  # further process groups, which end with the session
+
+        self._before_agreeing: list[Callable[[], None]] = []
+        self._shared: dict[type, Any] = {}
+        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # each is kept alive by its thread
+        self._serial = 0
+        self._closed = False
+
+    # What depends on whether there are other processes
+
+    @property
+    @abc.abstractmethod
+    def usable(self) -> bool:
+        """Whether the ranks can still agree: none has failed, died or left."""
+
+    @abc.abstractmethod
+    def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
+        """Block until every rank has called this for the same operation. Returns the ranks' payloads, merged."""
+
+    @abc.abstractmethod
+    def wait(self, future: Future[Result], operation: str, peers: Sequence[int] = (), alone: bool = False) -> Result:
+        """Block for the result of background work, or raise the reason why there will be none.
+
+        Work that this rank does `alone` needs only the background threads of `peers`, so it outlasts a failure.
+        """
+
+    @abc.abstractmethod
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
+        """Block for a model's background work, but give up if a peer is blocked elsewhere. Returns if it is done."""
+
+    @abc.abstractmethod
+    def fail(self, message: str) -> ZeroshardError:
+        """End the job on every rank, from any thread. Returns the error to raise."""
+
+    def publish(self, serial: int, shards: Sequence[Shard], owner: object) -> None:  # noqa: B027
+        """Let other ranks read `shards`, whose keys are (serial, index), for as long as `owner` lives on any rank."""
+
+    def unpublish(self, serials: Sequence[int]) -> None:  # noqa: B027
+        """Within a mutation: free these shards now, though their owners still live."""
+
+    def await_version(self, version: int) -> None:  # noqa: B027
+        """For a background thread: block until this rank has made the changes that a reader has seen begin."""
+
+    def set_timeout(self, seconds: float) -> None:  # noqa: B027
+        """Set how long a rank may stay silent before it counts as unreachable."""
+
+    def _version_changed(self) -> None:  # noqa: B027
+        """Wake the threads in `await_version`."""
+
+    def leave(self, linger: bool = True) -> None:
+        """Stop every thread. With `linger`, first serve the other ranks until they are done too, which blocks."""
+        self._closed = True
+        for worker in list(self._workers):
+            worker.close(5)
+
+    # Agreeing
+
+    def vote(self, operation: str, vote: AnyVote) -> AnyVote:
+        """As `agree`, for a payload that knows how to merge. Every rank calls this, and it blocks."""
+        from_fields: Callable[..., AnyVote] = type(vote)
+
+        def merge(ours: Json, theirs: Json) -> AnyVote:
+            return from_fields(*ours).merge(from_fields(*theirs))
+
+        return from_fields(*self.agree(operation, vote, merge))
+
+    def collect(self, operation: str, payload: Json) -> list[Json]:
+        """Agree, and return every rank's payload in rank order. Every rank calls this, and it blocks."""
+        pairs = self.agree(operation, [[self.rank, payload]], lambda ours, theirs: ours + theirs)
+        by_rank = dict(pairs)
+        return [by_rank.get(rank, payload) for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def mutation(self, operation: str, vote: AnyVote = NO_VOTE) -> Iterator[AnyVote]:  # type: ignore[assignment]
+        """Within it shards may change, and a new version starts at its end. It gives the ranks' merged vote.
+
+        Every rank enters it. Entering blocks until all have come, and no read is in flight.
+        """
+        self.finish_failed_backward()
+        self._drain(operation)
+        merged = self.vote(operation, vote)
+        self._drain(operation)  # what other ranks asked of this one on their way here
+        if self.host_read is not None:
+            self.host_read.synchronize()  # the copy is only queued, and the block may overwrite what it reads
+            self.host_read = None
+        try:
+            yield merged
+        finally:
+            self.written = self.serving.mark()
+            self.version += 1
+            self._version_changed()
+
+    @contextlib.contextmanager
+    def all_or_none(self, operation: str) -> Iterator[None]:
+        """Run a block on every rank, then agree. If it raised on any rank, raise on all. The job can go on."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error) if isinstance(error, ZeroshardError) else f"{type(error).__name__}: {error}"
+            if self.usable:
+                self.agree(operation, f"{cause} (on {self.name(self.rank)}, in {operation})", _first_cause)
+            raise
+        other_cause = self.agree(operation, None, _first_cause)
+        if other_cause:
+            raise ZeroshardError(other_cause)
+
+    @contextlib.contextmanager
+    def failing_together(self, operation: str) -> Iterator[None]:
+        """If the block raises, the other ranks cannot go on either. Tell them why."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
+            raise
+
+    def call_before_agreeing(self, callback: Callable[[], None]) -> None:
+        """Add to what `finish_failed_backward` runs."""
+        self._before_agreeing.append(callback)
+
+    def finish_failed_backward(self) -> None:
+        """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
+        for callback in self._before_agreeing:
+            callback()
+
+    def due(self) -> list[Work]:
+        """The background work of this version. A rank that is past the next agreement may have asked for more."""
+        return [work for work in list(self.in_flight) if work.version <= self.version]
+
+    def _drain(self, operation: str) -> None:
+        for work in self.due():
+            work.wait(operation)
+
+    # What involves no other rank
+
+    def serial(self) -> int:
+        """A new number. All ranks draw at the same points, so it names the same thing on each."""
+        self._serial += 1
+        return self._serial
+
+    def name(self, rank: int) -> str:
+        """A rank of the group, as the user numbers it."""
+        return f"rank {self.world_ranks[rank]}"
+
+    def worker(self, name: str) -> Worker:
+        """A new background thread, which ends with the session at the latest."""
+        worker = Worker(name)
+        self._workers.add(worker)
+        return worker
+
+    def shared(self, cls: type[Result]) -> Result:
+        """The session's one instance of a class, made as `cls(session)` at first use.
+
+        Higher layers keep here what all the models of a group have in common.
+        """
+        if cls not in self._shared:
+            make: Callable[[Session], Result] = cls
+            self._shared[cls] = make(self)
+        return self._shared[cls]
+
+
+class LocalSession(Session):
+    """For a group with no other process in it: one of a single rank, or torch's fake one. Nothing here waits."""
+
+    _failure: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return not self._closed and self._failure is None
+
+    def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
+        self.finish_failed_backward()
+        if self._failure is not None:
+            raise ZeroshardError(self._failure)
+        self.agreements += 1
+        return payload
+
+    def wait(self, future: Future[Result], operation: str, peers: Sequence[int] = (), alone: bool = False) -> Result:
+        return future.result()
+
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
+        return True
+
+    def fail(self, message: str) -> ZeroshardError:
+        self._failure = message
+        return ZeroshardError(message)
+
+
+class Work:
+    """A transfer in the background. It keeps the buffers in `holds` alive until it has been waited for."""
+
+    def __init__(
+        self,
+        session: Session,
+        future: Future[Any],
+        peers: Sequence[int] = (),
+        alone: bool = False,
+        holds: object = None,
+    ) -> None:
+        self.session = session
+        self.future = future
+        self.peers = peers
+        self.alone = alone
+        self.holds = holds
+        self.version = 0
+
+    def tracked(self, version: int = 0) -> Work:
+        """Have the session wait for this before any shard changes, from `version` on."""
+        self.version = version
+        self.session.in_flight.add(self)
+        return self
+
+    def result(self, operation: str) -> torch.Event | None:
+        """Block until the background thread has done its part. On an accelerator that is to launch the transfer."""
+        return self.session.wait(self.future, operation, self.peers, self.alone)
+
+    def wait(self, operation: str) -> None:
+        """Block until the caller may use the buffers. On an accelerator, the current stream waits for the device."""
+        try:
+            event = self.result(operation)
+        finally:
+            self.session.in_flight.discard(self)
+        if event is not None:
+            torch.accelerator.current_stream(event.device).wait_event(event)
+        self.holds = None
+
+
+def _first_cause(ours: str | None, theirs: str | None) -> str | None:
+    return ours or theirs

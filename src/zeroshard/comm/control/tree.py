@@ -1,0 +1,218 @@
+"""A session of several processes. Agreements go up a tree of the ranks and come down again."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from zeroshard.comm.control.mailbox import hang_up
+from zeroshard.comm.control.session import Result, Session
+from zeroshard.comm.control.votes import Json, Merge, first
+from zeroshard.comm.control.watchdog import Agreement, Watchdog
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory.shard import Key, Shard
+
+_FAN_OUT = 8
+_SECONDS_TO_FIND_A_DEATH = 2.0
+
+
+class _Ballot(NamedTuple):
+    """What a rank sends up the tree for itself and the ranks below it, and what comes down for all."""
+
+    operation: str
+    payload: Json
+    unused: list[int]  # the serials of published shards that none of these ranks needs any more
+
+
+class TreeSession(Session):
+    """An agreement costs each rank a few messages at any scale.
+
+    A shard stays published until every rank has dropped its tensor, since another may still read it. Each agreement
+    finds out which are unused everywhere, and frees them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, store: dist.Store, backend: Any, timeout: float) -> None:
+        super().__init__(group, store)
+        self.children = self._children_of(self.rank)
+        neighbours = list(self.children)
+        if self.rank > 0:
+            self.parent = (self.rank - 1) // _FAN_OUT
+            neighbours += [self.parent, *self._children_of(self.parent)]
+
+        self._from_children: dict[tuple[int, int], _Ballot] = {}  # by the agreement's number and the child
+        self._from_parent: dict[int, _Ballot] = {}
+        self._published: dict[int, Sequence[Shard]] = {}
+        self._unused: set[int] = set()
+
+        self.watchdog = Watchdog(group, backend, neighbours, timeout)
+        self.mailbox = self.watchdog.mailbox
+        self.mailbox.on("up", self._on_up)
+        self.mailbox.on("down", self._on_down)
+        self.mailbox.on("left", self._on_left)
+        self.mailbox.on("bye", self._on_bye)
+
+    def _children_of(self, rank: int) -> list[int]:
+        start = rank * _FAN_OUT + 1
+        return list(range(start, min(self.size, start + _FAN_OUT)))
+
+    @property
+    def usable(self) -> bool:
+        return not (self._closed or self.watchdog.failure or self.watchdog.gone)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.watchdog.timeout = seconds
+
+    def fail(self, message: str) -> ZeroshardError:
+        return self.watchdog.fail(message)
+
+    # Agreeing
+
+    def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
+        self.finish_failed_backward()
+        if self.watchdog.failure:
+            raise self.watchdog.error(operation)
+        number = self.agreements
+        self.watchdog.agreement = Agreement(number, operation)
+        try:
+            ballot = _Ballot(operation, payload, list(self._unused))
+            ballot = self._merge_children(number, ballot, merge)
+            if self.parent is not None:
+                self.mailbox.send(self.parent, "up", number, ballot)
+                self.watchdog.until(lambda: number in self._from_parent, operation)
+                ballot = self._from_parent.pop(number)
+            for child in self.children:
+                self.mailbox.send(child, "down", number, ballot)
+        finally:
+            self.watchdog.agreement = None
+        self.agreements += 1
+        self.unpublish(ballot.unused)
+        return ballot.payload
+
+    def _merge_children(self, number: int, ballot: _Ballot, merge: Merge) -> _Ballot:
+        def all_arrived() -> bool:
+            return all((number, child) in self._from_children for child in self.children)
+
+        self.watchdog.until(all_arrived, ballot.operation)
+        for child in self.children:
+            theirs = self._from_children.pop((number, child))
+            if theirs.operation != ballot.operation:
+                raise self.watchdog.mismatch(child, theirs.operation, ballot.operation)
+            unused = list(set(ballot.unused).intersection(theirs.unused))
+            ballot = _Ballot(ballot.operation, merge(ballot.payload, theirs.payload), unused)
+        return ballot
+
+    # Shards that other ranks may read
+
+    def publish(self, serial: int, shards: Sequence[Shard], owner: object) -> None:
+        if serial not in self._published:
+            self._published[serial] = shards
+            weakref.finalize(owner, self._unused.add, serial).atexit = False
+
+    def unpublish(self, serials: Sequence[int]) -> None:
+        for serial in serials:
+            self._unused.discard(serial)
+            self._published.pop(serial, None)
+
+    def published(self, key: Key) -> Shard:
+        """This rank's shard of the tensor that another rank asks for. Any thread may call this."""
+        if key.serial not in self._published:
+            raise ZeroshardError(
+                "Another rank reads a sharded tensor that this rank no longer has. Keep it on every rank, or clone it."
+            )
+        return self._published[key.serial][key.number]
+
+    # Waiting
+
+    def await_version(self, version: int) -> None:
+        with self.watchdog.changed:
+            self.watchdog.changed.wait_for(lambda: self.version >= version or self._closed)
+
+    def _version_changed(self) -> None:
+        self.watchdog.notify()
+
+    def wait(self, future: Future[Result], operation: str, peers: Sequence[int] = (), alone: bool = False) -> Result:
+        if not future.done():
+            future.add_done_callback(self.watchdog.notify)
+            self.watchdog.until(future.done, operation, peers, alone=alone)
+        error = future.exception()
+        if isinstance(error, ZeroshardError):
+            raise self.fail(f"{error} (on {self.name(self.rank)}, in {operation})") from error
+        if error is not None:
+            raise self._explain(error, operation) from error
+        return future.result()
+
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
+        if future.done():
+            return True
+        future.add_done_callback(self.watchdog.notify)
+        self.watchdog.optional_wait = model
+        try:
+            return self.watchdog.until(future.done, operation)
+        finally:
+            self.watchdog.optional_wait = None
+
+    def _explain(self, error: BaseException, operation: str) -> ZeroshardError:
+        """A transfer broke, most likely because a rank died. Find out which."""
+        watchdog = self.watchdog
+        watchdog.tell_all("probe")
+        with watchdog.changed:
+            if watchdog.changed.wait_for(lambda: watchdog.gone or watchdog.failure, _SECONDS_TO_FIND_A_DEATH):
+                return watchdog.error(operation)
+        return self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
+
+    # Leaving
+
+    def announce_leaving(self) -> None:
+        """Tell the other ranks that this one will come to no more agreements. It does not block."""
+        self.watchdog.tell_all("left", self.agreements)
+
+    def leave(self, linger: bool = True) -> None:
+        if self._closed:
+            return
+        if linger:
+            self.announce_leaving()
+            self._serve_until_all_have_left()
+        self._closed = True
+        self.watchdog.notify()
+
+        all_have_left = linger and len(self.watchdog.left) == self.size - 1
+        self.mailbox.close((self.rank + 1) % self.size if all_have_left else None)
+        for backend in self.backends:
+            if isinstance(backend, dist.ProcessGroupGloo):
+                hang_up(backend)
+            elif all_have_left and not self.watchdog.failure:
+                backend.shutdown()
+            else:
+                backend.abort()
+        super().leave()
+        self._published.clear()
+
+    def _serve_until_all_have_left(self) -> None:
+        watchdog = self.watchdog
+        operation = "its exit, having finished its script"
+        watchdog.agreement = None if watchdog.failure else Agreement(self.agreements, operation)
+        while staying := set(range(self.size)) - {self.rank, *watchdog.left, *watchdog.gone}:
+            watchdog.linger(min(staying), operation)
+        watchdog.agreement = None
+
+    # Handlers, which run on a listening thread
+
+    def _on_up(self, sender: int, number: int, ballot: list[Json]) -> None:
+        self._from_children[number, sender] = _Ballot(*ballot)
+        self.watchdog.notify()
+
+    def _on_down(self, sender: int, number: int, ballot: list[Json]) -> None:
+        self._from_parent[number] = _Ballot(*ballot)
+        self.watchdog.notify()
+
+    def _on_left(self, sender: int, agreements: int) -> None:
+        self.watchdog.left[sender] = agreements
+        self.watchdog.notify()
+
+    def _on_bye(self, sender: int) -> None:
+        for peer in set(range(self.size)) - {self.rank}:  # nobody says it before all have left
+            self._on_left(peer, self.agreements)

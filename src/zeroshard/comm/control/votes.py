@@ -1,0 +1,47 @@
+"""What ranks bring to an agreement, and how two ranks' contributions become one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+Json = Any  # None, a bool, a number, a string, or lists and dicts of those
+Merge = Callable[[Json, Json], Json]
+Value = TypeVar("Value")
+
+
+class Vote(Protocol):
+    """A named tuple whose fields are plain JSON."""
+
+    def merge(self, other: Self, /) -> Self: ...
+
+
+def first(ours: Value, theirs: Value) -> Value:
+    """A merge that gives the first rank's payload."""
+    return ours
+
+
+def if_alike(ours: Value, theirs: Value) -> Value | None:
+    """A merge that gives None unless every rank brought the same."""
+    return ours if ours == theirs else None
+
+
+class Alike(NamedTuple):
+    """A vote whose value becomes None unless every rank brought the same."""
+
+    value: int | None
+
+    def merge(self, other: Alike) -> Alike:
+        return Alike(if_alike(self.value, other.value))
+
+
+class AnyRank(NamedTuple):
+    """A vote that is true if it is on any rank."""
+
+    value: bool
+
+    def merge(self, other: AnyRank) -> AnyRank:
+        return AnyRank(self.value or other.value)
+
+
+NO_VOTE = AnyRank(False)

@@ -1,0 +1,49 @@
+"""A thread that does blocking work in order, so that the training thread never blocks where it cannot be woken."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+
+from zeroshard import _compat
+
+Result = TypeVar("Result")
+
+
+class Worker:
+    """Unlike an executor's, its thread is a daemon and still works while the process exits."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=f"zeroshard-{name}", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        """Queue a job, from any thread. It runs without gradients, and past any `__torch_function__`."""
+        future: Future[Result] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def close(self, seconds: float = 0.0) -> None:
+        """End the thread after its queued jobs, and wait up to `seconds` for that."""
+        self._jobs.put(None)
+        if seconds:
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        with torch.no_grad(), _compat.no_torch_function():
+            while (item := self._jobs.get()) is not None:
+                job, future = item
+                try:
+                    outcome = job()
+                except Exception as error:
+                    future.set_exception(error)
+                else:
+                    del item, job  # its buffers are free by the time anyone hears that it is done
+                    future.set_result(outcome)
+                item = job = future = outcome = None  # type: ignore[assignment]

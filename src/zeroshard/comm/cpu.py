@@ -1,0 +1,221 @@
+"""The transport for host memory: each rank sends every other just what that one needs.
+
+Gloo's own collectives take two to three times as long, and its reduce-scatter moves as much as an all-reduce.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from zeroshard.comm.connect import Connection
+from zeroshard.comm.control.session import Work
+from zeroshard.comm.mapped import MappedMasters, map_masters
+from zeroshard.comm.p2p import finish_all
+from zeroshard.comm.packing import Run, overlaps, spans
+from zeroshard.comm.server import READ_TAGS
+from zeroshard.comm.shm import Finish
+from zeroshard.comm.transport import Commit, Gather, Mesh, Transport
+from zeroshard.layout import Split
+from zeroshard.memory.pool import Pool
+from zeroshard.memory.shard import Shard
+
+Start = Callable[[], Finish]  # posts some messages, and returns the call that blocks until they are through
+_TAGS_EACH = 2**16
+_PIECE = 1 << 20  # elements
+
+
+class CpuTransport(Transport):
+    """Messages pair up by tag. The caller posts them, and a worker thread waits for them and sums what arrives."""
+
+    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool) -> None:
+        super().__init__(connection, mesh, pool)
+        self._p2p = connection.p2p
+        self._worker = self.session.worker("transport")
+        self._first_tag = READ_TAGS + self.session.serial() % 2**12 * _TAGS_EACH
+        self._tags_used = itertools.count()
+        self._mapped: MappedMasters | None = None
+        weakref.finalize(self, self._worker.close).atexit = False
+
+    def close(self) -> None:
+        self._worker.close()
+
+    # All-gathers
+
+    def offer_masters(self) -> None:
+        self._mapped = map_masters(self.connection, self.mesh)
+        self.prefetches = self._mapped is None
+
+    def allocate_masters(self, serial: int, length: int, dtype: torch.dtype) -> torch.Tensor | None:
+        return None if self._mapped is None else self._mapped.allocate(serial, length, dtype)
+
+    def all_gather_on_demand(self, master: Shard) -> Gather:
+        if self._mapped is None:
+            return super().all_gather_on_demand(master)
+        return Gather(self._mapped.unshard(master, self.pool), work=None)
+
+    def _gather_into(self, master: Shard, unsharded: torch.Tensor) -> Work:
+        return self.connection.server.read(master, self.mesh.shard_ranks, 0, unsharded)
+
+    def all_gather(self, unsharded: torch.Tensor, split: Split) -> Work:
+        return self._submit(functools.partial(self._all_gather, unsharded, split, self.mesh.shard_ranks, self._tag()))
+
+    def _all_gather(self, unsharded: torch.Tensor, split: Split, ranks: range, tag: int) -> Finish:
+        def part_of(rank: int) -> list[torch.Tensor]:
+            start, stop = split.span(ranks.index(rank))
+            return [unsharded[start:stop]] if start < stop else []
+
+        peers = self._peers(ranks)
+        receipts = [self._p2p.irecv(peer, part_of(peer), tag) for peer in peers]
+        own = part_of(self.mesh.rank)
+        sends = [self._p2p.isend(peer, own, tag) for peer in peers]
+        return lambda: finish_all([*sends, *receipts])
+
+    # Reductions
+
+    def _reduce_scatter_runs(self, runs: Sequence[Run], length: int, commit: Commit) -> Work:
+        shard_ranks = self.mesh.shard_ranks
+        replica_ranks = self.mesh.replica_ranks
+        if len(replica_ranks) == 1:
+            return self._submit(self._scatter(runs, length, shard_ranks, commit))
+
+        # First sum within the shard ranks, into `summed`. Then all-reduce that between the replica ranks.
+        start = self.mesh.shard_rank * length
+        summed = self.pool.take(length, torch.promote_types(runs[0].values.dtype, torch.float32))
+        own = [Run(low - start, summed[low - start : high - start]) for low, high in spans(runs, start, start + length)]
+        phases: list[Start] = []
+        to_replicas = runs
+        if len(shard_ranks) > 1:
+            phases.append(self._scatter(runs, length, shard_ranks, _sum_into(summed, start)))
+            to_replicas = own
+        share = -(-length // len(replica_ranks))
+        phases.append(self._scatter(to_replicas, share, replica_ranks, _sum_into(summed, 0)))
+        phases.append(functools.partial(self._all_gather, summed, Split(0, length, share), replica_ranks, self._tag()))
+
+        def commit_all() -> None:
+            for run in own:
+                commit(start + run.offset, [run.values[:]])
+
+        phases.append(lambda: commit_all)
+        return self._submit(_in_turn(phases))
+
+    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, commit: Commit) -> Start:
+        """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox."""
+        pieces = max(1, round(length / _PIECE))
+        bounds = [length * piece // pieces for piece in range(pieces + 1)]
+        exchange = functools.partial(self._exchange, runs, length, ranks, commit)
+        return _in_turn([functools.partial(exchange, *piece, self._tag()) for piece in itertools.pairwise(bounds)])
+
+    def _exchange(
+        self, runs: Sequence[Run], length: int, ranks: range, commit: Commit, start: int, stop: int, tag: int
+    ) -> Finish:
+        """Elements [start, stop) of each rank's shard go to that rank. Terms stand in rank order, so sums repeat."""
+
+        def parts_for(rank: int) -> dict[int, torch.Tensor]:
+            shard_start = ranks.index(rank) * length
+            return overlaps(runs, shard_start + start, shard_start + stop)
+
+        own = parts_for(self.mesh.rank)
+        terms = {self.mesh.rank: list(own.values())}
+        peers = self._peers(ranks)
+        receipts = []
+        for peer in peers:
+            terms[peer] = self._inbox_like(terms[self.mesh.rank])
+            receipts.append(self._p2p.irecv(peer, terms[peer], tag))
+        sends = [self._p2p.isend(peer, list(parts_for(peer).values()), tag) for peer in peers]
+
+        def finish() -> None:
+            finish_all([*sends, *receipts])
+            for index, offset in enumerate(own):
+                commit(offset, [terms[rank][index] for rank in ranks])
+
+        return finish
+
+    def _inbox_like(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if not parts:
+            return []
+        sizes = [part.numel() for part in parts]
+        return list(self.pool.take(sum(sizes), parts[0].dtype).split(sizes))
+
+    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> list[float]:
+        sums = squares.tolist()
+        if self.mesh.shard_size > 1:
+            # Every set of shard ranks has the same sums. The first speaks for all, so all get the very same numbers.
+            sums = self.session.agree(operation, sums if 0 in self.mesh.shard_ranks else [], _add) or sums
+        return [math.sqrt(value) for value in sums]
+
+    def broadcast(self, values: torch.Tensor) -> Work:
+        tag = self._tag()
+
+        def relay() -> None:
+            if self.session.parent is not None:
+                finish_all([self._p2p.irecv(self.session.parent, [values], tag)])
+            finish_all([self._p2p.isend(child, [values], tag) for child in self.session.children])
+
+        return self._submit(lambda: relay)
+
+    # Messages
+
+    def _tag(self) -> int:
+        return self._first_tag + next(self._tags_used) % _TAGS_EACH
+
+    def _peers(self, ranks: range) -> list[int]:
+        """The other ranks, starting after this one, so that not all ranks send to the same one at once."""
+        own = ranks.index(self.mesh.rank)
+        return [*ranks[own + 1 :], *ranks[:own]]
+
+    def _submit(self, start: Start) -> Work:
+        """Post the messages now, so that they flow while the worker is busy with earlier ones."""
+        try:
+            finish = start()
+        except RuntimeError as error:  # a closed connection: raised by whoever waits, with the rank's name
+            finish = _raising(error)
+        return Work(self.session, self._worker.submit(finish))
+
+
+def _add(ours: list[float], theirs: list[float]) -> list[float]:
+    return [a + b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0.0)]
+
+
+def _sum_into(summed: torch.Tensor, start: int) -> Commit:
+    """A commit that writes to `summed`, whose first element is at `start`. One term may be part of `summed` itself."""
+
+    def commit(offset: int, terms: Sequence[torch.Tensor]) -> None:
+        into = summed[offset - start :][: terms[0].numel()]
+        first = next((term for term in terms if term.data_ptr() == into.data_ptr()), None)
+        if first is None:
+            first = terms[0]
+            into.copy_(first)
+        for term in terms:
+            if term is not first:
+                into.add_(term)
+
+    return commit
+
+
+def _in_turn(starts: Sequence[Start]) -> Start:
+    """Start the first at once, and each of the rest when the one before it has finished."""
+
+    def start_all() -> Finish:
+        started = [starts[0]()]  # in a list, so that its buffers can be let go before the next are taken
+
+        def finish() -> None:
+            started.pop()()
+            for start in starts[1:]:
+                finish_all([start()])
+
+        return finish
+
+    return start_all
+
+
+def _raising(error: Exception) -> Finish:
+    def finish() -> None:
+        raise error
+
+    return finish

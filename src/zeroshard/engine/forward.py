@@ -1,0 +1,375 @@
+"""Forward: unshard each bucket when a unit needs it, give the modules views of it, and reshard it afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.engine import attachments
+from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
+from zeroshard.engine.interop.outputs import upcast_outputs
+from zeroshard.engine.interop.upcast import Traced, TracedView, UpcastTracer
+from zeroshard.engine.interop.views import UnshardedView
+from zeroshard.engine.param import ParamState, state_of
+from zeroshard.hardware import refuse_graph_capture
+from zeroshard.tensor.context import ShardContext
+
+_HORIZON = 16  # uses of buckets that the prefetcher looks ahead
+_LONGEST_TRACE = 64  # times the number of buckets
+_PLAIN_TYPES = (torch.Tensor, UnshardedView, Traced, TracedView)
+
+
+class Unit(NamedTuple):
+    """A module whose call unshards the buckets of these parameters."""
+
+    name: str
+    module: nn.Module
+    param_states: list[ParamState]
+    views: list[ParamViews]  # one for each of those buckets
+    is_root: bool  # whether it is the model itself
+
+
+class _Entered(NamedTuple):
+    """A context that stays entered until the unit at this depth returns. The outermost unit has depth 1."""
+
+    depth: int
+    context: AbstractContextManager[Any]
+
+
+class ForwardHooks:
+    """Binds a bucket's views when a unit first needs them. They stay until it is resharded or forward ends.
+
+    So the work is done bucket by bucket, and entering one more small unit of a bound bucket costs next to nothing.
+    One rank alone may run forward. The hooks run on the thread that calls the model, and block only for all-gathers.
+    """
+
+    def __init__(
+        self,
+        context: ShardContext,
+        views: dict[Bucket, ParamViews],
+        prefetcher: Prefetcher,
+        autocast_dtype: torch.dtype | None,
+        reshards: bool,
+        before_forward: Callable[[], None],
+        before_training: Callable[[], None],
+    ) -> None:
+        self.context = context
+        self.views = views
+        self.prefetcher = prefetcher
+        self.autocast_dtype = autocast_dtype
+        self.reshards = reshards  # at stage 3
+        self.running: list[Unit] = []  # outermost first
+        self.tracer = None if autocast_dtype is None else UpcastTracer(context.device)
+        self._before_forward = before_forward
+        self._before_training = before_training
+        self._entered: list[_Entered] = []
+        self._bound: dict[ParamViews, None] = {}
+        self._latest: ParamViews | None = None
+        self._passes = 0
+
+    def install(self, units: Sequence[Unit], undo: contextlib.ExitStack) -> None:
+        """Hook the units' modules, until `undo` closes."""
+        pre_forward = torch.compiler.disable(self.pre_forward)
+        post_forward = torch.compiler.disable(self.post_forward)
+        for unit in units:
+            before = attachments.hook(functools.partial(pre_forward, unit))
+            after = attachments.hook(functools.partial(post_forward, unit))
+            undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
+            undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
+            for p in unit.param_states:
+                p.unit = unit.module
+        for owner in {attribute.owner for views in self.views.values() for attribute in views.attributes}:
+            attachments.watch_parameters(undo, owner, self.invalidate)
+            if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own
+                attachments.attach(undo, owner, "flatten_parameters", attachments.hook(attachments.Inert()))
+
+    def pre_forward(self, unit: Unit, module: nn.Module, args: object) -> None:
+        """Before a unit computes: turn autocast on, unshard its buckets, and bind their views."""
+        if self.running and self.running[0] is unit:
+            self.finish_interrupted(entering=unit)
+        outermost = not self.running
+        if outermost and not _compat.in_backward():
+            self._begin_pass(unit)
+
+        self.running.append(unit)
+        for views in unit.views:
+            views.bucket.pin()
+        if _compat.profiling():
+            self._enter(_compat.span("unit", unit.name))
+        if self.autocast_dtype is not None:
+            self._enter(autocast_if_off(self.context.device, self.autocast_dtype))
+        if outermost and self.reshards:
+            self._enter(weight_saving_hooks(self.prefetcher))
+
+        for views in unit.views:
+            if views is not self._latest or views.bucket.state is not BucketState.BOUND:
+                self.bind(views)
+
+    def _begin_pass(self, unit: Unit) -> None:
+        refuse_graph_capture(self.context.device, "a forward pass")
+        self.context.session.finish_failed_backward()
+        training = torch.is_grad_enabled()
+        if training:
+            self._before_training()
+        if unit.is_root:
+            self._before_forward()
+            self._passes += 1
+        if self.tracer is not None:
+            self.tracer.begin_pass(self._passes + self.context.session.steps)
+        self.prefetcher.begin(Pass.TRAINING if training else Pass.INFERENCE)
+
+    def _enter(self, context: AbstractContextManager[Any] | None) -> None:
+        if context is not None:
+            context.__enter__()
+            self._entered.append(_Entered(len(self.running), context))
+
+    def bind(self, views: ParamViews, even_if_replaced: bool = False) -> None:
+        """Unshard a bucket and bind its views. That is skipped if the modules hold none of its parameters now."""
+        was_bound = views.bucket.state is BucketState.BOUND
+        attributes = [] if was_bound else views.to_bind()
+        if was_bound or attributes or even_if_replaced:
+            with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+                unsharded = self.prefetcher.unshard(views.bucket)
+                if not was_bound:
+                    self._bound[views] = None
+                    views.bind(attributes, unsharded)
+                    if self.tracer is not None:
+                        self.tracer.trace(views)
+        self._latest = views
+
+    def post_forward(self, unit: Unit, module: nn.Module, args: object, output: object) -> object:
+        """After a unit has returned or raised. If it turned autocast on, this gives its output in fp32."""
+        depth = len(self.running)
+        while depth and self.running[depth - 1] is not unit:  # those within it were interrupted, as by Ctrl-C
+            depth -= 1
+        if not depth:
+            return None  # an earlier hook raised before `pre_forward` ran
+
+        turned_autocast_on = self.autocast_dtype is not None and any(
+            entered.depth == depth and type(entered.context) is torch.autocast for entered in self._entered
+        )
+        self._leave_units(remaining=depth - 1)
+        if not self.running:
+            self._end_pass(unit)
+        if self.autocast_dtype is not None and turned_autocast_on:
+            return upcast_outputs(output, self.autocast_dtype)
+        return None
+
+    def _leave_units(self, remaining: int) -> None:
+        while len(self.running) > remaining:
+            unit = self.running.pop()
+            for views in unit.views:
+                views.bucket.unpin()
+        while self._entered and self._entered[-1].depth > remaining:
+            self._entered.pop().context.__exit__(None, None, None)
+        if not remaining:
+            self.unbind_all()
+        elif self.reshards:
+            # Ranks must agree on each edit, and they may reshard at different moments. So do not wait for that.
+            for views in unit.views:
+                views.write_back(unit.param_states)
+
+    def _end_pass(self, unit: Unit) -> None:
+        if self.tracer is not None:
+            self.tracer.end_pass()
+        if unit.is_root and not _compat.in_backward():
+            if not torch.is_grad_enabled():
+                self.prefetcher.end(Pass.INFERENCE)
+            self.context.transport.flush("the end of forward")
+
+    def unbind_all(self) -> None:
+        """Give the modules their parameters back."""
+        bound = self._bound
+        self._bound = {}
+        with contextlib.ExitStack() as each:  # even if writing back an edit raises
+            for views in reversed(bound):
+                each.callback(views.unbind)
+
+    # For what is not an ordinary call of a module
+
+    def finish_interrupted(self, entering: Unit | None = None) -> None:
+        """Run the post-forward work that KeyboardInterrupt skipped. torch runs hooks only after an Exception."""
+        if self.running:
+            outermost = self.running[0]
+            calls_of_its_own = 1 if outermost is entering else 0
+            if _compat.calls_running(outermost.module) <= calls_of_its_own:
+                self._leave_units(remaining=0)
+
+    def invalidate(self, param: object) -> None:
+        """The parameter is about to be replaced, frozen or unfrozen, so its further uses must bind it anew."""
+        p = state_of(param)
+        stale = [self.views[p.bucket]] if p is not None and p.bucket in self.views else list(self._bound)
+        for views in stale:
+            views.unbind()
+
+    def computing(self, p: ParamState) -> bool:
+        """Whether a use of the parameter now is part of forward, or of a checkpoint's replay of it."""
+        return bool(self.running) or (p.bound_since_step and _compat.in_backward() and torch.is_grad_enabled())
+
+
+def autocast_if_off(device: torch.device, dtype: torch.dtype) -> torch.autocast | None:
+    """A context that turns autocast on, or None if it is on already. Inputs themselves are never cast."""
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == dtype:
+        return None
+    return torch.autocast(device.type, dtype)
+
+
+class Pass(enum.Enum):
+    TRAINING = enum.auto()  # from one backward pass's end to the next
+    INFERENCE = enum.auto()  # one call of the model without gradients
+
+
+class Prefetcher:
+    """At stage 3, decides which buckets are unsharded, from the order in which the last such pass used them.
+
+    Each use of a bucket starts the all-gathers of the next ones, and reshards those that are behind. A wrong guess
+    costs a wait and never a wrong result, so ranks need not agree on any of this.
+    """
+
+    def __init__(self, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool) -> None:
+        self._views = views
+        self._prefetch = prefetch
+        self._prefetch_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
+        self._longest_trace = _LONGEST_TRACE * len(views)
+        backward_guess = list(reversed(first_guess[:-1]))
+        self._expected = {Pass.INFERENCE: list(first_guess), Pass.TRAINING: [*first_guess, *backward_guess]}
+
+        self._pass = Pass.TRAINING
+        self._trace: list[Bucket] = []  # the uses in this pass so far
+        self._cursor = 0  # in the expected order
+        self._latest: Bucket | None = None
+        self._held: dict[Bucket, int | None] = {}  # each with its unsharded buffer's storage, once it has been used
+        self._by_storage: dict[int, Bucket] = {}
+
+    def begin(self, kind: Pass) -> None:
+        """A forward pass begins. One for training goes on with the trace, since several may share one backward."""
+        if kind is not self._pass or len(self._trace) > self._longest_trace:
+            self._pass = kind
+            self._trace = []
+            self._cursor = 0
+
+    def end(self, kind: Pass) -> None:
+        """Expect this pass's order next time, and reshard everything."""
+        if kind is self._pass and self._trace:
+            self._expected[kind] = self._trace
+        self._trace = []
+        self._cursor = 0
+        self._latest = None
+        self._reshard_all_but(set())
+
+    def unshard(self, bucket: Bucket) -> torch.Tensor:
+        """Note a use of the bucket, in forward or backward, and block for its unsharded buffer."""
+        if bucket is not self._latest:
+            self._latest = bucket
+            bucket.context.tiers.observe(in_forward=not _compat.in_backward())
+        if bucket.resident:
+            return bucket.unshard()
+        if not self._trace or self._trace[-1] is not bucket:
+            self._trace.append(bucket)
+            self._advance(bucket)
+        unsharded = bucket.unshard()
+        storage = _compat.storage_id(unsharded)
+        self._held[bucket] = storage
+        self._by_storage[storage] = bucket
+        return unsharded
+
+    def bucket_of(self, tensor: torch.Tensor) -> Bucket | None:
+        """The bucket whose unsharded buffer `tensor` is a view of."""
+        storage = _compat.storage_id(tensor)
+        bucket = self._by_storage.get(storage)
+        if bucket is None or bucket.unsharded is None or _compat.storage_id(bucket.unsharded) != storage:
+            return None
+        return bucket
+
+    def _advance(self, bucket: Bucket) -> None:
+        upcoming = self._upcoming(bucket)
+        wanted = [bucket]
+        bytes_ahead = 0
+        for later in upcoming:
+            if self._prefetch and later not in wanted and bytes_ahead < self._prefetch_bytes:
+                wanted.append(later)
+                if not later.pins:
+                    bytes_ahead += later.nbytes
+        # A small bucket that many units share, such as that of the norms, stays between its uses.
+        small = [later for later in upcoming if later.nbytes <= self._prefetch_bytes / 4]
+        self._reshard_all_but({*wanted, *small})
+
+        for each in wanted:
+            each.prefetch()
+            self._held.setdefault(each, None)
+        for later in upcoming[: len(wanted) + 1]:
+            if later.state is BucketState.SHARDED:
+                later.master.read_ahead()  # from the disk, if it is there
+
+    def _upcoming(self, bucket: Bucket) -> list[Bucket]:
+        """What followed this use of the bucket last time. If the order has changed, what followed its first use."""
+        expected = self._expected[self._pass]
+        for start in (self._cursor, 0):
+            with contextlib.suppress(ValueError):
+                self._cursor = expected.index(bucket, start) + 1
+                break
+        return expected[self._cursor : self._cursor + _HORIZON]
+
+    def _reshard_all_but(self, kept: set[Bucket]) -> None:
+        for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
+            views = self._views[bucket]
+            if views.in_use():
+                continue
+            storage = self._held.pop(bucket)
+            if storage is not None and self._by_storage.get(storage) is bucket:
+                del self._by_storage[storage]
+            views.drop()
+            bucket.reshard()
+
+
+class _Place(NamedTuple):
+    """Where a weight, or a view of one, lies in its bucket."""
+
+    bucket: Bucket
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+# What autograd keeps for backward: a tensor and its count of edits. For a weight, a probe of that count, and its place.
+_Saved = tuple[torch.Tensor, int, _Place | None]
+
+
+def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hooks | None:
+    """At stage 3: a context in which autograd saves where a weight lies, and backward unshards its bucket again.
+
+    None if there is nothing to save, or if the user has saving hooks of their own, as checkpointing does.
+    """
+    if not torch.is_grad_enabled() or _compat.saving_hooks_active() or _compat.in_transform():
+        return None
+
+    def pack(tensor: torch.Tensor) -> _Saved:
+        is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided
+        bucket = prefetcher.bucket_of(tensor) if is_plain else None
+        if bucket is None or tensor.dtype != bucket.compute_dtype or tensor.is_conj():
+            return tensor.detach(), _compat.version_of(tensor), None
+        place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return _compat.version_probe(tensor), _compat.version_of(tensor), place
+
+    def unpack(saved: _Saved) -> torch.Tensor:
+        tensor, expected, place = saved
+        actual = _compat.version_of(tensor)
+        if actual != expected:  # autograd leaves this check to whoever installs hooks
+            shape = list(tensor.shape if place is None else place.shape)
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a tensor of shape {shape} is at version {actual}; expected version {expected} instead."
+            )
+        if place is None:
+            return tensor
+        return prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,74 @@
+"""Gives every rank the first rank's weights and buffers. Every rank calls these functions, and they block."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.comm.control.session import PREPARING
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.staging import StagedParameter
+from zeroshard.tensor.context import ShardContext
+
+_PIECE = 1 << 20  # elements: reads this short reuse pooled memory, where long ones would fragment the heap
+
+
+def fill(bucket: Bucket, param_states: list[ParamState]) -> None:
+    """Give a new bucket the values that its parameters have on the first rank, or from `sharded_init`."""
+    with _compat.no_torch_function():
+        if all(isinstance(p.param, StagedParameter) for p in param_states):
+            _from_staging(bucket, param_states)
+        else:
+            _from_first_rank(bucket, param_states)
+
+
+def _from_first_rank(bucket: Bucket, param_states: list[ParamState]) -> None:
+    context = bucket.context
+    flat = context.tiers.pool.take(bucket.numel, bucket.dtype)
+    if context.session.rank == 0:
+        flat.zero_()
+        for p in param_states:
+            p.make_view(flat).copy_(p.param.detach())
+    context.transport.broadcast(flat).wait(PREPARING)
+    bucket.fill(flat)
+
+
+def _from_staging(bucket: Bucket, param_states: list[ParamState]) -> None:
+    """Each rank reads just what it keeps."""
+    context = bucket.context
+    with context.session.mutation(PREPARING):
+        pass  # agreeing frees the staged shards of the buckets before
+    start = 0 if bucket.resident else bucket.shard_start
+    numel = bucket.numel if bucket.resident else bucket.shard_numel
+    flat = context.tiers.pool.take(numel, bucket.dtype).zero_()
+    for p in param_states:
+        assert isinstance(p.param, StagedParameter)
+        low, high = (0, p.split.numel) if bucket.resident else p.master.span
+        for first in range(low, high, _PIECE):
+            values = p.param._sharded_storage.gather(first, min(first + _PIECE, high))
+            flat.narrow(0, p.split.offset + first - start, values.numel()).copy_(values)
+    if bucket.resident:
+        bucket.fill(flat)
+    else:
+        bucket.master_buffer.store(0, flat)
+
+
+def broadcast_rest(model: nn.Module, context: ShardContext) -> None:
+    """The buffers, and the parameters that stay whole."""
+    if context.session.size == 1:
+        return
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in (*model.buffers(), *(param for param in model.parameters() if state_of(param) is None)):
+        if tensor.layout == torch.strided and tensor.numel() and type(tensor.data) is torch.Tensor:
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+    for tensors in by_dtype.values():
+        flat = torch.cat([tensor.data.reshape(-1).to(context.device) for tensor in tensors])
+        context.transport.broadcast(flat).wait(PREPARING)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            values = part.view(tensor.shape).to(tensor.device)
+            if not torch.equal(tensor, values):
+                if 0 in tensor.stride():  # expanded, and so not writable
+                    tensor.data = values.clone()
+                tensor.data.copy_(values)

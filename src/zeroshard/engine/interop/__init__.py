@@ -1,0 +1,1 @@
+"""What keeps an unusual line of PyTorch right. A steady step passes by nearly all of it."""

@@ -1,0 +1,102 @@
+"""A use of a prepared parameter itself, where forward would find a view: by `parameters()`, or in a tied head.
+
+Within forward, the operation gets the parameter's view instead. Anywhere else, the rules in tensor/ apply.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.engine.bucket import BucketState
+from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
+from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
+from zeroshard.engine.interop.upcast import Traced
+from zeroshard.engine.param import ParamState, state_of
+from zeroshard.tensor.sharded import ShardedParameter
+
+_CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
+
+
+class PreparedParameter(ShardedParameter):
+    """What `prepare` turns a parameter into."""
+
+    _param_state: weakref.ref[ParamState]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
+        with _compat.no_torch_function():
+            name = name_of(func)
+            if uses_values(func, name):
+                return _use_values(func, name, args, kwargs or {})
+            return _use_metadata(func, name, args, kwargs or {})
+
+
+def _use_metadata(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in ("requires_grad_", "__set__"):
+        p = state_of(args[0])
+        if p is not None and p.bucket.state is BucketState.BOUND:
+            p.engine.forward.invalidate(p.param)
+    if name == "dtype":
+        p = state_of(args[0])
+        if p is not None and p.engine.forward.computing(p):
+            return p.bucket.compute_dtype
+    result = func(*args, **kwargs)
+    return _in_parameters_dtypes(result, args[1]) if func is torch.autograd.grad else result
+
+
+def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    used = [p for p in dict.fromkeys(map(state_of, operands(args, kwargs))) if p is not None]
+    if kwargs.get("out") is not None or in_place(name) or (name in _CONVERSIONS and _compat.in_module_conversion()):
+        with contextlib.ExitStack() as edits:
+            for p in used:
+                if p.bucket.state is BucketState.BOUND:
+                    edits.enter_context(p.engine.forward.views[p.bucket].editing_parameter(p))
+            return func(*args, **kwargs)
+
+    computing = [p for p in used if p.engine.forward.computing(p)]
+    if not computing:
+        return func(*args, **kwargs)
+    forward = computing[0].engine.forward
+    return _call_with_views(forward, [p for p in computing if p.engine.forward is forward], func, args, kwargs)
+
+
+def _call_with_views(
+    forward: ForwardHooks,
+    param_states: Sequence[ParamState],
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run one operation as if it were a unit of its own."""
+    needed = list(dict.fromkeys(forward.views[p.bucket] for p in param_states))
+    for views in needed:
+        views.bucket.pin()
+    try:
+        for views in needed:
+            forward.bind(views, even_if_replaced=True)
+        view_of = {p.param: forward.views[p.bucket].tensors[p] for p in param_states}
+        args, kwargs = _compat.tree_map_only(PreparedParameter, lambda param: view_of.get(param, param), (args, kwargs))
+        saving = weight_saving_hooks(forward.prefetcher) if forward.reshards and not forward.running else None
+        with saving or contextlib.nullcontext():
+            if forward.tracer is None:
+                return func(*args, **kwargs)
+            return Traced.__torch_function__(func, (), args, kwargs)
+    finally:
+        for views in needed:
+            views.bucket.unpin()
+        if not forward.running:
+            forward.unbind_all()
+
+
+def _in_parameters_dtypes(
+    grads: Sequence[torch.Tensor | None], inputs: Sequence[Any]
+) -> tuple[torch.Tensor | None, ...]:
+    """Gradients travel in 16 bits, but `autograd.grad` owes each in its parameter's dtype."""
+    pairs = zip(grads, inputs, strict=True)
+    return tuple(grad.to(leaf.dtype) if grad is not None and state_of(leaf) else grad for grad, leaf in pairs)

@@ -1,0 +1,88 @@
+"""Makes `model.state_dict()` give whole, plain tensors: on the device if all of them fit there, else on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.engine import attachments
+from zeroshard.errors import ZeroshardError
+from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
+
+
+def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """With `assign=True`, torch would put unprepared parameters in place of ours, and each rank would train alone."""
+    metadata.pop("assign_to_params_buffers", None)
+
+
+class StateDicts:
+    """The tensors are copies, where plain PyTorch gives aliases. So an edit of one is noticed, and refused."""
+
+    def __init__(
+        self, roots: Sequence[nn.Module], context: ShardContext, nbytes: int, undo: contextlib.ExitStack
+    ) -> None:
+        self._context = context
+        self._nbytes = nbytes  # of the whole model
+        self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
+        self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
+        self._handed_out: dict[str, torch.Tensor] = {}  # probes of their version counters, by name
+        for module in dict.fromkeys(module for root in roots for module in root.modules()):
+            if module in roots or module._parameters:
+                gather = self._gather_all if module in roots else self._gather_own
+                undo.enter_context(_compat.on_state_dict(module, attachments.hook(gather)))
+                undo.enter_context(module.register_load_state_dict_post_hook(attachments.hook(self._loaded)))
+            if module._parameters:
+                undo.enter_context(_compat.before_loading_own_tensors(module, attachments.hook(_copy_in)))
+        if context.mesh.shard_size > 1:
+            undo.enter_context(roots[-1].register_load_state_dict_pre_hook(attachments.hook(self._agree_to_load)))
+
+    def _agree_to_load(self, *_: object) -> None:
+        """Each copy takes an agreement too, but torch would bury an error from one of those in an error of its own."""
+        self._context.session.agree("model.load_state_dict()")
+
+    def _gather_own(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        self._gather(state, [prefix + name for name in module._parameters])
+
+    def _gather_all(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        self._gather(state, [key for key in state if key.startswith(prefix)])
+
+    def _gather(self, state: dict[str, Any], keys: list[str]) -> None:
+        for key in keys:
+            tensor = state.get(key)
+            if not isinstance(tensor, ShardedTensor) or isinstance(tensor, ShardedParameter):  # or keep_vars=True
+                continue
+            place = tensor._sharded_storage.shard.key, tensor.shape, tensor.stride(), tensor.storage_offset()
+            tied_key, earlier = self._last.get(place, ("", lambda: None))
+            if tied_key != key and earlier() is not None and state.get(tied_key) is earlier():
+                state[key] = state[tied_key].detach()
+                continue
+            with torch.inference_mode(False):
+                state[key] = whole(tensor, self._device_for(state))
+                self._handed_out[tensor._sharded_storage.name] = _compat.version_probe(state[key])
+            self._last[place] = self._latest = key, weakref.ref(state[key])
+
+    def _device_for(self, state: dict[str, Any]) -> torch.device:
+        """torch calls a hook for each module. The first to add to this dict decides for all."""
+        key, reference = self._latest
+        if key in state and state[key] is reference():
+            return state[key].device
+        return self._context.tiers.device_for_whole(self._nbytes)
+
+    def _loaded(self, module: nn.Module, incompatible: Any) -> None:
+        self._handed_out.clear()
+
+    def refuse_edits(self) -> None:
+        edited = next((name for name, probe in self._handed_out.items() if _compat.version_of(probe)), None)
+        if edited is not None:
+            self._handed_out.clear()
+            raise ZeroshardError(
+                f"state_dict()'s tensor for {edited} was edited in place, but it is a copy, so the model did not "
+                "change. Pass the dict to load_state_dict(), edit the parameter itself, or clone the tensor first."
+            )

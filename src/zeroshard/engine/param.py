@@ -1,0 +1,141 @@
+"""The engine's record of one parameter: its place in its bucket, and where its gradient stands."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from zeroshard import _compat
+from zeroshard.errors import ZeroshardError
+from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, original_class, users_attributes
+from zeroshard.tensor.storage import ShardedStorage
+
+if TYPE_CHECKING:
+    from zeroshard.engine.bucket import Bucket
+    from zeroshard.engine.engine import Engine
+
+
+class GradState(enum.Enum):
+    """What `param.grad` is. The user may assign or clear it at any time, so this is read off it and never stored."""
+
+    NONE = enum.auto()
+    SHARDED = enum.auto()  # the averaged gradient, in the bucket's gradient shards
+    LOCAL = enum.auto()  # this rank's own, from no_sync() or from the user, and still to be averaged
+    SHARDED_PLUS_LOCAL = enum.auto()  # an averaged one, to which passes under no_sync() have added
+
+
+class ParamState:
+    """One prepared parameter. No method here involves another rank, unless it says so.
+
+    `master` and `grad_shard` are this rank's shards of its values and of its averaged gradient. Either may be empty,
+    since ranks divide the bucket and not each parameter.
+    """
+
+    def __init__(
+        self, engine: Engine, index: int, name: str, param: nn.Parameter, like: torch.Tensor, bucket: Bucket, place: int
+    ) -> None:
+        self.engine = engine
+        self.index = index  # among all the model's parameters, bucket after bucket
+        self.name = name
+        self.param: Any = param  # a PreparedParameter, except within `gathered`
+        self.bucket = bucket
+
+        self.like = like  # on the meta device, with the parameter's sizes and strides
+        self.shape = like.shape
+        self.stride = like.stride()
+        self.split = bucket.splits[place]
+        self.master = bucket.param_masters[place]
+        self.grad_shard = bucket.param_grads[place]
+        self.master_is_wider = param.dtype != bucket.dtype  # than the parameter was before `prepare`
+        # A contiguous gradient of this dtype is in the bucket's order already.
+        is_usual = like.is_contiguous() and bucket.compute_dtype.is_floating_point
+        self.usual_grad_dtype = bucket.compute_dtype if is_usual else None
+
+        self.accumulation_node: _compat.Node = None  # autograd keeps it, with our hook, only while it is held
+        self.unit: nn.Module | None = None
+        self.bound_since_step = False
+        self.grad_may_be_sparse = False  # at our own request, so the user must never see that
+
+    def make_view(self, unsharded: torch.Tensor) -> torch.Tensor:
+        """The parameter as a plain tensor, within its unsharded bucket."""
+        return unsharded.as_strided(self.shape, self.stride, unsharded.storage_offset() + self.split.offset)
+
+    def shard(self, cls: type[ShardedParameter]) -> None:
+        """Turn the parameter into a `cls` over its master, in place, and free its whole values."""
+        storage = ShardedStorage(self.bucket.context, self.master, self.name, self.bucket, owner=self.bucket)
+        sharded = cls.standing_for(original_class(self.param)).over(storage, self.shape, self.stride)
+        sharded._param_state = weakref.ref(self)
+        grad = self.param.grad
+        self.become(sharded)
+        with _compat.no_torch_function():
+            self.param.grad_dtype = None  # take 16-bit gradients as they come
+            if grad is not None and not grad.is_sparse:
+                self.param.grad = grad.to(self.param.device, self.param.dtype)
+        self.version_probe = _compat.version_probe(self.param)
+
+    def become(self, new: torch.Tensor) -> None:
+        """Give the parameter object the contents of `new`, and keep what the user attached to it."""
+        param = self.param
+        with _compat.no_torch_function():
+            requires_grad = param.requires_grad
+            gradient_hooks = _compat.gradient_hooks(param)
+            accumulation_hooks = _compat.accumulation_hooks(param)
+            new.__dict__.update(users_attributes(param))
+            _compat.accumulation_node(param).register_prehook(functools.partial(_refuse_old_graph, self.name))
+            param.grad = None
+
+            _compat.swap(param, new)
+            old = new
+            if not isinstance(old, ShardedTensor):  # a graph or a DDP wrapper may hold on to it
+                old.data = torch.empty(0, dtype=old.dtype, device=old.device)
+
+            param.requires_grad_(True)
+            _compat.set_hooks(param, gradient_hooks, accumulation_hooks)
+            param.requires_grad_(requires_grad)
+
+    def grad_state(self) -> GradState:
+        """Call it within `_compat.no_torch_function`."""
+        grad = _compat.grad_of(self.param)
+        if grad is None:
+            return GradState.NONE
+        if not isinstance(grad, ShardedTensor):
+            return GradState.LOCAL
+        storage = grad._sharded_storage
+        is_our_shard = storage is self.grad_shard.holder() and storage.materialized is None
+        if not is_our_shard or not (grad._entire or grad.stride() == self.stride):
+            return GradState.LOCAL
+        return GradState.SHARDED if storage.unsynced is None else GradState.SHARDED_PLUS_LOCAL
+
+    def new_grad(self) -> torch.Tensor:
+        """A tensor for `param.grad`, which stands for the whole averaged gradient."""
+        storage = ShardedStorage(self.bucket.context, self.grad_shard, f"{self.name}.grad", owner=self.bucket)
+        grad = ShardedTensor.over(storage, self.shape, self.stride)
+        grad._entire = True
+        return grad
+
+    def materialize_aliases(self) -> None:
+        """The shards are going away, so gather whole values for the tensors that the user still holds. It blocks."""
+        for storage in (self.master.holder(), self.grad_shard.holder()):
+            if storage is not None and storage.materialized is None:
+                storage.materialize()
+
+    def is_compiled(self, owner: nn.Module) -> bool:
+        """Whether torch.compile covers its unit, or failing a unit the module that owns it."""
+        return _compat.is_compiled(owner if self.unit is None else self.unit)
+
+
+def state_of(param: object) -> ParamState | None:
+    """The record of a prepared parameter. None for anything else, within `gathered`, and once its model is gone."""
+    reference = getattr(param, "_param_state", None)
+    return None if reference is None else reference()
+
+
+def _refuse_old_graph(name: str, grads: object) -> None:
+    raise ZeroshardError(
+        f"This graph uses {name} from the other side of prepare(), release() or gathered(). Run forward again."
+    )

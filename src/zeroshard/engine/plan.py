@@ -1,0 +1,172 @@
+"""Looks at a model, without changing it: its parameters, their dtypes, and its units and buckets."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from zeroshard import _compat, layout
+from zeroshard.config import Config
+from zeroshard.engine.staging import StagedParameter
+from zeroshard.errors import ZeroshardError
+from zeroshard.estimate import BucketShape
+from zeroshard.tensor.sharded import ShardedTensor, is_dense, local_part
+
+COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NORMS = (_compat.NORM_BASE, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True)
+class PlannedParam:
+    """A parameter that will be sharded. `dtype` is its master's."""
+
+    name: str
+    param: nn.Parameter
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+
+    def like(self) -> torch.Tensor:
+        """A meta tensor with the sizes and strides that the sharded parameter will have."""
+        if is_dense(self.param) and not self.param.is_contiguous():
+            return torch.empty_strided(self.param.shape, self.param.stride(), device="meta")
+        return torch.empty(self.param.shape, device="meta")
+
+    def for_layout(self) -> layout.Weight:
+        kind = (self.dtype, self.compute_dtype, self.param.requires_grad)  # a bucket holds one kind
+        return layout.Weight(self.param.numel() * self.compute_dtype.itemsize, kind)
+
+
+class PlannedUnit(NamedTuple):
+    name: str
+    module: nn.Module
+    includes_children: bool  # whether a call of the module unshards its children's parameters too
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    buckets: list[list[PlannedParam]]
+    units: list[PlannedUnit]
+
+    def shapes(self) -> list[BucketShape]:
+        """What an estimate of memory needs to know."""
+        shapes = []
+        for bucket in self.buckets:
+            first = bucket[0]
+            numels = [planned.param.numel() for planned in bucket]
+            shapes.append(
+                BucketShape(numels, first.dtype.itemsize, first.compute_dtype.itemsize, first.param.requires_grad)
+            )
+        return shapes
+
+
+def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> ShardingPlan:
+    """Every rank gets the same plan from the same model. No other rank is involved."""
+    autocast_dtype = COMPUTE_DTYPES[config.precision]
+    norms = [module for module in model.modules() if isinstance(module, _NORMS)]
+    in_norms = {param for module in norms for param in module.parameters(recurse=False)}
+    params = [
+        PlannedParam(name, param, *_dtypes(param, autocast_dtype, param in in_norms))
+        for name, param in model.named_parameters()
+        if _shardable(name, param)
+    ]
+    _refuse_shared_memory(params)
+
+    modules: dict[str, nn.Module] = {}
+    indices = {planned.param: index for index, planned in enumerate(params)}
+    root = _node("", model, indices, tuple(config.units or ()), modules, set())
+    if config.units and not (root.chosen or root.holds_chosen):
+        known = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
+        raise ZeroshardError(f"`units` matches no module that has parameters. The model's classes are: {known}.")
+
+    cuts, buckets = layout.search(root, [planned.for_layout() for planned in params], message_bytes(device))
+    units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
+    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units)
+
+
+def message_bytes(device: torch.device) -> int:
+    """The size of bucket whose transfer takes as long as the fixed cost of moving any bucket."""
+    return 1 << 21 if device.type == "cpu" else 1 << 23
+
+
+def upcast_norm_buffers(model: nn.Module) -> None:
+    """A norm's statistics must have its parameters' dtype, which in mixed precision is fp32."""
+    for module in model.modules():
+        if isinstance(module, _NORMS):
+            for buffer in module.buffers(recurse=False):
+                if buffer.dtype in (torch.bfloat16, torch.float16):
+                    buffer.data = buffer.float()
+
+
+def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_norm: bool) -> tuple[torch.dtype, torch.dtype]:
+    if precision is None or param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return param.dtype, param.dtype
+    if in_norm or param.ndim < 2:  # small, and often added to or multiplied with fp32 values
+        return torch.float32, torch.float32
+    return torch.float32 if param.requires_grad else param.dtype, precision
+
+
+def _shardable(name: str, param: nn.Parameter) -> bool:
+    """Frozen parameters of unusual kinds, such as quantized ones, are left whole, as buffers are."""
+    if isinstance(param, StagedParameter):
+        return True
+    if isinstance(param, ShardedTensor):
+        raise ZeroshardError(
+            f"{name} is already prepared. Call prepare() once for each model, or zeroshard.release(model) first; "
+            "an optimizer built after prepare() needs no second call."
+        )
+    if nn.parameter.is_lazy(param):
+        raise ZeroshardError(f"{name} belongs to a lazy module and has no shape yet. Run one batch before prepare().")
+    ordinary = local_part(param) is not None
+    if not ordinary and param.requires_grad:
+        raise ZeroshardError(
+            f"{name} is a {type(param).__name__} of {param.dtype} with layout {param.layout}, which cannot be sharded. "
+            "Make it a dense nn.Parameter or freeze it; do not combine zeroshard with FSDP or DTensor."
+        )
+    return ordinary
+
+
+def _refuse_shared_memory(params: list[PlannedParam]) -> None:
+    spans = sorted(
+        (planned.param.data_ptr(), planned.param.nbytes, planned.name)
+        for planned in params
+        if planned.param.numel()
+        and not planned.param.is_meta
+        and not isinstance(planned.param, ShardedTensor)
+        and is_dense(planned.param)
+    )
+    for (start, nbytes, first), (next_start, _, second) in itertools.pairwise(spans):
+        if next_start < start + nbytes:
+            raise ZeroshardError(
+                f"{first} and {second} are two parameters over the same memory, which sharding would part. "
+                "Tie them as one (`b.weight = a.weight`), or clone one."
+            )
+
+
+def _node(
+    name: str,
+    module: nn.Module,
+    indices: dict[nn.Parameter, int],
+    chosen: tuple[type, ...],
+    modules: dict[str, nn.Module],
+    seen: set[nn.Module],
+) -> layout.Node:
+    if isinstance(module, torch.jit.ScriptModule):
+        if next(module.parameters(), None) is None:
+            return layout.Node(name, [], callable=False)
+        raise ZeroshardError(
+            f"{name or 'The model'} is TorchScript, which hides its parameters from hooks. Prepare the Python module."
+        )
+    modules[name] = module
+    seen.add(module)
+    children = []
+    for child_name, child in module.named_children():
+        if child not in seen:
+            children.append(_node(f"{name}.{child_name}".lstrip("."), child, indices, chosen, modules, seen))
+    own = [indices[param] for param in module.parameters(recurse=False) if param in indices]
+    has_forward = type(module).forward is not nn.Module.forward or "forward" in module.__dict__
+    has_weights = bool(own) or any(child.weights for child in children)
+    return layout.Node(name, own, children, has_forward, has_forward and has_weights and isinstance(module, chosen))

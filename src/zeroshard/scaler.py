@@ -1,0 +1,152 @@
+"""Loss scales: that of the running backward pass, and one that follows the gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroshard import _compat
+from zeroshard.errors import ZeroshardError
+
+_backward_scale = 1.0  # not the thread's own: on an accelerator, autograd's thread reads it
+
+
+def backward_scale() -> float:
+    """The factor that the gradients of the running backward pass carry, and that the reduction takes out."""
+    return _backward_scale
+
+
+@contextlib.contextmanager
+def scaling_backward(scale: float) -> Iterator[None]:
+    """Within it, backward passes carry this scale."""
+    global _backward_scale
+    earlier = _backward_scale
+    _backward_scale = scale
+    try:
+        yield
+    finally:
+        _backward_scale = earlier
+
+
+class DynamicGradScaler:
+    """Backs the loss scale off on overflows, and grows it after a run of clean steps.
+
+    Pass it to `prepare` as `loss_scale`, or use it as `torch.amp.GradScaler`: `scale`, `step`, `update`.
+
+    An overflow adds one to a count. Once the count is at least `hysteresis`, each overflow backs the scale off. After
+    `growth_interval` clean steps in a row the scale grows, and only then is the count reset.
+    """
+
+    def __init__(
+        self,
+        initial_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 1000,
+        hysteresis: int = 2,
+        min_scale: float = 1.0,
+        max_scale: float = 2.0**32,
+    ) -> None:
+        rules = {
+            "0 < min_scale <= initial_scale <= max_scale": 0 < min_scale <= initial_scale <= max_scale,
+            "a finite initial_scale": math.isfinite(initial_scale),
+            "growth_factor >= 1": growth_factor >= 1,
+            "0 < backoff_factor <= 1": 0 < backoff_factor <= 1,
+            "growth_interval >= 1": growth_interval >= 1,
+            "hysteresis >= 0": hysteresis >= 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ZeroshardError(f"DynamicGradScaler needs {rule}. Change its arguments.")
+        self.growth_factor = float(growth_factor)
+        self.backoff_factor = float(backoff_factor)
+        self.growth_interval = growth_interval
+        self.hysteresis = hysteresis
+        self.min_scale = float(min_scale)
+        self.max_scale = float(max_scale)
+        self._scale = float(initial_scale)
+        self._overflows = 0
+        self._clean_steps = 0
+        self._overflowed: dict[int, bool] = {}  # by optimizer, since the last update()
+        self._stepped: set[int] = set()
+        self._scaled = False
+
+    def __repr__(self) -> str:
+        return f"DynamicGradScaler({', '.join(f'{name}={value}' for name, value in self.state_dict().items())})"
+
+    def get_scale(self) -> float:
+        return self._scale
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiply a loss, or each in a list or tuple, by the scale."""
+        self._scaled = True
+        if isinstance(outputs, torch.Tensor):
+            return outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self._scale
+        return type(outputs)(self.scale(output) for output in outputs)
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale, and note whether any overflowed."""
+        if id(optimizer) in self._overflowed:
+            raise ZeroshardError("unscale_() or step() already ran for this optimizer. Call update() first.")
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        # After optimizer.backward() the gradients are true already.
+        owed = self._scaled or getattr(optimizer, "_scaler", None) is not self
+        self._overflowed[id(optimizer)] = _compat.unscale(grads, 1 / self._scale if owed else 1.0)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale if that is still to do, and step unless a gradient overflowed."""
+        if id(optimizer) in self._stepped:
+            raise ZeroshardError("step() already ran for this optimizer. Call update() first.")
+        if id(optimizer) not in self._overflowed:
+            self.unscale_(optimizer)
+        self._stepped.add(id(optimizer))
+        if not self._overflowed[id(optimizer)]:
+            return optimizer.step(*args, **kwargs)
+        if hasattr(optimizer, "step_was_skipped"):
+            optimizer.step_was_skipped = True
+        return None
+
+    def update(self, new_scale: float | None = None) -> None:
+        """Move the scale on, once for all the optimizers that stepped."""
+        if new_scale is not None:
+            self._scale = float(new_scale)
+        elif self._overflowed:
+            self._advance(any(self._overflowed.values()))
+        self._overflowed = {}
+        self._stepped = set()
+        self._scaled = False
+
+    def _observe(self, optimizer: Optimizer, overflowed: bool) -> None:
+        """Hear of a prepared optimizer's step, unless the user drives this scaler and will call update()."""
+        if id(optimizer) not in self._overflowed:
+            self._advance(overflowed)
+
+    def _advance(self, overflowed: bool) -> None:
+        if overflowed:
+            self._overflows = self._overflows + 1
+            self._clean_steps = 0
+            if self._overflows >= self.hysteresis:
+                self._scale = max(self._scale * self.backoff_factor, self.min_scale)
+            return
+        self._clean_steps += 1
+        if self._clean_steps >= self.growth_interval:
+            self._scale = min(self._scale * self.growth_factor, self.max_scale)
+            self._overflows = self._clean_steps = 0
+
+    def state_dict(self) -> dict[str, float]:
+        return {key: getattr(self, attribute) for key, attribute in _STATE.items()}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        if missing := sorted(_STATE.keys() - state.keys()):
+            raise ZeroshardError(f"The scaler's state lacks {missing}. Pass a DynamicGradScaler's state_dict().")
+        for key, attribute in _STATE.items():
+            setattr(self, attribute, state[key])
+
+
+_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval", "hysteresis", "min_scale", "max_scale")
+_STATE = {"scale": "_scale", "overflows": "_overflows", "clean_steps": "_clean_steps"} | {key: key for key in _SETTINGS}

@@ -1,0 +1,62 @@
+"""What `prepare` and `sharded_init` both do first: choose the device, reach the other ranks, and make a transport."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zeroshard import _compat, _patches, hardware
+from zeroshard.comm import connect
+from zeroshard.comm.collective import CollectiveTransport
+from zeroshard.comm.connect import Connection
+from zeroshard.comm.cpu import CpuTransport
+from zeroshard.comm.transport import Mesh, Transport
+from zeroshard.config import Config
+from zeroshard.errors import ZeroshardError
+from zeroshard.tensor.sharded import ShardedTensor
+
+ConfigSource = Config | str | os.PathLike[str] | None
+
+
+def chosen_device(config: ConfigSource, options: dict[str, Any]) -> torch.device | None:
+    """None without the `device` option, and also for a wrong one, which the checks then refuse on every rank."""
+    try:
+        wanted = Config(device=_unchecked_option("device", config, options)).device
+        return None if wanted is None else hardware.find_device(wanted)
+    except ZeroshardError:
+        return None
+
+
+def join(
+    config: ConfigSource, options: dict[str, Any], device: torch.device, default_group: dist.ProcessGroup | None = None
+) -> Connection:
+    """Reach the other ranks before checking anything, so that they hear of an error on this one. It blocks."""
+    group = _unchecked_option("process_group", config, options) or default_group
+    if not isinstance(group, dist.ProcessGroup | None):
+        Config(process_group=group)  # raises; there is no telling which ranks to tell
+    _patches.allow_foreach(ShardedTensor)
+    if hardware.is_accelerator(device):
+        torch.accelerator.set_device_index(device)
+    connect.start_process_group(device)
+    return connect.join(group or _compat.world(), Config.timeout)
+
+
+def mesh_for(config: Config, connection: Connection) -> Mesh:
+    size = connection.session.size
+    shard_size = 1 if config.stage == 0 else config.shard_size or size
+    if size % shard_size:
+        raise ZeroshardError(f"shard_size={shard_size} does not divide the group's {size} ranks. Choose one that does.")
+    return Mesh(connection.session.rank, size, shard_size)
+
+
+def transport_for(device: torch.device) -> type[Transport]:
+    """The one place that knows which transports there are."""
+    return CpuTransport if device.type == "cpu" else CollectiveTransport
+
+
+def _unchecked_option(name: str, config: ConfigSource, options: dict[str, Any]) -> Any:
+    """An option that is needed to reach the other ranks, and so before the checks. No config file sets one."""
+    return options.get(name, getattr(config, name, None))

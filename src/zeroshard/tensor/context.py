@@ -1,0 +1,116 @@
+"""Where one model's shards live, and whether all ranks are known to be running the same lines."""
+
+# Note [SPMD regions]
+# A line that one rank may be running alone cannot produce a sharded result, since nobody would compute the other
+# shards. So outside a region, `p * 2` is a whole plain tensor, and each in-place edit takes an agreement. Inside one,
+# all ranks are known to run the same lines: `p * 2` stays sharded, which keeps any optimizer's state sharded, and edits
+# need no agreement. An optimizer's step is the only region.
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from zeroshard import kernels
+from zeroshard.comm.control.session import Session
+from zeroshard.comm.transport import Transport
+from zeroshard.memory import raw
+from zeroshard.memory.buffer import Tiers
+from zeroshard.memory.shard import Shard, finish_norm, merge_norms, partial_norms
+from zeroshard.tensor.digest import Digest
+
+
+class Publishable(Protocol):
+    def publish(self) -> None:
+        """Let other ranks read this rank's shard."""
+
+
+class Refreshable(Protocol):
+    def refresh_all(self) -> None:
+        """Any master of the bucket may have changed. Every rank calls this."""
+
+
+@dataclass(eq=False)
+class SpmdRegion:
+    """Code that all ranks run together, within one mutation. See Note [SPMD regions]."""
+
+    operation: str
+    digest: Digest = field(default_factory=Digest)  # of the numbers that the ranks' edits have used
+    made: list[weakref.ref[Publishable]] = field(default_factory=list)
+    changed: dict[Refreshable, None] = field(default_factory=dict)
+
+
+class _CurrentRegion:
+    """All the models of a session are in a region together."""
+
+    def __init__(self, session: Session) -> None:
+        self.region: SpmdRegion | None = None
+
+
+class ShardContext:
+    """Where one model's shards live: on which ranks, and on which tiers."""
+
+    def __init__(self, transport: Transport, tiers: Tiers, model_parallel: Session | None = None) -> None:
+        self.transport = transport
+        self.tiers = tiers
+        self.model_parallel = model_parallel
+        self.session = transport.session
+        self.server = transport.connection.server
+        self.mesh = transport.mesh
+        self.device = tiers.device
+        self._current = self.session.shared(_CurrentRegion)
+
+    @property
+    def region(self) -> SpmdRegion | None:
+        return self._current.region
+
+    @contextlib.contextmanager
+    def spmd_region(self, operation: str) -> Iterator[SpmdRegion]:
+        """Open a region. Every rank does, within a mutation. It does not block."""
+        region = SpmdRegion(operation)
+        self._current.region = region
+        try:
+            yield region
+        finally:
+            self._current.region = None
+            for reference in region.made:
+                survivor = reference()
+                if survivor is not None:
+                    survivor.publish()
+
+    def norms(self, shards: Sequence[Shard], order: float) -> list[float]:
+        """The norms of these shards' whole tensors. It blocks. Outside a region, one rank alone may call it."""
+        region = self.region
+        if region is None or self.mesh.shard_size == 1:
+            totals = self.server.norms(shards, self.mesh.shard_ranks, order)
+        else:
+            # Every set of shard ranks has the same values, so the first speaks for all.
+            own = partial_norms(shards, order) if 0 in self.mesh.shard_ranks else None
+            merge = functools.partial(_merge_partial_norms, order)
+            totals = self.session.agree(f"a norm within {region.operation}", own, merge)
+        return [finish_norm(order, total) for total in totals]
+
+    def on_any_model_parallel_rank(self, flag: bool, operation: str) -> bool:
+        """Whether the flag is set here or on a model-parallel rank. All of those call this, and it blocks."""
+        if self.model_parallel is None:
+            return flag
+        return self.model_parallel.agree(operation, flag, max)
+
+    def cpu_kernels(self) -> kernels.Kernels | None:
+        """For shards on the host. Without them, torch's own operations do the work."""
+        return kernels.load() if self.tiers.use_kernels else None
+
+    def preload_cpu_kernels(self) -> None:
+        """Loading them takes memory for a moment, which must not fall on a step's peak."""
+        if self.device.type == "cpu" and self.cpu_kernels() is not None:
+            raw.forget_mapped(kernels.LOADER_LIBRARY)
+
+
+def _merge_partial_norms(order: float, ours: list[float] | None, theirs: list[float] | None) -> list[float] | None:
+    if not (ours and theirs):
+        return ours or theirs
+    return [merge_norms(order, one, other) for one, other in zip(ours, theirs, strict=True)]

@@ -1,0 +1,197 @@
+"""What stands behind a sharded tensor: this rank's shard, and the means to read and edit the whole."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+
+from zeroshard.comm.server import READING
+from zeroshard.hardware import refuse_graph_capture
+from zeroshard.layout import Split
+from zeroshard.memory.buffer import HOST, Buffer, Kind
+from zeroshard.memory.shard import Key, Shard
+from zeroshard.tensor.context import ShardContext, SpmdRegion
+from zeroshard.tensor.digest import Digest
+
+_POOLED = 1 << 21  # elements
+_SHORT_LIVED = 8  # operations
+
+
+class MastersBucket(Protocol):
+    """The bucket of a master, whose unsharded buffer must follow each change to it."""
+
+    def current(self, master: Shard) -> torch.Tensor | None:
+        """The whole tensor in the master's dtype, if it is at hand."""
+
+    def refresh(self, master: Shard) -> None:
+        """One master has changed."""
+
+    def refresh_all(self) -> None:
+        """Any master may have changed. Every rank calls this."""
+
+
+class _Owner:
+    """Stands for a tensor's storage and any that replace it, for as long as one of them lives."""
+
+
+class ShardedStorage:
+    """The memory of one whole flat tensor, as torch's storage is. Views of the tensor share it."""
+
+    __slots__ = ("__weakref__", "bucket", "context", "materialized", "name", "owner", "shard", "unsynced")
+
+    def __init__(
+        self, context: ShardContext, shard: Shard, name: str, bucket: MastersBucket | None = None, owner: object = None
+    ) -> None:
+        self.context = context
+        self.shard = shard
+        self.name = name
+        self.bucket = bucket  # only a master has one
+        self.owner = owner or _Owner()  # the shard is published while this lives
+        self.materialized: torch.Tensor | None = None  # whole values, once the shard is no longer ours
+        self.unsynced: torch.Tensor | None = None  # what backward passes under no_sync() add, on this rank only
+        shard.holder = weakref.ref(self)
+
+    @classmethod
+    def zeros(cls, context: ShardContext, split: Split, dtype: torch.dtype, name: str) -> ShardedStorage:
+        """A new sharded tensor. Every rank makes it at the same point. It takes no room until it is used."""
+        start, stop = split.span(context.mesh.shard_rank)
+        storage = cls._over(context, split, Buffer(context.tiers, Kind.STATE, stop - start, dtype), name)
+        storage.publish()
+        return storage
+
+    @classmethod
+    def result(cls, context: ShardContext, split: Split, values: torch.Tensor, name: str) -> ShardedStorage:
+        """Within a region: an operation's result, of which `values` are this rank's part."""
+        assert context.region is not None
+        storage = cls._over(context, split, Buffer.over(context.tiers, Kind.STATE, values), name)
+        made = context.region.made
+        made.append(weakref.ref(storage))
+        # One that is still alive several operations later may be state, which must not pile up on the device.
+        lasting = made[-_SHORT_LIVED]() if len(made) > _SHORT_LIVED else None
+        if isinstance(lasting, ShardedStorage):
+            lasting.shard.buffer.allocate()
+        return storage
+
+    @classmethod
+    def _over(cls, context: ShardContext, split: Split, buffer: Buffer, name: str) -> ShardedStorage:
+        return cls(context, Shard(Key(context.session.serial(), 0), split, context.mesh.shard_rank, buffer), name)
+
+    @property
+    def numel(self) -> int:
+        return self.shard.split.numel
+
+    def publish(self) -> None:
+        """Let other ranks read this rank's shard."""
+        if self.context.mesh.shard_size > 1:
+            self.context.session.publish(self.shard.key.serial, [self.shard], self.owner)
+
+    def materialize(self) -> None:
+        """Keep today's values in a whole copy of our own, because the shard is about to hold another tensor."""
+        self.materialized = self.gather(0, self.numel, copy=True)
+        self.bucket = None
+        self.owner = None
+        self.unsynced = None
+
+    def at_hand(self) -> torch.Tensor | None:
+        """The whole tensor, if reading it takes no message. It may be on any tier's device."""
+        if self.materialized is not None:
+            return self.materialized
+        if self.context.mesh.shard_size == 1:
+            return self.shard.read()
+        if self.bucket is not None and self.context.region is None:
+            return self.bucket.current(self.shard)
+        return None
+
+    def gather(self, start: int, stop: int, copy: bool = False, device: torch.device | None = None) -> torch.Tensor:
+        """Elements [start, stop), by default on the model's device. Unless `copy`, the caller must not change them.
+
+        It blocks. Outside a region, one rank alone may call it.
+        """
+        self.context.session.finish_failed_backward()
+        device = device or self.context.device
+        whole = self.at_hand()
+        if whole is not None:
+            values = whole[start:stop]
+        elif self.context.region is not None:
+            values = self._all_gather(start, stop, self.context.region)
+        else:
+            values = self._read(start, stop, to_keep=copy)
+        if self.unsynced is not None:
+            return values.to(device) + self.unsynced[start:stop].to(device)
+        return values.to(device, copy=copy and whole is not None)
+
+    def _read(self, start: int, stop: int, to_keep: bool) -> torch.Tensor:
+        context = self.context
+        dtype = self.shard.buffer.dtype
+        if to_keep or stop - start > _POOLED:
+            values = torch.empty(stop - start, dtype=dtype, device=HOST)
+        else:  # a stream of pieces, as in an export, would fragment the heap
+            values = context.tiers.on_host(stop - start, dtype)
+        context.server.read(self.shard, context.mesh.shard_ranks, start, values).wait(READING)
+        return values
+
+    def _all_gather(self, start: int, stop: int, region: SpmdRegion) -> torch.Tensor:
+        context = self.context
+        operation = f"a read of {self.name} within {region.operation}"
+        context.session.agree(operation)
+        values = torch.empty(stop - start, dtype=self.shard.buffer.dtype, device=context.device)
+        split = Split(self.shard.split.offset + start, stop - start, self.shard.split.length)
+        low, high = split.span(context.mesh.shard_rank)
+        if low < high:
+            values[low:high] = self.shard.read(start + low, start + high)
+        context.transport.all_gather(values, split).wait(operation)
+        return values
+
+    def scatter(self, start: int, values: torch.Tensor) -> None:
+        """Within `editing`: keep this rank's part of new values for the elements from `start` on."""
+        if self.materialized is not None:
+            self.materialized[start : start + values.numel()].copy_(values)
+            return
+        own_start, own_stop = self.shard.span
+        low = max(start, own_start)
+        high = min(start + values.numel(), own_stop)
+        if low < high:
+            self.shard.write(values[low - start : high - start], low)
+        self.shard.norm = None
+
+
+@contextlib.contextmanager
+def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[object] = ()) -> Iterator[None]:
+    """Let the block change these tensors' shards. Every rank enters it.
+
+    Outside a region, entering blocks until all ranks have come with the same edit and the same operands.
+    """
+    storages = [storage for storage in storages if storage.materialized is None]
+    if storages:
+        refuse_graph_capture(storages[0].context.device, f"an in-place {verb}")
+    for session in dict.fromkeys(storage.context.session for storage in storages):
+        session.finish_failed_backward()
+    contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
+
+    with contextlib.ExitStack() as mutations:
+        for session, context in contexts.items():
+            if context.region is not None:
+                context.region.digest.add(operand for operand in operands if not isinstance(operand, torch.Tensor))
+            else:
+                operation = f"an in-place {verb} of {storages[0].name}"
+                merged = mutations.enter_context(session.mutation(operation, Digest(operands).vote()))
+                merged.check(operation)
+        yield
+
+    for storage in storages:
+        if storage.bucket is None:
+            continue
+        if storage.context.region is not None:
+            storage.context.region.changed[storage.bucket] = None
+        else:
+            storage.bucket.refresh(storage.shard)
+
+    # Forward can edit a master that is part of its unsharded buffer with no agreement. So all must have read it first.
+    aliasing = {storage.context.session for storage in storages if storage.shard.buffer.aliases_unsharded}
+    for session, context in contexts.items():
+        if context.region is None and session in aliasing:
+            session.agree(f"the end of an in-place {verb}")

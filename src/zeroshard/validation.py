@@ -1,0 +1,102 @@
+"""The checks before `prepare` changes anything: of this rank's arguments, and that all ranks have the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from zeroshard import hardware
+from zeroshard.config import Config
+from zeroshard.engine.param import state_of
+from zeroshard.errors import ZeroshardError
+
+Description = list[list[str]]  # pairs of a subject and its value
+_PER_RANK = ("device", "process_group", "offload_dir", "pin_memory", "timeout")
+
+
+def check_arguments(model: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ZeroshardError(f"prepare() takes a torch.nn.Module first, not a {type(model).__name__}.")
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, Optimizer):
+        raise ZeroshardError(
+            f"prepare() takes a torch.optim.Optimizer second, not a {type(optimizer).__name__}. "
+            "Pass a Config as `config=`."
+        )
+    if isinstance(optimizer, torch.optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
+        raise ZeroshardError(
+            f"{type(optimizer).__name__} cannot step sharded parameters, whose gradients are dense and whose state "
+            "zeroshard shards itself. Use a plain optimizer, such as torch.optim.Adam."
+        )
+    own = set(model.parameters())
+    held = [param for group in optimizer.param_groups for param in group["params"]]
+    strangers = [param for param in held if param not in own and state_of(param) is None]
+    if strangers or own.isdisjoint(held):
+        raise ZeroshardError(
+            f"The optimizer has a parameter of shape {tuple((strangers or held)[0].shape)} that is not in this model. "
+            "Build it from `model.parameters()`, after any change to the layers. For one optimizer over several "
+            "models, prepare each model, and pass the optimizer with the last."
+        )
+
+
+def check_devices(model: nn.Module, config: Config) -> None:
+    if config.device is not None:
+        hardware.find_device(config.device)
+        return
+    devices = {param.device: name for name, param in model.named_parameters() if not param.is_meta}
+    if len(devices) > 1:
+        (one, first), (other, second) = list(devices.items())[:2]
+        raise ZeroshardError(
+            f"{first} is on {one} but {second} is on {other}. Name this rank's one device with the `device` option."
+        )
+
+
+def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, device_type: str) -> Description:
+    options = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
+    options["model_parallel_group"] = config.model_parallel_group and f"of {config.model_parallel_group.size()} ranks"
+    options["units"] = config.units and sorted(cls.__name__ for cls in config.units)
+    lines = [[f"The option `{name}`", _text(value)] for name, value in options.items() if name not in _PER_RANK]
+    lines.append(["The model's device", device_type])
+    first_names: dict[nn.Parameter, str] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        first_name = first_names.setdefault(param, name)
+        facts = [str(tuple(param.shape)), str(param.dtype)]
+        if first_name != name:
+            facts.append(f"tied to {first_name}")
+        if not param.requires_grad:
+            facts.append("frozen")
+        if not param.is_sparse and not param.is_contiguous():
+            facts.append(f"strides {param.stride()}")
+        lines.append([name, ", ".join(facts)])
+    lines += [[name, f"{tuple(buffer.shape)}, {buffer.dtype}"] for name, buffer in model.named_buffers()]
+    lines.append(["The optimizer", type(optimizer).__name__])
+    for number, group in enumerate(optimizer.param_groups if optimizer else ()):
+        settings = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+        lines += [[f"The optimizer's `{key}` in group {number}", _text(value)] for key, value in settings.items()]
+        names = [first_names[param] for param in group["params"] if param in first_names]
+        lines += [[f"The optimizer's group for {name}", str(number)] for name in names]
+    return lines
+
+
+def compare(ours: Description, first: Description, our_name: str, first_name: str) -> None:
+    """Raise, naming the first thing that differs from the first rank's."""
+    for own, other in itertools.zip_longest(ours, first):
+        if own != other:
+            own_values, other_values = ({line[0]: line[1] for line in lines} for lines in (ours, first))
+            subjects = [line[0] for line in (other, own) if line]
+            subject = next((s for s in subjects if own_values.get(s) != other_values.get(s)), None)
+            if subject is None:
+                problem = f"{subjects[0]} comes at another place in the order on {our_name} than on {first_name}"
+            else:
+                values = other_values.get(subject, "absent"), own_values.get(subject, "absent")
+                problem = f"{subject} is {values[0]} on {first_name} but {values[1]} on {our_name}"
+            raise ZeroshardError(f"{problem}. Build the same model, with the same options, on every rank.")
+
+
+def _text(value: object) -> str:
+    return repr(float(value) if type(value) is int and abs(value) > 3 else value).removesuffix(".0")

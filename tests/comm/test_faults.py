@@ -1,0 +1,136 @@
+"""A rank that dies, leaves or can never match gets every other a named error within seconds."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import LanguageModel, loss_of, prepared, train
+from support.oracle import ShardedRun
+from support.paths import BACKEND_FAILED, DEVICE, PATH, SIMULATED, cpu_only, fails_on_the_device, marked
+from support.ranks import DIED, Job
+
+import zeroshard
+
+PROMISED_SECONDS = 10
+
+
+def with_a_fault(fault, stage, between_hosts=False, **options):
+    """Rank 1 meets its fault after one step. Returns the error that this rank got, and how soon."""
+    if between_hosts:
+        os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
+    run = ShardedRun(stage=stage, **options)
+    model, optimizer = prepared(run, LanguageModel())
+    train(run, model, optimizer, steps=1)
+    dist.barrier()
+    start = time.monotonic()
+    try:
+        if run.rank == 1:
+            fault(run, model, optimizer)
+        train(run, model, optimizer, steps=2)
+    except zeroshard.ZeroshardError as error:
+        return str(error), time.monotonic() - start
+    except RuntimeError as error:
+        if not (SIMULATED and stage == 3 and BACKEND_FAILED in str(error)):
+            raise
+        return BACKEND_FAILED, time.monotonic() - start
+    return "no error", 0
+
+
+def die(*_):
+    time.sleep(0.1)  # the others finish the collective that this rank has just left
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in_backward(run, model, optimizer):
+    model.blocks[1].register_forward_hook(lambda _, __, output: output.register_hook(die) and None)
+    run.backward(loss_of(run, model))
+
+
+def wait_for_a_collective(*_):
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    work.wait()
+
+
+def assert_named(outcomes, *phrases):
+    for _, (message, seconds) in (outcome for outcome in outcomes if outcome != (False, DIED)):
+        assert all(phrase in message for phrase in phrases), message
+        assert seconds < PROMISED_SECONDS
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "between_hosts"),
+    [(die, 3, False), (die, 0, True), (die_in_backward, 2, False), (die_in_backward, 3, True)],
+)
+def test_a_rank_dies(fault, stage, between_hosts):
+    with Job(3) as job:
+        outcomes = job.outcomes(with_a_fault, fault, stage, between_hosts)
+    assert [ok for ok, _ in outcomes] == [True, False, True], outcomes
+    assert_named([outcome for outcome in outcomes if outcome[1][0] != BACKEND_FAILED], "rank 1 has died")
+
+
+@pytest.mark.parametrize(
+    ("fault", "operation"),
+    [
+        (lambda run, model, optimizer: zeroshard.release(model), "zeroshard.release()"),
+        (lambda run, model, optimizer: model.load_state_dict(model.state_dict()), "model.load_state_dict()"),
+        (lambda run, model, optimizer: model.head.weight.data.mul_(2), "mul_() of head.weight"),
+        (lambda *_: dist.barrier(), "torch.distributed.barrier() at "),
+    ],
+    ids=["release", "load", "edit", "barrier"],
+)
+def test_a_rank_waits_where_it_can_never_match(fault, operation):
+    with Job(3) as job:
+        outcomes = job.outcomes(with_a_fault, fault, 3)
+    assert all(ok for ok, _ in outcomes), outcomes
+    assert_named(outcomes, "rank 1 is in", operation, "backward")
+
+
+@cpu_only("on a device, wait() holds up the stream and not the host")
+def test_a_rank_that_waits_for_its_own_asynchronous_collective_is_named_and_freed():
+    with Job(2) as job:
+        first, (_, error) = job.outcomes(with_a_fault, wait_for_a_collective, 3)
+    assert_named([first], "rank 1 is in a collective at test_faults.py:")
+    assert "RuntimeError" in error
+
+
+@pytest.mark.parametrize("stage", marked([2, 3], fails_on_the_device("a gather waits for it on the device"), 3))
+def test_a_rank_stops_answering(stage):
+    def freeze(*_):
+        time.sleep(0.1)
+        if os.fork() == 0:
+            time.sleep(4)
+            os.kill(os.getppid(), signal.SIGKILL)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    with Job(2) as job:
+        outcomes = job.outcomes(with_a_fault, freeze, stage, timeout=1.5)
+    assert outcomes[0][0], outcomes
+    assert_named(outcomes, "rank 1 is unreachable", "1.5 seconds")
+
+
+@pytest.mark.xfail(PATH.backend == "nccl", reason="with NCCL alone there is no connection to close", strict=True)
+def test_a_rank_dies_before_prepare():
+    def prepare():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            die()
+        zeroshard.prepare(LanguageModel(), device=DEVICE)
+
+    with Job(2) as job:
+        (_, error), _ = job.outcomes(prepare, seconds=PROMISED_SECONDS + 5)
+    assert "ZeroshardError: rank 1 has died" in error
+
+
+@pytest.mark.ranks(2)
+def test_learning_rates_that_drift_apart_are_refused_before_the_update():
+    run = ShardedRun(stage=2)
+    model, optimizer = prepared(run, LanguageModel())
+    before = model.state_dict()
+    optimizer.param_groups[0]["lr"] *= 1 + run.rank
+    with pytest.raises(zeroshard.ZeroshardError, match="learning rates"):
+        train(run, model, optimizer)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
