@@ -174,7 +174,7 @@ def test_a_large_embeddings_gradient_is_never_whole():
         loss = lookup_loss(run, model)
         with torch.profiler.profile(profile_memory=True) as trace:
             run.backward(loss)
-        largest = max(event.cpu_memory_usage for event in trace.events())
+        largest = max(event.self_cpu_memory_usage for event in trace.events())  # of one operation
         assert (largest < model.table.weight.nbytes / 2) == run.sharded
         return train(run, model, optimizer, lookup_loss, steps=2)
 
