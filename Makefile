@@ -18,7 +18,7 @@ TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
 TESTS_sim-hosts := tensor comm device
 
-.PHONY: train train-sim test test-paths lint bench gpu gpu-sim deepspeed
+.PHONY: train train-sim test test-paths lint bench bench-sim gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -44,6 +44,10 @@ lint: $(INSTALLED)-dev
 
 bench: $(INSTALLED)-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-sim: $(INSTALLED)-dev
+	@$(BUILD_SIMULATOR)
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.simulated $(ARGS)
 
 # Where $(PYTHON) has torch already, this uses it as it is, and installs nothing.
 gpu:

@@ -10,6 +10,7 @@ from zeroshard.optim.adam import HybridAdam
 from zeroshard.preparing import prepare
 from zeroshard.report import memory_report
 from zeroshard.scaler import DynamicGradScaler
+from zeroshard.step_reports import step_report
 from zeroshard.unsharding import gathered, release
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "release",
     "save",
     "sharded_init",
+    "step_report",
 ]

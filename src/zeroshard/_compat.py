@@ -238,13 +238,24 @@ def find_group(name: str) -> dist.ProcessGroup | None:
     return next((group for group in dist.distributed_c10d._world.pg_names if group.group_name == name), None)
 
 
+def groups() -> dict[dist.ProcessGroup, dict[int, int]]:
+    """This rank's process groups, each with its ranks as the world numbers them."""
+    known = dict(dist.distributed_c10d._world.pg_group_ranks)
+    return {group: ranks for group, ranks in known.items() if isinstance(group, dist.ProcessGroup)}
+
+
+def sequence_number(backend: Backend) -> int:
+    """How many collectives this rank has issued on the backend."""
+    try:
+        return backend._get_sequence_number_for_group()
+    except RuntimeError:  # a backend that does not count
+        return 0
+
+
 def collectives_issued(group: dist.ProcessGroup) -> int:
     """How many collectives this rank has issued on the group, on all its backends together."""
     backends: dict[str, Backend] = {each.name(): each for each in map(group._get_backend, group._device_types)}
-    try:
-        return sum(backend._get_sequence_number_for_group() for backend in backends.values())
-    except RuntimeError:  # a backend that does not count
-        return 0
+    return sum(map(sequence_number, backends.values()))
 
 
 def gloo_backend(group: dist.ProcessGroup) -> Backend:
@@ -265,6 +276,11 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
         return group._get_backend(device).name()  # type: ignore[attr-defined]
     except RuntimeError:
         return None
+
+
+def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Backend:
+    """The group's NCCL backend, or None. torch 2.14's "nccl2" and "nccl-lazy" count too."""
+    return group._get_backend(device) if (backend_name(group, device) or "").startswith("nccl") else None
 
 
 def gloo_devices(group: dist.ProcessGroup) -> list[Any]:
@@ -294,6 +310,11 @@ def all_gather(backend: Backend, whole: torch.Tensor, part: torch.Tensor) -> Any
 
 def reduce_scatter(backend: Backend, part: torch.Tensor, whole: torch.Tensor) -> Any:
     return (getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base)(part, whole)
+
+
+def all_to_all(backend: Backend, received: torch.Tensor, sent: torch.Tensor) -> Any:
+    exchange = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
+    return exchange(received, sent, [], [], dist.AllToAllOptions())
 
 
 def wait_for_collective(work: torch.ScriptObject) -> None:

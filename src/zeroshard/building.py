@@ -45,10 +45,10 @@ def new_staging(config: Config, connection: Connection, device: torch.device) ->
     """Every rank calls this, and it blocks."""
     baseline = meter.in_use(device) if device == HOST else 0
     with connection.session.all_or_none(BUILDING):
-        mesh = startup.mesh_for(config, connection)
+        startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
         budget = placement.budget_bytes(config, device)
         tiers = placement.tiers_for(config, device, connection.p2p.pool(device), budget, baseline, None)
-    context = ShardContext(startup.transport_for(device)(connection, mesh, tiers.pool), tiers)
+    context = ShardContext(startup.new_transport(config, connection, tiers.pool), tiers)
     context.preload_cpu_kernels()
     return Staging(config, context, baseline)
 

@@ -21,6 +21,7 @@ from zeroshard.sizes import parse_bytes
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
     "precision": ("fp32", "bf16", "fp16"),
+    "reduce_dtype": (torch.float32, torch.bfloat16, torch.float16),
     "overlap": (True, False),
     "offload_optimizer": (None, "cpu", "disk"),
     "offload_params": (None, "cpu", "disk"),
@@ -35,6 +36,7 @@ class Config:
 
     stage: int = 2
     precision: str = "fp32"
+    reduce_dtype: torch.dtype = torch.float32
     device: torch.device | str | int | None = None
     loss_scale: float | DynamicGradScaler | None = None
     max_grad_norm: float | None = None

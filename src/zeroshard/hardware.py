@@ -45,6 +45,14 @@ def _local_index() -> int:
     return current or int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
 
 
+def share_of_cores() -> int:
+    """The threads for an update on the host, beside an accelerator. torchrun's OMP_NUM_THREADS=1 does not count."""
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or max(1, torch.accelerator.device_count())
+    return max(1, min(allowed, cores // local_ranks), torch.get_num_threads())
+
+
 def refuse_graph_capture(device: torch.device, operation: str) -> None:
     """A replay runs no Python. It would skip the ranks' agreement, and keep Adam's step count and rate frozen."""
     if not is_accelerator(device):

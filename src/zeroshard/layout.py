@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 ALIGNMENT = 8  # elements: 16 bytes of a 16-bit dtype, which tensor cores ask for
 BUCKETS_IN_FLIGHT = 4  # in use, prefetched, and two being reduced
+_LARGEST_BLOCK = 1 << 32  # bytes
+_FEWEST_BUCKETS = 32  # of small blocks, if there are so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ class Node:
     children: list[Node] = field(default_factory=list)
     callable: bool = True
     chosen: bool = False
+    repeated: bool = False  # whether it is in a list of modules with others of its class
     weights: list[int] = field(init=False)  # its own and all below it
 
     def __post_init__(self) -> None:
@@ -104,6 +108,48 @@ def search(root: Node, weights: Sequence[Weight], message_bytes: int) -> tuple[l
     )
 
 
+def by_blocks(root: Node, weights: Sequence[Weight], message_bytes: int) -> tuple[list[Cut], list[list[int]]]:
+    """For an accelerator: a unit and a bucket for each of the model's repeated blocks, or for a few small ones.
+
+    That takes the fewest collectives that still overlap with compute, and leaves torch.compile one graph for a block.
+    """
+    total = sum(weight.nbytes for weight in weights)
+    blocks = list(_blocks(root, weights, min(_LARGEST_BLOCK, total // 2)))
+    if not blocks or sum(blocks) < total // 4:
+        return search(root, weights, message_bytes)
+    limit = max(*blocks, min(message_bytes, total // _FEWEST_BUCKETS))
+    cuts = list(_cut(root, weights, limit))
+    buckets = _pack(cuts, weights, limit + limit // 4, chosen_alone=False)  # a small head joins the last block
+    _join_the_embedding(buckets, cuts, weights, limit)
+    return cuts, buckets
+
+
+def _join_the_embedding(buckets: list[list[int]], cuts: Sequence[Cut], weights: Sequence[Weight], limit: int) -> None:
+    """What comes before the first block computes too little to hide a transfer, so it shares that block's bucket.
+
+    Not if it is larger than a block, or is used again, as a tied embedding is.
+    """
+    in_blocks = {index for cut in cuts if cut.node.chosen or cut.node.repeated for index in cut.weights}
+    uses = collections.Counter(index for cut in cuts for index in cut.weights)
+    first, *rest = buckets
+    if sum(weights[index].nbytes for index in first) > limit or any(i in in_blocks or uses[i] > 1 for i in first):
+        return
+    following = next((bucket for bucket in rest if weights[bucket[0]].kind == weights[first[0]].kind), None)
+    if following is not None:
+        following[:0] = buckets.pop(0)
+
+
+def _blocks(node: Node, weights: Sequence[Weight], largest: int) -> Iterator[int]:
+    """The bytes of each chosen unit or, where there is none, of each outermost repeated block."""
+    for child in node.children:
+        nbytes = sum(weights[index].nbytes for index in child.weights)
+        is_block = child.repeated and child.callable and nbytes <= largest and not node.holds_chosen
+        if nbytes and (child.chosen or is_block) and not child.holds_chosen:
+            yield nbytes
+        else:
+            yield from _blocks(child, weights, largest)
+
+
 def _cut(node: Node, weights: Sequence[Weight], limit: int, top: bool = True) -> Iterator[Cut]:
     if not node.weights:
         return
@@ -115,10 +161,14 @@ def _cut(node: Node, weights: Sequence[Weight], limit: int, top: bool = True) ->
             yield from _cut(child, weights, limit, top=False)
 
 
-def _pack(cuts: Sequence[Cut], weights: Sequence[Weight], limit: int) -> list[list[int]]:
-    """Fill buckets in order. Neighbouring units share one, except that a unit chosen by the user has its own."""
+def _pack(cuts: Sequence[Cut], weights: Sequence[Weight], limit: int, chosen_alone: bool = True) -> list[list[int]]:
+    """Fill buckets in order. Neighbouring units share one, but no two that the user has chosen.
+
+    With `chosen_alone`, those share theirs with nothing. Without, a kind that is a tiny part of each, as adapters are,
+    is shared even between them.
+    """
     buckets: list[list[int]] = []
-    filling: dict[Hashable, tuple[list[int], int]] = {}
+    filling: dict[Hashable, tuple[list[int], int, bool]] = {}  # a bucket, its bytes, and if it holds a chosen unit
     placed: set[int] = set()
     for cut in cuts:
         kinds: dict[Hashable, list[int]] = {}
@@ -126,20 +176,23 @@ def _pack(cuts: Sequence[Cut], weights: Sequence[Weight], limit: int) -> list[li
             if index not in placed:
                 placed.add(index)
                 kinds.setdefault(weights[index].kind, []).append(index)
-        if cut.node.chosen:
+        if cut.node.chosen and chosen_alone:
             buckets.extend(kinds.values())
             continue
+        minor = sum(weights[index].nbytes for index in cut.weights) // 16
         for kind, indices in kinds.items():
             inseparable = [indices] if cut.whole else [[index] for index in indices]
             for together in inseparable:
                 nbytes = sum(weights[index].nbytes for index in together)
-                bucket, size = filling.get(kind, ([], 0))
-                if not bucket or _overflows(size, nbytes, weights[bucket[-1]].nbytes, limit):
+                is_chosen = cut.node.chosen and nbytes > minor
+                bucket, size, taken = filling.get(kind, ([], 0, False))
+                if not bucket or (is_chosen and taken) or _overflows(size, nbytes, weights[bucket[-1]].nbytes, limit):
                     bucket = []
                     size = 0
+                    taken = False
                     buckets.append(bucket)
                 bucket.extend(together)
-                filling[kind] = bucket, size + nbytes
+                filling[kind] = bucket, size + nbytes, taken or is_chosen
     return buckets
 
 

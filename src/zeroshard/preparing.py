@@ -133,7 +133,7 @@ def _place(job: _Job, connection: Connection, staging: Staging | None) -> tuple[
 
 def _make_context(job: _Job, connection: Connection, tiers: Tiers) -> ShardContext:
     config = job.config
-    transport = startup.transport_for(job.device)(connection, startup.mesh_for(config, connection), tiers.pool)
+    transport = startup.new_transport(config, connection, tiers.pool)
     model_parallel = None
     if config.model_parallel_group is not None and config.model_parallel_group.size() > 1:
         model_parallel = connect.join(config.model_parallel_group, config.timeout).session

@@ -64,6 +64,7 @@ def memory_report(model: nn.Module) -> MemoryReport:
             rows[buffer.kind.value][buffer.tier.value] += buffer.nbytes
     rows[Kind.PARAMETERS.value][device] += sum(bucket.nbytes for bucket in engine.buckets if bucket.resident)
     gathered = sum(bucket.nbytes for bucket in engine.buckets if bucket.unsharded is not None and not bucket.resident)
+    gathered += engine.context.transport.bytes_gathered_ahead()
     rows[IN_FLIGHT][device] = max(gathered, engine.context.tiers.pool.nbytes)
     rows[Kind.GRADIENTS.value][device] += _local_gradients(engine)
     for optimizer in engine.optimizers:

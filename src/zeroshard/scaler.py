@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ class DynamicGradScaler:
     An overflow adds one to a count. Once the count is at least `hysteresis`, each overflow backs the scale off. After
     `growth_interval` clean steps in a row the scale grows, and only then is the count reset.
     """
+
+    _unsettled: Callable[[], bool] | None = None  # says whether the last step overflowed
 
     def __init__(
         self,
@@ -80,13 +82,14 @@ class DynamicGradScaler:
         return f"DynamicGradScaler({', '.join(f'{name}={value}' for name, value in self.state_dict().items())})"
 
     def get_scale(self) -> float:
+        self._settle()
         return self._scale
 
     def scale(self, outputs: Any) -> Any:
         """Multiply a loss, or each in a list or tuple, by the scale."""
         self._scaled = True
         if isinstance(outputs, torch.Tensor):
-            return outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self._scale
+            return outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self.get_scale()
         return type(outputs)(self.scale(output) for output in outputs)
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -96,7 +99,7 @@ class DynamicGradScaler:
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         # After optimizer.backward() the gradients are true already.
         owed = self._scaled or getattr(optimizer, "_scaler", None) is not self
-        self._overflowed[id(optimizer)] = _compat.unscale(grads, 1 / self._scale if owed else 1.0)
+        self._overflowed[id(optimizer)] = _compat.unscale(grads, 1 / self.get_scale() if owed else 1.0)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and step unless a gradient overflowed."""
@@ -113,6 +116,7 @@ class DynamicGradScaler:
 
     def update(self, new_scale: float | None = None) -> None:
         """Move the scale on, once for all the optimizers that stepped."""
+        self._settle()
         if new_scale is not None:
             self._scale = float(new_scale)
         elif self._overflowed:
@@ -121,10 +125,24 @@ class DynamicGradScaler:
         self._stepped = set()
         self._scaled = False
 
-    def _observe(self, optimizer: Optimizer, overflowed: bool) -> None:
-        """Hear of a prepared optimizer's step, unless the user drives this scaler and will call update()."""
+    def _observe(self, optimizer: Optimizer, overflowed: Callable[[], bool]) -> None:
+        """Hear of a prepared optimizer's step, unless the user drives this scaler and will call update().
+
+        Asking whether it overflowed may wait for an accelerator, so that is put off until the scale is needed.
+        """
+        self._settle()
         if id(optimizer) not in self._overflowed:
+            self._unsettled = overflowed
+
+    def _settle(self) -> None:
+        if self._unsettled is not None:
+            overflowed = self._unsettled()
+            self._unsettled = None
             self._advance(overflowed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return vars(self)
 
     def _advance(self, overflowed: bool) -> None:
         if overflowed:
@@ -139,11 +157,13 @@ class DynamicGradScaler:
             self._overflows = self._clean_steps = 0
 
     def state_dict(self) -> dict[str, float]:
+        self._settle()
         return {key: getattr(self, attribute) for key, attribute in _STATE.items()}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         if missing := sorted(_STATE.keys() - state.keys()):
             raise ZeroshardError(f"The scaler's state lacks {missing}. Pass a DynamicGradScaler's state_dict().")
+        self._unsettled = None
         for key, attribute in _STATE.items():
             setattr(self, attribute, state[key])
 

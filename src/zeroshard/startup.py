@@ -16,6 +16,7 @@ from zeroshard.comm.cpu import CpuTransport
 from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
+from zeroshard.memory.pool import Pool
 from zeroshard.tensor.sharded import ShardedTensor
 
 ConfigSource = Config | str | os.PathLike[str] | None
@@ -50,6 +51,11 @@ def mesh_for(config: Config, connection: Connection) -> Mesh:
     if size % shard_size:
         raise ZeroshardError(f"shard_size={shard_size} does not divide the group's {size} ranks. Choose one that does.")
     return Mesh(connection.session.rank, size, shard_size)
+
+
+def new_transport(config: Config, connection: Connection, pool: Pool) -> Transport:
+    """Every rank calls this, and it blocks."""
+    return transport_for(pool.device)(connection, mesh_for(config, connection), pool, config.reduce_dtype)
 
 
 def transport_for(device: torch.device) -> type[Transport]:

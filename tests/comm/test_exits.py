@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from support.paths import BACKEND_FAILED, DEVICE, PATH, SIMULATED
+from support.paths import DEVICE, PATH
 
 SCRIPT = f"""
 import os, sys, time, torch, torch.distributed as dist, zeroshard
@@ -88,7 +88,7 @@ def test_a_rank_that_ends_early_is_named(ended, ending, expected, message):
     statuses, logs = ended(ending)
     assert statuses == str(expected), logs
     for rank in (0, 2):
-        assert f"ZeroshardError: {message}" in logs[rank] or (SIMULATED and BACKEND_FAILED in logs[rank]), logs
+        assert f"ZeroshardError: {message}" in logs[rank], logs
 
 
 @pytest.fixture

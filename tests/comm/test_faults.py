@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, loss_of, prepared, train
 from support.oracle import ShardedRun
-from support.paths import BACKEND_FAILED, DEVICE, PATH, SIMULATED, cpu_only, fails_on_the_device, marked
+from support.paths import DEVICE, PATH, cpu_only
 from support.ranks import DIED, Job
 
 import zeroshard
@@ -32,10 +32,6 @@ def with_a_fault(fault, stage, between_hosts=False, **options):
         train(run, model, optimizer, steps=2)
     except zeroshard.ZeroshardError as error:
         return str(error), time.monotonic() - start
-    except RuntimeError as error:
-        if not (SIMULATED and stage == 3 and BACKEND_FAILED in str(error)):
-            raise
-        return BACKEND_FAILED, time.monotonic() - start
     return "no error", 0
 
 
@@ -68,7 +64,7 @@ def test_a_rank_dies(fault, stage, between_hosts):
     with Job(3) as job:
         outcomes = job.outcomes(with_a_fault, fault, stage, between_hosts)
     assert [ok for ok, _ in outcomes] == [True, False, True], outcomes
-    assert_named([outcome for outcome in outcomes if outcome[1][0] != BACKEND_FAILED], "rank 1 has died")
+    assert_named(outcomes, "rank 1 has died")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +92,7 @@ def test_a_rank_that_waits_for_its_own_asynchronous_collective_is_named_and_free
     assert "RuntimeError" in error
 
 
-@pytest.mark.parametrize("stage", marked([2, 3], fails_on_the_device("a gather waits for it on the device"), 3))
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_rank_stops_answering(stage):
     def freeze(*_):
         time.sleep(0.1)

@@ -31,10 +31,11 @@ def test_collectives_launch_in_one_order_and_no_reduction_before_the_last_rank_i
 
         return mock.patch.object(_compat, name, record)
 
-    with late(CollectiveTransport), recorded("all_gather"), recorded("reduce_scatter"):
+    with late(CollectiveTransport), recorded("all_gather"), recorded("reduce_scatter"), recorded("all_to_all"):
         model, optimizer = prepared(run, mlp())
+        launches.clear()
         if run.rank == 1:
-            time.sleep(0.8)  # the others reach backward
+            time.sleep(0.8)  # the others wait to begin forward
             with torch.no_grad():
                 loss_of(run, model)
         ready = time.monotonic()
@@ -42,7 +43,7 @@ def test_collectives_launch_in_one_order_and_no_reduction_before_the_last_rank_i
     everyone = [None] * run.size
     dist.all_gather_object(everyone, ([launch[:2] for launch in launches], ready))
     assert all(order == everyone[0][0] for order, _ in everyone)
-    assert min(when for name, _, when in launches if name == "reduce_scatter") > everyone[1][1]
+    assert min(when for name, _, when in launches if name != "all_gather") > everyone[1][1]
 
 
 @cpu_only("it puts a mock in place of the stream that serves reads")

@@ -43,6 +43,9 @@ def fsdp(**keys):
         (zero(stage=2) | {"tensor_parallel": {"autotp_size": 1}, "amp": {"enabled": "auto"}}, {}),
         (zero(stage=2) | {"compression_training": {"pruning": {"shared_parameters": {"enabled": False}}}}, {}),
         (zero(stage=2) | {"reduce_bucket_size": 5e8}, {}),
+        (zero(stage=2) | {"communication_data_type": "bf16"}, {"reduce_dtype": torch.bfloat16}),
+        (zero(stage=2) | {"communication_data_type": "fp32"}, {}),
+        (zero(stage=2) | {"communication_data_type": "auto"}, {}),
     ],
 )
 def test_deepspeed_keys_become_options(write, content, options):

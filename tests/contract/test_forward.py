@@ -1,6 +1,7 @@
 """Whatever forward does with its views of the weights, its own or not, has the effect that it has unsharded."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import zeroshard
+from zeroshard import layout
 from zeroshard.engine.engine import engine_of
 
 pytestmark = pytest.mark.ranks(2)
@@ -122,7 +124,8 @@ def test_reentrant_checkpoints_that_share_a_bucket_send_it_once():
         return x
 
     run = ShardedRun(stage=2, units=None)
-    model, _ = prepared(run, Around(idiom))
+    with mock.patch.object(layout, "by_blocks", layout.search):  # one bucket, on a device too
+        model, _ = prepared(run, Around(idiom))
     p2p = engine_of(model, "").context.transport.connection.p2p
     before = p2p.messages
     run.backward(loss_of(run, model))

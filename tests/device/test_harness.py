@@ -10,14 +10,14 @@ from support.on_device import ones
 from support.oracle import ShardedRun
 from support.ranks import Job
 
-from zeroshard.comm.control.session import Work
+from zeroshard.engine.bucket import Bucket
 
 
 def test_an_engine_whose_stream_does_not_wait_for_a_gather_fails():
     def hasty():
-        run = ShardedRun(stage=3)
-        with mock.patch.object(Work, "wait", Work.result):
-            train(run, *prepared(run, LanguageModel()), steps=1)
+        run = ShardedRun(stage=2)
+        with mock.patch.object(Bucket, "_wait_for"):
+            train(run, *prepared(run, LanguageModel()), steps=2)
 
     with Job(2) as job, pytest.raises(AssertionError, match="a race on the device"):
         job.run(hasty)

@@ -1,4 +1,4 @@
-"""Every rank launches its collectives in one order, the user's among them, however late its background thread is."""
+"""Every rank launches its collectives in one order, the user's among them, however late it is."""
 
 import contextlib
 import time
@@ -10,11 +10,10 @@ import torch.distributed as dist
 from support.models import adamw, loss_of, mlp, prepared, train
 from support.on_device import ones
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import fails_on_the_device, marked
 
 import zeroshard
 from zeroshard import _compat
-from zeroshard.comm.collective import CollectiveTransport
+from zeroshard.comm.launcher import Launcher
 from zeroshard.engine.engine import engine_of
 
 pytestmark = pytest.mark.ranks(2)
@@ -22,12 +21,13 @@ pytestmark = pytest.mark.ranks(2)
 
 @contextlib.contextmanager
 def launches_late_on_rank_1():
-    launch = CollectiveTransport._launch
+    launch = Launcher.launch
 
-    def late(transport, stream, job, after):
-        return launch(transport, stream, lambda: (time.sleep(0.03 * dist.get_rank()), job())[1], after)
+    def late(*args):
+        time.sleep(0.03 * dist.get_rank())
+        return launch(*args)
 
-    with mock.patch.object(CollectiveTransport, "_launch", late):
+    with mock.patch.object(Launcher, "launch", late):
         yield
 
 
@@ -57,7 +57,7 @@ def test_collectives_between_the_parts_of_a_step(stage, tmp_path):
         matches_oracle(loop, stage=stage)
 
 
-@pytest.mark.parametrize("stage", marked([2, 3], fails_on_the_device("a prefetch is launched in the background"), 3))
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_collective_within_forward(stage):
     run = ShardedRun(stage=stage)
     model, optimizer = prepared(run, mlp())
@@ -66,9 +66,9 @@ def test_a_collective_within_forward(stage):
         train(run, model, optimizer)
 
 
-@fails_on_the_device("a reduction is launched in the background")
-def test_a_collective_within_backward():
-    run = ShardedRun(stage=2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_collective_within_backward(stage):
+    run = ShardedRun(stage=stage)
     model, optimizer = prepared(run, mlp())
     model[0].register_forward_hook(lambda _, __, output: output.register_hook(users_collective) and None)
     with launches_late_on_rank_1():
@@ -86,8 +86,7 @@ def test_two_models_share_one_order_and_their_communicators():
 
     with launches_late_on_rank_1():
         run = matches_oracle(loop)
-    first, second = (engine_of(model, "").context.transport for model in run.models)
-    assert first._shard_group is second._shard_group
+    assert len(engine_of(run.models[0], "").context.session.backends) == 2  # one over gloo, for reads
 
 
 @pytest.mark.ranks(2, fresh=True)

@@ -112,7 +112,9 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
     buckets, seen = engine_of(model, "").buckets, []
 
     def look(*_):
-        seen.append([index for index, bucket in enumerate(buckets) if bucket.unsharded is not None])
+        tape = engine_of(model, "").context.session.passes
+        ahead = [entry.number for entry, _ in tape._ahead] if tape else []
+        seen.append([i for i, bucket in enumerate(buckets) if bucket.unsharded is not None or bucket.serial in ahead])
 
     for layer in model:
         layer.register_forward_pre_hook(look)
@@ -120,7 +122,7 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
     train(run, model, optimizer, loss, steps=1)
     assert seen[5] == [5, 6][: 1 + ahead]
     assert seen[DEPTH + 5] == [6, 7][1 - ahead :]  # backward is about to enter layer 6
-    assert max(map(len, seen)) <= 2
+    assert max(map(len, seen)) <= 2 + SIMULATED  # a device starts backward with two from forward, and one ahead
 
 
 @pytest.mark.ranks(2)

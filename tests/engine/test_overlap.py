@@ -59,7 +59,8 @@ class Transfers:
 
 def before_next_layer(model):
     """Keeps the ranks together, so that neither counts what it serves for a rank that has run ahead."""
-    engine_of(model, "").context.session.agree("a layer")
+    if not SIMULATED:  # a device serves nobody, and an agreement would end its pass
+        engine_of(model, "").context.session.agree("a layer")
 
 
 @pytest.mark.parametrize("overlap", [True, False])
@@ -68,7 +69,8 @@ def test_the_next_gather_is_launched_before_a_unit_computes(overlap):
     gathers, ahead = Transfers(model, "all_gather"), []
 
     def before_computing(layer, _):
-        ahead.append(gathers.reach(len(ahead) + 2, seconds=10 if overlap else 0.05))
+        launched_by_the_step = SIMULATED and overlap
+        ahead.append(gathers.reach(len(ahead) + 2 - launched_by_the_step, seconds=10 if overlap else 0.05))
         before_next_layer(model)
 
     for layer in model[:-1]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
 from support.on_device import ones, tensor, zeros
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import DEVICE, fails_on_the_device, marked
+from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
@@ -35,7 +35,7 @@ def test_fp32_images_into_a_16_bit_convnet(stage, precision):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("quiet", marked([False, True], fails_on_the_device("NCCL sums in 16 bits"), False))
+@pytest.mark.parametrize("quiet", [False, True])
 def test_sums_over_passes_and_ranks_are_kept_in_fp32(quiet):
     run = ShardedRun(precision="bf16")
     model, _ = prepared(run, nn.Linear(1, 1, bias=False))
@@ -134,3 +134,17 @@ def test_slow_16_bits_and_an_unscaled_fp16_loop_each_warn_once():
     messages = [str(warning.message) for warning in caught]
     assert sum("no fast fp16" in text for text in messages) == (not hardware.computes_natively(DEVICE, torch.float16))
     assert sum("optimizer.backward(loss)" in text for text in messages) == 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_reduce_dtype_is_the_precision_of_the_sum(stage, precision):
+    terms = {torch.float32: (1.0, 256.0), torch.bfloat16: (1.0, 256.0), torch.float16: (49152.0, 32768.0)}
+    averages = {}
+    for dtype, values in terms.items():
+        run = ShardedRun(stage=stage, precision=precision, reduce_dtype=dtype)
+        model, _ = prepared(run, nn.Linear(1, 1, bias=False))
+        model(tensor([[values[run.rank]]])).sum().backward()
+        averages[dtype] = model.weight.grad.item()
+    assert averages == {torch.float32: 128.5, torch.bfloat16: 128.0, torch.float16: 40960.0}

@@ -14,7 +14,7 @@ import zeroshard
 from zeroshard import building, hardware
 from zeroshard.cli import planning
 from zeroshard.engine.engine import engine_of
-from zeroshard.optim import step
+from zeroshard.optim import overflow
 
 pytestmark = cpu_only("the meta device plays the accelerator here")
 
@@ -33,7 +33,7 @@ def simulate(ranks, stage, shard_size):
         mock.patch.object(hardware, "local_device", lambda: META),
         mock.patch.object(building, "on_meta", lambda _: False),
         mock.patch("zeroshard.engine.interop.upcast.UpcastTracer.trace"),
-        mock.patch.object(step, "_overflowed", lambda _: False),
+        mock.patch.object(overflow, "overflowed", lambda _: False),
         mock.patch("zeroshard.engine.forward.autocast_if_off", lambda *_: None),
     ):
         optimizer = torch.optim.AdamW(model.parameters())

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, prepared, sgd, train
 from support.oracle import STAGES, ShardedRun, matches_oracle
-from support.paths import fails_on_the_device
 from support.ranks import Job
 from torch import nn
 
@@ -155,9 +154,7 @@ def compare_alone(stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage, request):
-    if stage == 3 and job.size > 1:
-        request.applymarker(fails_on_the_device("a lone reader's gathers cross the user's collective"))
+def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage):
     job.run(compare_alone, stage)
 
 
@@ -177,8 +174,8 @@ def count_synchronisations():
     return count if "nccl" in dist.get_backend() else 0  # gloo goes through the host
 
 
-def test_a_steady_step_synchronises_at_most_once(job):
-    assert max(job.run(count_synchronisations)) <= 1
+def test_a_steady_step_never_synchronises(job):
+    assert max(job.run(count_synchronisations)) == 0
 
 
 def held_on_the_device(**options):

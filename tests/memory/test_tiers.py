@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
 from support.paths import DEVICE
+from support.ranks import Job
 from torch import nn
 
 import zeroshard
@@ -87,8 +88,7 @@ def test_a_folder_that_one_rank_cannot_use_is_refused_on_all(tmp_path):
     assert all(type(param) is nn.Parameter for param in model.parameters())
 
 
-@pytest.mark.ranks(2, fresh=True)
-def test_running_out_of_room_stops_every_rank_for_good(tmp_path):
+def run_out_of_room(tmp_path):
     run = ShardedRun(offload_dir=tmp_path, pin_memory=False, **DISK)  # the simulator's pinned memory is a file too
     model, optimizer = prepared(run, mlp(), adamw)
     train(run, model, optimizer, steps=1)
@@ -100,3 +100,9 @@ def test_running_out_of_room_stops_every_rank_for_good(tmp_path):
         train(run, model, optimizer)
     with pytest.raises(zeroshard.ZeroshardError, match="rank 1 stopped halfway"):
         train(run, model, optimizer)
+
+
+def test_running_out_of_room_stops_every_rank_for_good(tmp_path):
+    with Job(2) as job:
+        outcomes = job.outcomes(run_out_of_room, tmp_path)
+    assert all(ok for ok, _ in outcomes), outcomes

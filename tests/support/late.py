@@ -1,6 +1,6 @@
 """A transport that is as late as it may be, as a GPU stream is. On the CPU everything is prompt, which hides races.
 
-with late(CollectiveTransport):
+with late(CpuTransport):
     matches_oracle(loop, stage=3)
 """
 
@@ -28,7 +28,7 @@ def late(transport=CpuTransport, seed=0, jitter=0.002):
     - Buffers from the pool hold NaN when they are handed out, and again once they are free.
     - Background jobs start up to `jitter` seconds late.
 
-    Only the last applies on the simulated device, whose own streams and race detector do the rest.
+    The first two apply to the CPU's transport. The simulated device's streams and race detector do that for the other.
     """
     chance, submit, take = random.Random(f"{seed} {torch.distributed.get_rank()}"), Worker.submit, Pool.take
 
@@ -44,7 +44,7 @@ def late(transport=CpuTransport, seed=0, jitter=0.002):
         with mock.patch.object(Worker, "submit", slow_submit):
             yield
         return
-    cls = type(f"Late{transport.__name__}", (_Late, transport), {})
+    cls = _LateCpuTransport if transport is CpuTransport else transport
     with (
         mock.patch.object(startup, "transport_for", lambda *_: cls),
         mock.patch.object(Worker, "submit", slow_submit),
@@ -53,7 +53,7 @@ def late(transport=CpuTransport, seed=0, jitter=0.002):
         yield
 
 
-class _Late:
+class _LateCpuTransport(CpuTransport):
     """Runs the real transport on buffers of its own."""
 
     def offer_masters(self):
@@ -71,8 +71,10 @@ class _Late:
         )
         return _Delivery(self.pool, inner, [values[:] for _, values in runs], deliver)
 
-    def all_gather(self, whole, split):
+    def all_gather(self, whole, split, own=None):
         start, stop = split.span(self.mesh.shard_rank)
+        if own is not None:
+            whole[start:stop] = own
         private = self.pool.take(whole.numel(), whole.dtype).copy_(whole)
         _poison(whole[:start]), _poison(whole[stop:])
         return _Delivery(
@@ -83,8 +85,7 @@ class _Late:
         private = self.pool.take(whole.numel(), whole.dtype)
         inner = super()._gather_into(shard, private)
         _poison(whole)
-        if isinstance(self, CpuTransport):  # it fills in this rank's own part before it returns
-            whole[slice(*shard.span)] = private[slice(*shard.span)]
+        whole[slice(*shard.span)] = private[slice(*shard.span)]  # this rank's own part is there at once
         return _Delivery(self.pool, inner, [], lambda: whole.copy_(private))
 
     def broadcast(self, values):
@@ -95,8 +96,10 @@ class _Late:
 
 
 class _Delivery(Work):
+    wait_unless_peer_blocked = None
+
     def __init__(self, pool, inner, inputs, deliver):
-        super().__init__(inner.session, inner.future, inner.peers, inner.alone)
+        self.session, self.wait_unless_peer_blocked = inner.session, inner.wait_unless_peer_blocked
         self._work = pool, inner, [(tensor, _bytes(tensor).clone()) for tensor in inputs], deliver
 
     def wait(self, operation):

@@ -29,9 +29,6 @@ if _name not in PATHS:
 PATH = PATHS[_name]
 DEVICE = PATH.device
 SIMULATED = DEVICE == "sim"
-# At stage 3 a gather may be launched before a rank is known to be dead. The simulator then raises this at the next
-# kernel. NCCL would wait there instead, so a test that ends this way shows nothing about a GPU.
-BACKEND_FAILED = "a collective failed"
 
 
 def enter():
@@ -48,11 +45,6 @@ def enter():
 def cpu_only(reason):
     """For a test of something that exists only on the CPU, or that the simulated device lacks."""
     return pytest.mark.skipif(SIMULATED, reason=reason)
-
-
-def fails_on_the_device(reason):
-    """For a known fault of the accelerator's step. Once it is mended, the test fails until this mark is removed."""
-    return pytest.mark.xfail(SIMULATED, reason=reason, strict=True)
 
 
 def marked(cases, mark, *some):

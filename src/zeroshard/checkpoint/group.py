@@ -61,7 +61,7 @@ class CheckpointGroup:
                 continue
             if peer in session.watchdog.gone:
                 return True
-            session.mailbox.send(peer, "probe")  # only a send shows that a connection has closed
+            session.mailbox.send(peer, "probe", {})  # only a send shows that a connection has closed
         return False
 
 

@@ -248,7 +248,6 @@ class _Load:
                 )
                 raise failure if isinstance(error, Exception) else error from error
             torch.autograd.graph.increment_version([p.version_probe for engine in engines for p in engine.param_states])
-        self.training.context.transport.flush(LOADING)
         session.agree(f"the end of {LOADING}")
 
 

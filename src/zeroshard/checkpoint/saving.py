@@ -24,6 +24,7 @@ from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
 from zeroshard.scaler import DynamicGradScaler
+from zeroshard.tensor.digest import DeviceNumbers
 
 SAVING = "zeroshard.save()"
 
@@ -46,6 +47,7 @@ def save(
     """
     engine = engines_of(model, SAVING)[0]
     group = CheckpointGroup(engine.context, SAVING)
+    group.session.shared(DeviceNumbers).compare_now()
     finish_earlier(group)
     job = _Save(group, engine.config.timeout)
     try:

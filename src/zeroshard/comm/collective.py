@@ -1,304 +1,239 @@
-"""The transport for accelerators: the backend's own collectives, on side streams. See Note [Streams]."""
-
-# Note [Streams]
-# One worker thread launches every collective of a group's models, in the order of Note [Sequencing]. All-gathers on
-# demand have a stream and a communicator of their own, so that they overlap with reductions. A job waits for an event
-# from the compute stream, queues its collective and records an event, for which the compute stream waits in turn.
-# Buffers are allocated on the compute stream and held until then, so the allocator never reuses one early and the host
-# never waits for the device.
-# Work for another rank waits only for the event of the last change to shards. The compute stream may be stuck beyond
-# that, in a collective of the user's that needs the very rank that is being served.
+"""The transport for accelerators: the backend's collectives, in the order of Note [The tape]."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+import weakref
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.session import PREPARING, Work
-from zeroshard.comm.control.streams import SideStream
+from zeroshard.comm.control.meetings import Meetings, Wish
+from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.packing import Run, spans
-from zeroshard.comm.sequencer import UNANIMOUS, Sequencer
-from zeroshard.comm.transport import Commit, Mesh, Transport
-from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import is_accelerator
-from zeroshard.layout import Split
+from zeroshard.comm.launcher import Launcher, Transfer, as_bytes
+from zeroshard.comm.packing import Flat, Packing
+from zeroshard.comm.server import READING
+from zeroshard.comm.tape import PATIENCE, Kind, Tape
+from zeroshard.comm.transport import Commit, Gather, Mesh, Model, Transport
+from zeroshard.layout import ALIGNMENT, Split
+from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
-from zeroshard.memory.shard import Key, Shard
-
-Job = Callable[[], None]
-Launched = Future["torch.Event | None"]  # gives the event that follows the job on its stream
-_GRACE = 0.2  # seconds for the other ranks to want the same bucket
+from zeroshard.memory.shard import Shard
 
 
 class CollectiveTransport(Transport):
-    """Its worker and its communicators are the connection's, so all the models of a group share them."""
+    """Its communicators, streams and tape are the session's, so all the models of a group share them."""
 
-    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool) -> None:
-        super().__init__(connection, mesh, pool)
-        self._device = pool.device
-        self._name = str(self.session.serial())
-        self._main = SideStream(self._device)
-        self._gathering = SideStream(self._device)
-        if is_accelerator(self._device):
-            self.session.serving = SideStream(self._device)
+    packs_whole_buckets = True
 
-        known = list(connection.communicators.values())
-        self._shard_group = self._communicator("shard", mesh.shard_ranks)
-        self._replica_group = self._communicator("replica", mesh.replica_ranks)
-        self._gather_group = self._communicator("gather", mesh.shard_ranks)
+    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool, reduce_dtype: torch.dtype) -> None:
+        super().__init__(connection, mesh, pool, reduce_dtype)
+        self._launcher = self.session.shared(Launcher)
+        # With no other process, there is no order to keep. The engine then prefetches by itself.
+        self._tape = self.session.shared(Tape) if isinstance(self.session, TreeSession) else None
+        self._launcher.connect(connection, mesh, pool.device)
+        self._gathers_by_tape = self._tape is not None and mesh.shard_size > 1
+        self.prefetches = not self._gathers_by_tape
+        self._padding = torch.zeros(ALIGNMENT * (mesh.shard_size + 1) * 16, dtype=torch.uint8, device=pool.device)
 
-        self._turns = itertools.count()
-        self._unanimous: dict[Key, Job] = {}  # each launches a collective, once every rank has asked for it
-        self._requests: dict[Key, _GatherRequest] = {}
-        self._alone_in: int | None = None  # the version in which the other ranks last kept this one waiting
-        self._sequencer: Sequencer | None = None
-        if isinstance(self.session, TreeSession):
-            self._sequencer = Sequencer(self.session, self._name, self._execute, connection.launch_lock)
-            self._connect([backend for backend in connection.communicators.values() if backend not in known])
+    def enrol(self, model: Model) -> None:
+        super().enrol(model)
+        if self._tape is not None:
+            self._tape.models[model.serial] = model
+            self._withdraw = weakref.finalize(model, self._tape.remove, model.serial)
+            self._withdraw.atexit = False
 
-    # Communicators
+    def close(self) -> None:
+        if self._tape is not None:
+            self._withdraw()
 
-    def _communicator(self, name: str, ranks: range) -> _compat.Backend | None:
-        """None for a single rank. Each costs device memory and seconds to build, so none is built twice."""
-        if len(ranks) == 1:
-            return None
-        key = (name, ranks, self._device)
-        if key not in self.connection.communicators:
-            self.connection.communicators[key] = self._new_communicator(name, ranks)
-        return self.connection.communicators[key]
+    # All-gathers in forward and backward
 
-    def _new_communicator(self, name: str, ranks: range) -> _compat.Backend:
-        session = self.session
-        if not isinstance(session, TreeSession):
-            return _compat.fake_backend(ranks)
-        store = dist.PrefixStore(f"{self._name}/{name}/{ranks[0]}", session.store)
-        rank = ranks.index(session.rank)
-        kind = _compat.backend_name(session.group, self._device)
-        if kind is not None and kind.startswith("nccl"):  # also torch 2.14's "nccl2" and "nccl-lazy"
-            backend = _compat.new_nccl(store, rank, len(ranks))
-        elif kind == "gloo":
-            backend = _compat.new_gloo(store, rank, len(ranks), self.connection.gloo_devices)
-        else:
-            raise ZeroshardError(f"The process group moves {self._device.type} tensors with {kind}. Use NCCL or gloo.")
-        session.backends.append(backend)
-        return backend
+    def begin_forward(self, training: bool) -> None:
+        if self._tape is not None:
+            self._tape.begin_forward(training)
 
-    def _connect(self, new: Sequence[_compat.Backend]) -> None:
-        """NCCL builds a communicator at its first use, which must not overlap with work on another."""
-        with self.session.mutation(PREPARING):  # within it, every rank's sequencer is listening
-            for backend in new:
-                probe = torch.zeros(1, device=self._device)
-                backend.allreduce([probe]).wait()
-                probe.item()
+    def note_use(self, master: Shard) -> None:
+        if self._tape is not None and self._gathers_by_tape:
+            self._tape.note_use(self.model, master.key.serial)
 
-    # Collectives that every rank asks for
+    def all_gather_on_demand(self, master: Shard) -> Gather:
+        if self._tape is None or not self._gathers_by_tape:
+            unsharded, work = self._launcher.all_gather(master)
+            return Gather(unsharded, work and work.tracked())
+        gather = self._tape.gather(self.model, master.key.serial)
+        if gather is not None:
+            assert isinstance(gather.work, Transfer)
+            arrived = False
+            try:
+                arrived = self.session.poll(gather.work.is_over, "an all-gather", PATIENCE)
+            finally:
+                if not arrived:
+                    self._launcher.abandon(gather.work)
+            if arrived:
+                gather.work.wait("an all-gather")
+                return Gather(gather.unsharded, None)
+        return Gather(self._read_alone(master), None)
 
-    def _reduce_scatter_runs(self, runs: Sequence[Run], length: int, commit: Commit) -> Work:
-        mesh = self.mesh
-        if mesh.size == 1:
-            return self._submit(functools.partial(_commit_each, runs, commit), holds=runs)
+    @torch.inference_mode(False)
+    def _read_alone(self, master: Shard) -> torch.Tensor:
+        """Through the host, which is slow, and launches nothing that another rank must match."""
+        values = torch.empty(master.split.numel, dtype=master.compute_dtype, device=HOST)
+        self.connection.server.read(master, self.mesh.shard_ranks, 0, values).wait(READING)
+        return values.to(self.pool.device)
 
-        # The library sums in the dtype that it sends. Dividing first by a power of two is exact and keeps fp16 finite.
-        dtype = runs[0].values.dtype
-        headroom = 1 << (mesh.shard_size - 1).bit_length() if dtype == torch.float16 else 1
-        whole = self.pool.take(length * mesh.shard_size, dtype).zero_()
-        for offset, values in runs:
-            torch.div(values[:], headroom, out=whole[offset : offset + values.numel()])
-        part = whole if self._shard_group is None else self.pool.take(length, dtype)
-        start = mesh.shard_rank * length
-        own_spans = spans(runs, start, start + length)
+    # After masters change
 
-        def job() -> None:
-            if self._shard_group is not None:
-                self._count(whole, mesh.shard_ranks)
-                _compat.reduce_scatter(self._shard_group, _real(part), _real(whole)).wait()
-            summed = part.to(torch.promote_types(dtype, torch.float32))
-            if headroom > 1:
-                summed.mul_(headroom)
-            if self._replica_group is not None:
-                self._count(summed, mesh.replica_ranks, passes=2)
-                self._replica_group.allreduce([_real(summed)]).wait()
-            for low, high in own_spans:
-                commit(low, [summed[low - start : high - start]])
+    def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:
+        launcher = self._launcher
+        ranks = self.mesh.shard_ranks
+        if split.offset == 0 and split.numel == split.length * len(ranks):
+            return launcher.all_gather_in_place(unsharded, split, own)
 
-        return self._submit(job, holds=(whole, part))
+        # The ranks' parts differ in size.
+        part = unsharded[slice(*split.span(self.mesh.shard_rank))]
+        ready = launcher.inbound.mark() if own is None else launcher.copy_in(part, own)
+        transfer = Transfer(self.session, ready, (), unsharded)
+        launcher.count(unsharded, ranks)
+        for shard_rank, start, stop in split.owners(0, split.numel):
+            transfer.wait_for_gloo(READING)
+            broadcast = functools.partial(_broadcast, unsharded[start:stop], shard_rank)
+            transfer = launcher.launch(ranks, broadcast, ready, unsharded)
+        return transfer
 
-    def all_gather(self, unsharded: torch.Tensor, split: Split) -> Work:
-        def job() -> None:
-            self._count(unsharded, self.mesh.shard_ranks)
-            if split.offset == 0 and split.numel == split.length * self.mesh.shard_size:
-                own = unsharded[slice(*split.span(self.mesh.shard_rank))]
-                _compat.all_gather(self._shard_group, _bytes(unsharded), _bytes(own)).wait()
-                return
-            for shard_rank, start, stop in split.owners(0, split.numel):  # the ranks' parts differ in size
-                _broadcast(self._shard_group, unsharded[start:stop], shard_rank)
+    def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
+        return Transfer(self.session, self._launcher.copy_in(into, values), (), into)
 
-        return self._submit(job, holds=unsharded)
+    def masters_changed(self, master: Shard, all_of_them: bool) -> None:
+        if self._tape is not None and self._gathers_by_tape:
+            self._tape.forget(self.model.serial, master.key.serial)
+            if all_of_them:
+                self._tape.after_update(self.model, master.key.serial)
+
+    def bytes_gathered_ahead(self) -> int:
+        return 0 if self._tape is None else self._tape.early_bytes(self.model.serial)
 
     def broadcast(self, values: torch.Tensor) -> Work:
-        def job() -> None:
-            if self._shard_group is not None and 0 in self.mesh.shard_ranks:
-                _broadcast(self._shard_group, values, 0)
-            if self._replica_group is not None:
-                _broadcast(self._replica_group, values, 0)
+        launcher = self._launcher
+        ready = launcher.inbound.mark()
+        from_first = functools.partial(_broadcast, values, 0)
+        if 0 in self.mesh.shard_ranks:
+            first = launcher.launch(self.mesh.shard_ranks, from_first, ready, values)
+            first.wait_for_gloo("a broadcast")
+            ready = first.event or ready
+        return launcher.launch(self.mesh.replica_ranks, from_first, ready, values)
 
-        return self._submit(job, holds=values)
+    # Reductions
+
+    def request_reductions(self, count: int) -> None:
+        if self._tape is None:
+            super().request_reductions(count)
+        else:
+            self._tape.reduce(self.model, count)
+
+    def reduce_scatter(
+        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
+    ) -> Work:
+        mesh = self.mesh
+        launcher = self._launcher
+        sum_dtype = self.sum_dtype(dtype)
+        # An all-to-all moves 16-bit terms, to be summed in fp32 here. It sends as much as a 16-bit reduce-scatter.
+        exchanges = mesh.shard_size > 1 and (
+            launcher.is_gloo(mesh.shard_ranks) or (sum_dtype.itemsize > dtype.itemsize and launcher.has_all_to_all)
+        )
+        sent = self._pack(packing, grads, dtype if exchanges and sum_dtype.itemsize > 2 else sum_dtype)
+        headroom = self.headroom(sum_dtype)
+        if headroom > 1:
+            sent.div_(headroom)
+        received = sent if mesh.shard_size == 1 else sent.new_empty(sent.numel() if exchanges else packing.length)
+
+        def collective(backend: _compat.Backend) -> dist.Work:
+            if exchanges:
+                return _compat.all_to_all(backend, as_bytes(received), as_bytes(sent))
+            return _compat.reduce_scatter(backend, _real(received), _real(sent))
+
+        launcher.count(sent, mesh.shard_ranks)
+        ready = launcher.outbound.mark()
+        transfer = launcher.launch(mesh.shard_ranks, collective, ready, (sent, received))
+        terms = received.view(-1, packing.length)
+        if len(mesh.replica_ranks) > 1:
+            transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype)
+
+        def finish(event: torch.Event | None) -> torch.Event | None:
+            with launcher.outbound.after(event):
+                total = terms if sum_dtype.itemsize > 2 else terms.sum(0, keepdim=True).float().mul_(headroom)
+                commit(mesh.shard_rank * packing.length, total)
+            return launcher.outbound.end()
+
+        transfer.then = functools.partial(finish, transfer.event or ready)
+        return transfer
+
+    def _pack(self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype) -> torch.Tensor:
+        """The bucket's gradients as one flat tensor, with one launch."""
+        numel = packing.length * self.mesh.shard_size
+        flat = self.pool.take(numel, dtype)
+        ends = [*(split.offset for split in packing.splits[1:]), numel]
+        present = [grad for grad in grads if grad is not None]
+        if len(present) < len(grads) or any(grad.dtype != dtype for grad in present):
+            places = [flat.narrow(0, split.offset, split.numel) for split in packing.splits]
+            flat.zero_()
+            if present:
+                wanted = [grad is not None for grad in grads]
+                torch._foreach_copy_(list(itertools.compress(places, wanted)), [grad[:] for grad in present])
+            return flat
+        pieces = []
+        for grad, split, end in zip(present, packing.splits, ends, strict=True):
+            pieces.append(grad if isinstance(grad, torch.Tensor) else grad[:])
+            if gap := end - split.offset - split.numel:
+                pieces.append(self._padding.view(dtype)[:gap])
+        return torch.cat(pieces, out=flat)
+
+    def _sum_over_replicas(
+        self, within: Transfer, terms: torch.Tensor, dtype: torch.dtype
+    ) -> tuple[Transfer, torch.Tensor]:
+        """Queue the all-reduce between the ranks that hold the same shard, behind the sum within the shard ranks."""
+        launcher = self._launcher
+        ranks = self.mesh.replica_ranks
+        ready = within.event
+        summed = terms
+        if len(terms) > 1:
+            within.wait_for_gloo("backward")
+            summed = terms.new_empty(1, terms.shape[1], dtype=dtype)
+            with launcher.outbound.after(ready or launcher.outbound.mark()):
+                torch.sum(terms, 0, keepdim=True, dtype=dtype, out=summed)
+            ready = launcher.outbound.end()
+        launcher.count(summed, ranks, passes=2)
+        flat = _real(summed.view(-1))
+        return launcher.launch(ranks, lambda backend: backend.allreduce([flat]), ready, (within.holds, summed)), summed
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
-        group = self._shard_group
-        if group is not None:
-            self._submit(lambda: group.allreduce([squares]).wait(), holds=squares).wait(operation)
+        ready = self._launcher.outbound.mark()
+        ranks = self.mesh.shard_ranks
+        self._launcher.launch(ranks, lambda backend: backend.allreduce([squares]), ready, squares).wait(operation)
         return squares.sqrt().unbind()
 
-    def _submit(self, job: Job, holds: object) -> Work:
-        ready = self._main.mark()
-        launch = functools.partial(self._launch, self._main, job, lambda: ready)
-        if self._sequencer is None:
-            return Work(self.session, launch(), holds=holds)
-        key = Key(UNANIMOUS, next(self._turns))
-        launched: Launched = Future()
-        with self._sequencer.lock:
-            self._unanimous[key] = lambda: _pass_on(launch(), launched)
-            self._sequencer.want(key, urgent=False)
-        return Work(self.session, launched, holds=holds)
+    # Gradient shards that no rank holds any more
 
-    # All-gathers that one rank alone may ask for. See Note [Sequencing].
+    def say_cleared(self, passes: int, cleared: bool) -> None:
+        if isinstance(self.session, TreeSession):
+            self.session.shared(Meetings).answer(self.model.serial, passes, cleared)
 
-    def _gather_into(self, master: Shard, unsharded: torch.Tensor) -> Work:
-        ready = self._gathering.mark()
-        if self._sequencer is None or self._gather_group is None:
-            launched = self._launch(self._gathering, functools.partial(self._gather, master, unsharded), lambda: ready)
-            return Work(self.session, launched, holds=unsharded).tracked()
-        request = _GatherRequest(self, master, unsharded, ready)
-        with self._sequencer.lock:
-            self._requests[master.key] = request
-            self._sequencer.want(master.key, urgent=self._alone_in == self.session.version)
-        return request.tracked()
-
-    def escalate(self, request: _GatherRequest) -> None:
-        """The other ranks have not asked for this bucket in time. Have it gathered anyway, like any in this version."""
-        assert self._sequencer is not None
-        self._alone_in = self.session.version
-        with self._sequencer.lock:
-            if self._requests.get(request.key) is request:
-                self._sequencer.want(request.key, urgent=True)
-
-    def _gather_for_others(self, key: Key) -> None:
-        assert isinstance(self.session, TreeSession)
-        master = self.session.published(key)
-        self._gather(master, self.pool.take(master.split.numel, master.compute_dtype))
-
-    def _gather(self, master: Shard, unsharded: torch.Tensor) -> None:
-        values = master.read()
-        own = unsharded[slice(*master.span)]
-        own.copy_(values, non_blocking=True)
-        if is_accelerator(values.device):
-            values.record_stream(torch.accelerator.current_stream())  # a budget may move the master, and free this
-        else:
-            self.session.host_read = self._gathering.mark()
-        if self._gather_group is not None:
-            self._count(unsharded, self.mesh.shard_ranks)
-            _compat.all_gather(self._gather_group, _bytes(unsharded), _bytes(own)).wait()
-
-    # Launching
-
-    def flush(self, operation: str) -> None:
-        for work in self.session.due():
-            work.result(operation)
-
-    def _execute(self, key: Key, version: int) -> None:
-        """The sequencer has put this collective next. Any thread may be running, and holds the sequencer's lock."""
-        if key.serial == UNANIMOUS:
-            self._unanimous.pop(key)()
-            return
-        request = self._requests.pop(key, None)
-
-        def ready() -> torch.Event | None:
-            self.session.await_version(version)
-            return self.session.written if request is None else request.ready
-
-        if request is None:
-            launched = self._launch(self._gathering, functools.partial(self._gather_for_others, key), ready)
-            Work(self.session, launched, alone=True).tracked(version)
-        else:
-            job = functools.partial(self._gather, request.master, request.unsharded)
-            _pass_on(self._launch(self._gathering, job, ready), request.future)
-
-    def _launch(self, stream: SideStream, job: Job, after: Callable[[], torch.Event | None]) -> Launched:
-        """Have the worker run `job` on `stream`, behind the event that `after` gives."""
-
-        def run() -> torch.Event | None:
-            with stream.after(after()):
-                job()
-                return stream.mark()
-
-        return self.connection.launcher.submit(run)
-
-    def _count(self, values: torch.Tensor, ranks: range, passes: int = 1) -> None:
-        """Add a collective to the traffic's counters, as a ring would send it."""
-        self.connection.p2p.messages += 1
-        self.connection.p2p.bytes_sent += passes * values.nbytes * (len(ranks) - 1) // len(ranks)
+    def all_have_cleared(self, passes: int) -> bool:
+        if not isinstance(self.session, TreeSession):
+            return True
+        wish = Wish("forward", Kind.FORWARD, PATIENCE)
+        return self.session.shared(Meetings).all_said_yes(wish, self.model.serial, passes)
 
 
-class _GatherRequest(Work):
-    """An all-gather that this rank has asked for, and that the sequencer may not have ordered yet."""
-
-    def __init__(
-        self, transport: CollectiveTransport, master: Shard, unsharded: torch.Tensor, ready: torch.Event | None
-    ) -> None:
-        super().__init__(transport.session, Future(), transport.mesh.shard_ranks, alone=True, holds=unsharded)
-        self.transport = transport
-        self.master = master
-        self.key = master.key
-        self.ready = ready
-
-    @property
-    def unsharded(self) -> torch.Tensor:
-        assert isinstance(self.holds, torch.Tensor)
-        return self.holds
-
-    def result(self, operation: str) -> torch.Event | None:
-        with contextlib.suppress(TimeoutError):
-            self.future.exception(_GRACE)
-        if not self.future.done():
-            self.transport.escalate(self)
-        return super().result(operation)
-
-
-def _pass_on(source: Launched, target: Launched) -> None:
-    def done(source: Launched) -> None:
-        error = source.exception()
-        if error is None:
-            target.set_result(source.result())
-        else:
-            target.set_exception(error)
-
-    source.add_done_callback(done)
-
-
-def _commit_each(runs: Sequence[Run], commit: Commit) -> None:
-    for offset, values in runs:
-        commit(offset, [values[:]])
-
-
-def _broadcast(backend: _compat.Backend, values: torch.Tensor, root: int) -> None:
+def _broadcast(values: torch.Tensor, root: int, backend: _compat.Backend) -> dist.Work:
     options = dist.BroadcastOptions()
     options.rootRank = root
-    backend.broadcast([_bytes(values)], options).wait()
-
-
-def _bytes(flat: torch.Tensor) -> torch.Tensor:
-    """For a collective that only moves values. NCCL lacks some dtypes."""
-    return flat.view(torch.uint8)
+    return backend.broadcast([as_bytes(values)], options)
 
 
 def _real(flat: torch.Tensor) -> torch.Tensor:

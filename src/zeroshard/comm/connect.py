@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import os
 import sys
-import threading
 import time
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ from zeroshard import _compat, _patches
 from zeroshard.comm import shm
 from zeroshard.comm.control.session import LocalSession, Session
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.worker import Worker
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
@@ -37,13 +34,6 @@ class Connection:
     p2p: P2P
     server: Server
     gloo_devices: list[Any]
-    communicators: dict[tuple[str, range, torch.device], _compat.Backend] = field(default_factory=dict)
-    launch_lock: threading.RLock = field(default_factory=threading.RLock)
-
-    @functools.cached_property
-    def launcher(self) -> Worker:
-        """The one thread that launches collectives on an accelerator. See Note [Streams]."""
-        return self.session.worker("launcher")
 
 
 _connections: dict[dist.ProcessGroup, Connection] = {}

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.session import Work
+from zeroshard.comm.control.session import BackgroundWork, Work
 from zeroshard.comm.mapped import MappedMasters, map_masters
 from zeroshard.comm.p2p import finish_all
-from zeroshard.comm.packing import Run, overlaps, spans
+from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
-from zeroshard.comm.transport import Commit, Gather, Mesh, Transport
+from zeroshard.comm.transport import Commit, Gather, Mesh, Terms, Transport
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
@@ -33,8 +33,8 @@ _PIECE = 1 << 20  # elements
 class CpuTransport(Transport):
     """Messages pair up by tag. The caller posts them, and a worker thread waits for them and sums what arrives."""
 
-    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool) -> None:
-        super().__init__(connection, mesh, pool)
+    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool, reduce_dtype: torch.dtype) -> None:
+        super().__init__(connection, mesh, pool, reduce_dtype)
         self._p2p = connection.p2p
         self._worker = self.session.worker("transport")
         self._first_tag = READ_TAGS + self.session.serial() % 2**12 * _TAGS_EACH
@@ -56,13 +56,16 @@ class CpuTransport(Transport):
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
         if self._mapped is None:
-            return super().all_gather_on_demand(master)
+            unsharded = self.pool.take(master.split.numel, master.compute_dtype)
+            return Gather(unsharded, self._gather_into(master, unsharded))
         return Gather(self._mapped.unshard(master, self.pool), work=None)
 
     def _gather_into(self, master: Shard, unsharded: torch.Tensor) -> Work:
         return self.connection.server.read(master, self.mesh.shard_ranks, 0, unsharded)
 
-    def all_gather(self, unsharded: torch.Tensor, split: Split) -> Work:
+    def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:
+        if own is not None:
+            unsharded[slice(*split.span(self.mesh.shard_rank))].copy_(own)
         return self._submit(functools.partial(self._all_gather, unsharded, split, self.mesh.shard_ranks, self._tag()))
 
     def _all_gather(self, unsharded: torch.Tensor, split: Split, ranks: range, tag: int) -> Finish:
@@ -77,6 +80,15 @@ class CpuTransport(Transport):
         return lambda: finish_all([*sends, *receipts])
 
     # Reductions
+
+    def reduce_scatter(
+        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
+    ) -> Work:
+        sum_dtype = self.sum_dtype(dtype)
+        if sum_dtype.itemsize < 4:
+            dtype = sum_dtype
+            commit = _rounding(commit, sum_dtype, self.headroom(sum_dtype))
+        return self._reduce_scatter_runs(packing.pack(grads, dtype, self.pool), packing.length, commit)
 
     def _reduce_scatter_runs(self, runs: Sequence[Run], length: int, commit: Commit) -> Work:
         shard_ranks = self.mesh.shard_ranks
@@ -175,17 +187,27 @@ class CpuTransport(Transport):
             finish = start()
         except RuntimeError as error:  # a closed connection: raised by whoever waits, with the rank's name
             finish = _raising(error)
-        return Work(self.session, self._worker.submit(finish))
+        return BackgroundWork(self.session, self._worker.submit(finish))
 
 
 def _add(ours: list[float], theirs: list[float]) -> list[float]:
     return [a + b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0.0)]
 
 
+def _rounding(commit: Commit, dtype: torch.dtype, headroom: int) -> Commit:
+    """For a 16-bit `reduce_dtype`: a commit whose sum has only that precision, as on an accelerator."""
+
+    def rounded(offset: int, terms: Terms) -> None:
+        total = functools.reduce(torch.add, (term.float() for term in terms))
+        commit(offset, [(total / headroom).to(dtype).float().mul_(headroom)])
+
+    return rounded
+
+
 def _sum_into(summed: torch.Tensor, start: int) -> Commit:
     """A commit that writes to `summed`, whose first element is at `start`. One term may be part of `summed` itself."""
 
-    def commit(offset: int, terms: Sequence[torch.Tensor]) -> None:
+    def commit(offset: int, terms: Terms) -> None:
         into = summed[offset - start :][: terms[0].numel()]
         first = next((term for term in terms if term.data_ptr() == into.data_ptr()), None)
         if first is None:

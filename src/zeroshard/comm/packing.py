@@ -36,7 +36,7 @@ class Packing:
 
     def __init__(self, splits: Sequence[Split]) -> None:
         self.length = splits[0].length  # of a rank's shard of the bucket
-        self._splits = splits
+        self.splits = splits
         self._groups: list[list[int]] = []
         for index, split in enumerate(splits):
             if index == 0 or max(split.numel, splits[index - 1].numel) >= _LARGE:
@@ -45,17 +45,17 @@ class Packing:
 
     def pack(self, grads: Sequence[Flat | None], dtype: torch.dtype, pool: Pool) -> list[Run]:
         """One flat gradient for each of the bucket's parameters, as runs of `dtype`. None stands for zeros."""
-        return [Run(self._splits[group[0]].offset, self._pack(group, grads, dtype, pool)) for group in self._groups]
+        return [Run(self.splits[group[0]].offset, self._pack(group, grads, dtype, pool)) for group in self._groups]
 
     def _pack(self, group: list[int], grads: Sequence[Flat | None], dtype: torch.dtype, pool: Pool) -> Flat:
         only = grads[group[0]] if len(group) == 1 else None
         if only is not None:
             return only if only.dtype == dtype else only[:].to(dtype)
 
-        start = self._splits[group[0]].offset
-        last = self._splits[group[-1]]
+        start = self.splits[group[0]].offset
+        last = self.splits[group[-1]]
         flat = pool.take(last.offset + last.numel - start, dtype)
-        splits = [self._splits[index] for index in group if grads[index] is not None]
+        splits = [self.splits[index] for index in group if grads[index] is not None]
         # Small gradients are plain tensors.
         present: list[torch.Tensor] = [grads[index] for index in group if grads[index] is not None]  # type: ignore[misc]
         if present and sum(split.numel for split in splits) == flat.numel():

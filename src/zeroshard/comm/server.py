@@ -9,12 +9,11 @@ from concurrent.futures import Future
 
 import torch
 
-from zeroshard.comm.control.session import Session, Work
+from zeroshard.comm.control.session import BackgroundWork, Session, Work
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
 from zeroshard.comm.p2p import P2P, finish_all
 from zeroshard.comm.shm import Finish
-from zeroshard.memory.buffer import HOST
 from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
 
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
@@ -42,7 +41,7 @@ class Server:
             into[low - start : high - start].copy_(shard.read(low, high))
         remote = {peer: (low, into[low - start : high - start]) for peer, (low, high) in parts.items()}
         future = self._request_values(shard.key, remote)
-        return Work(self.session, future, list(remote), alone=True).tracked()
+        return BackgroundWork(self.session, future, list(remote), alone=True).tracked()
 
     def norms(self, shards: Sequence[Shard], ranks: Sequence[int], order: float) -> list[float]:
         """Block for the merged partial norms of these shards' tensors. Every rank sums them in rank order."""
@@ -139,8 +138,8 @@ class RemoteServer(Server):
         self._serving.submit(job)
 
     def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:
-        values = self.session.published(Key(*key)).read(start, stop)
-        values = values.to(getattr(torch, dtype.removeprefix("torch."))).to(HOST)
+        values = self.session.published(Key(*key)).read_on_host(start, stop)
+        values = values.to(getattr(torch, dtype.removeprefix("torch.")))
         self._sending.submit(self._p2p.isend(peer, [values], ticket))
 
     def _answer_norms(self, peer: int, keys: list[list[int]], order: float, ticket: int) -> None:

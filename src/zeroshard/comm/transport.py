@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import abc
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Work
-from zeroshard.comm.packing import Flat, Packing, Run
+from zeroshard.comm.packing import Flat, Packing
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
 
+Terms = Sequence[torch.Tensor] | torch.Tensor  # a list, or the rows of one tensor
 # Takes an offset in the bucket, and the terms of the ranks' sum from there on. A transport may have added some already.
-Commit = Callable[[int, Sequence[torch.Tensor]], None]
+Commit = Callable[[int, Terms], None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,28 @@ class Gather(NamedTuple):
     work: Work | None
 
 
+class Model(Protocol):
+    """What a transport may ask of its engine, in order to launch a collective because other ranks want it."""
+
+    serial: int
+    masters: dict[int, Shard]  # each bucket's, by the bucket's serial
+    nbytes: int  # of all its buckets, unsharded
+    lookahead: float  # the bytes to all-gather ahead of their use
+
+    @property
+    def reductions_sent(self) -> int:
+        """In the running backward pass."""
+
+    def send_reductions(self, count: int) -> None:
+        """Send the agreed order's reductions, ready or not, until so many are sent."""
+
+    def will_average(self) -> bool:
+        """Whether the running backward pass is one that every rank runs."""
+
+    def is_averaging(self) -> bool:
+        """Whether it has brought a gradient, so that it will end in an agreement."""
+
+
 class Transport(abc.ABC):
     """One model's way to move buckets. The training thread calls it, or autograd's thread in backward.
 
@@ -59,13 +83,31 @@ class Transport(abc.ABC):
     """
 
     prefetches = True
-    """Whether an all-gather on demand takes time, and so is worth starting ahead."""
+    """Whether the engine should start an all-gather on demand ahead of its use."""
+    packs_whole_buckets = False
+    """Whether a reduction holds buffers of a whole bucket, so that the last must be over before the next is packed."""
 
-    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool) -> None:
+    def __init__(self, connection: Connection, mesh: Mesh, pool: Pool, reduce_dtype: torch.dtype) -> None:
         self.connection = connection
         self.session = connection.session
         self.mesh = mesh
         self.pool = pool
+        self.reduce_dtype = reduce_dtype
+
+    def enrol(self, model: Model) -> None:
+        """The engine is built. Until then, only `broadcast` and `all_gather` are called."""
+        self._model = weakref.ref(model)
+
+    @property
+    def model(self) -> Model:
+        model = self._model()
+        assert model is not None, "only a live engine runs a pass"
+        return model
+
+    def close(self) -> None:  # noqa: B027
+        """Free what this model alone uses."""
+
+    # Masters
 
     def offer_masters(self) -> None:  # noqa: B027
         """Say that stage 3's masters will never leave the device, so that the transport may hold them. It blocks."""
@@ -74,40 +116,68 @@ class Transport(abc.ABC):
         """Memory for this rank's masters of the bucket with this serial, if the transport holds them."""
         return None
 
+    def masters_changed(self, master: Shard, all_of_them: bool) -> None:  # noqa: B027
+        """At stage 3: some of a bucket's masters have changed, or all of them, as in an update."""
+
+    # All-gathers. One rank alone may call the first three, whatever the others are doing.
+
+    def begin_forward(self, training: bool) -> None:  # noqa: B027
+        """The outermost unit is called, outside backward."""
+
+    def note_use(self, master: Shard) -> None:  # noqa: B027
+        """A pass uses a bucket that is unsharded already."""
+
+    @abc.abstractmethod
     def all_gather_on_demand(self, master: Shard) -> Gather:
-        """Start to unshard a bucket, in its compute dtype. One rank alone may, whatever the others are doing."""
-        unsharded = self.pool.take(master.split.numel, master.compute_dtype)
-        return Gather(unsharded, self._gather_into(master, unsharded))
+        """Start to unshard a bucket, in its compute dtype. If the transport does not prefetch, it may block."""
 
     @abc.abstractmethod
-    def all_gather(self, unsharded: torch.Tensor, split: Split) -> Work:
-        """Start to fill in the rest of `unsharded`, in which each of the shard ranks has put its own span."""
-
-    def reduce_scatter(
-        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
-    ) -> Work:
-        """Start to sum a bucket's gradients over all ranks, sending them as `dtype`.
-
-        On a background thread, `commit` then gets the terms for this rank's shard, a part at a time.
-        """
-        return self._reduce_scatter_runs(packing.pack(grads, dtype, self.pool), packing.length, commit)
-
-    @abc.abstractmethod
-    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor | float]:
-        """The 2-norms of whole tensors, from the sum of squares of each one's shard. It blocks."""
+    def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:
+        """Start to fill `unsharded` with the shard ranks' spans. This rank's comes from `own`, or is there already."""
 
     @abc.abstractmethod
     def broadcast(self, values: torch.Tensor) -> Work:
         """Start to copy the first rank's flat tensor to all."""
 
-    def flush(self, operation: str) -> None:  # noqa: B027
-        """Block until this rank's all-gathers are launched, so that the user's next collective follows them."""
+    def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
+        """Start to copy from the host to an accelerator, ahead of any later all-gather."""
+        raise NotImplementedError
 
-    def close(self) -> None:  # noqa: B027
-        """Free the threads that this model alone uses."""
+    def bytes_gathered_ahead(self) -> int:
+        """What the transport holds between passes, for the next one."""
+        return 0
+
+    # Reductions
+
+    def request_reductions(self, count: int) -> None:
+        """This rank is ready for so many of the agreed order's reductions. Have the model send what can go now."""
+        self.model.send_reductions(count)
 
     @abc.abstractmethod
-    def _gather_into(self, master: Shard, unsharded: torch.Tensor) -> Work: ...
+    def reduce_scatter(
+        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
+    ) -> Work:
+        """Start to sum a bucket's gradients over all ranks. They have `dtype`, or may be cast to it.
+
+        By the time the work has been waited for, `commit` has had the terms for this rank's shard, whole or in parts.
+        """
+
+    def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the ranks' gradients of `dtype` are summed."""
+        narrows = self.reduce_dtype.itemsize < 4 and dtype in (torch.float32, torch.bfloat16, torch.float16)
+        return self.reduce_dtype if narrows and self.mesh.size > 1 else torch.promote_types(dtype, torch.float32)
+
+    def headroom(self, sum_dtype: torch.dtype) -> int:
+        """Dividing each term by this power of two is exact, and keeps a sum in fp16 finite."""
+        return 1 << (self.mesh.size - 1).bit_length() if sum_dtype == torch.float16 else 1
 
     @abc.abstractmethod
-    def _reduce_scatter_runs(self, runs: Sequence[Run], length: int, commit: Commit) -> Work: ...
+    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor | float]:
+        """The 2-norms of whole tensors, from the sum of squares of each one's shard. It may block."""
+
+    def say_cleared(self, passes: int, cleared: bool) -> None:  # noqa: B027
+        """Tell the others, once, whether this rank has dropped the gradients of its backward pass of this number."""
+
+    def all_have_cleared(self, passes: int) -> bool:
+        """Block for their answers. One rank alone may."""
+        return False

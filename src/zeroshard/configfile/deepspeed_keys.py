@@ -26,12 +26,17 @@ from zeroshard.configfile.values import choice, flag, number, whole
 TUNING = "tuning that is automatic here"
 _LOGGING = "logging and profiling change no result"
 _CHECKPOINTS = "checkpoints hold whole master weights, and load at any number of ranks"
-_ROUNDING = "it affects only rounding; gradients are summed in fp32"
+_ROUNDING = "it affects only rounding; gradients accumulate in fp32, and are divided after their sum"
 _UNREAD = "DeepSpeed does not read it either"
 
 STAGE = Sets("stage", whole(0, 3))
 CLIPPING = Sets("max_grad_norm", lambda node: 0.0 if values.is_off(node) else number(node))
 ACCUMULATION = Sets("accumulation_steps", whole(1))
+_DTYPES = {"float32": "fp32", "bfloat16": "bf16 bfp16", "float16": "fp16 half"}  # torch's name, and the other ones
+REDUCE_DTYPE = Sets(
+    "reduce_dtype",
+    choice({word: name for name, words in _DTYPES.items() for word in (*words.split(), name, f"torch.{name}")}),
+)
 _TIER = choice({"none": None, "cpu": "cpu", "nvme": "disk"})
 
 
@@ -237,9 +242,9 @@ KEYS = Section(
         **not_needed(_CHECKPOINTS, "checkpoint nebula datastates"),
         **not_needed(
             _ROUNDING,
-            """communication_data_type seq_parallel_communication_data_type fp32_allreduce prescale_gradients
-            gradient_predivide_factor""",
+            "seq_parallel_communication_data_type fp32_allreduce prescale_gradients gradient_predivide_factor",
         ),
+        "communication_data_type": REDUCE_DTYPE,
         **not_needed(
             TUNING,
             """aio autotuning disable_allgather allgather_size sparse_gradients vocabulary_size disable_python_gc

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, ParamsT
 
@@ -125,6 +126,7 @@ class ConfigFile:
         ]
         options = {name: self.value(name) for name in ("stage", "overlap", "offload_optimizer", "offload_params")} | {
             "precision": self.precision,
+            "reduce_dtype": self.value("reduce_dtype") and getattr(torch, self.value("reduce_dtype")),
             "loss_scale": self.loss_scale(self.precision),
             "max_grad_norm": self.value("max_grad_norm") or None,
             "shard_size": self.value("shard_size") or self._ranks_in_host(),

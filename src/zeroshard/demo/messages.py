@@ -41,6 +41,7 @@ class Finished:
     parameters: int
     memory: RankMemory
     sample: str
+    step_report: str
 
 
 @dataclass(frozen=True)

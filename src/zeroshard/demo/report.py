@@ -31,6 +31,7 @@ class Result:
     sample: str
     memory: list[RankMemory]
     unsharded_model_state_bytes: int
+    step_report: str  # the first rank's
 
 
 def collect(job: Job, messages: Iterable[tuple[int, Step | Finished]], *, show_progress: bool) -> Result:
@@ -64,6 +65,7 @@ def collect(job: Job, messages: Iterable[tuple[int, Step | Finished]], *, show_p
         sample=finished[0].sample,
         memory=[finished[rank].memory for rank in range(job.ranks)],
         unsharded_model_state_bytes=UNSHARDED_BYTES_A_PARAMETER * finished[0].parameters,
+        step_report=finished[0].step_report,
     )
 
 
@@ -83,6 +85,8 @@ def describe(result: Result) -> str:
             f"at {result.tokens_per_second:,.0f} tokens a second.",
             "\nA sample:\n",
             *(f"    {line}" for line in sample.splitlines()),
+            "\nWhere the last steps' time went:\n",
+            *(f"    {line}" for line in result.step_report.splitlines()),
             f"\nMemory, for {result.parameters:,} parameters:\n",
             *(f"    {row}" for row in _memory_table(result)),
         ]

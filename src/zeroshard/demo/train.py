@@ -51,10 +51,11 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
         if job.save and ((step + 1) % SAVE_EVERY == 0 or step + 1 == job.steps):
             zeroshard.save(job.save, model, optimizer, extra={"steps": step + 1, "scheduler": scheduler.state_dict()})
 
+    timing = zeroshard.step_report(model)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     sample = _generate(model, tokens[:PROMPT_BYTES].long().to(device))
     memory = RankMemory(rank, held.model_state, held.total - held.model_state, _peak_bytes(device))
-    yield Finished(parameters, memory, sample)
+    yield Finished(parameters, memory, sample, str(timing))
 
 
 def _resume(job: Job, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler) -> int:

@@ -64,7 +64,7 @@ def own_forward(module: nn.Module) -> tuple[Any, ...]:
     return (functools.partial, (earlier,) if earlier else (type(module).forward, module))
 
 
-def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Attachment) -> None:
+def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
     """Give one module a method, until `undo` closes."""
     earlier = module.__dict__.get(name)
     module.__dict__[name] = method

@@ -17,6 +17,7 @@ from zeroshard.engine.interop import hooks
 from zeroshard.engine.param import ParamState
 from zeroshard.engine.reducer import BACKWARD, Report
 from zeroshard.hardware import refuse_graph_capture
+from zeroshard.tensor.digest import DeviceNumbers, DigestVote
 
 if TYPE_CHECKING:
     from zeroshard.engine.engine import Engine
@@ -41,12 +42,13 @@ class _Reports(NamedTuple):
     """The vote at the end of backward: a report for each model that the pass reached, by the model's serial."""
 
     by_model: dict[str, Report]
+    numbers: list[float] | None  # a digest of those that edits have used on the device; None once two ranks differ
 
     def merge(self, other: _Reports) -> _Reports:
         merged = self.parsed()
         for serial, report in other.parsed().items():
             merged[serial] = merged[serial].merge(report) if serial in merged else report
-        return _Reports(merged)
+        return _Reports(merged, DigestVote(self.numbers).merge(DigestVote(other.numbers)).numbers)
 
     def parsed(self) -> dict[str, Report]:
         return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
@@ -76,6 +78,7 @@ class Backward:
         self.end_of_pass: Callable[[], _EndOfPass | None] = lambda: None  # a weak reference
         self._reached: dict[int, Engine] = {}
         self._loss_scale = 1.0
+        self._flushing = False  # whether `finish` is sending what is left before its agreement
         self._training_thread = threading.get_ident()
         session.call_before_agreeing(self._finish_if_failed)
 
@@ -102,6 +105,8 @@ class Backward:
                 engine.reducer.add(p, grad)
             elif grad is not None:
                 engine.reducer.add_local(p, grad, scaler.backward_scale())
+        if engine.timer.backward_began is None:
+            engine.timer.begin_backward()
         return (None,)
 
     def _join(self, engine: Engine) -> None:
@@ -120,6 +125,15 @@ class Backward:
         self._transition(BackwardState.RUNNING)
         self._loss_scale = loss_scale
 
+    def include(self, engine: Engine) -> None:
+        """Other ranks reduce this model's gradients, so this rank's pass must too, though it has brought none yet."""
+        if self.state is BackwardState.IDLE and not self._flushing:
+            if _compat.in_backward():
+                self._join(engine)
+            else:  # the pass has raised
+                self._begin(scaler.backward_scale())
+        self._reach(engine)
+
     def _reach(self, engine: Engine) -> None:
         if engine.serial not in self._reached:
             self._reached[engine.serial] = engine
@@ -136,16 +150,15 @@ class Backward:
         4. `conclude` waits for the sums, sets `param.grad`, and learns the order for the next pass.
         """
         completed = self.state is BackwardState.RUNNING
-        reached = self._reached
-        self._reached = {}
         self.end_of_pass = lambda: None
         self._transition(BackwardState.IDLE)
 
         used: list[ParamState] = []
         with _compat.no_torch_function(), torch.no_grad():
-            for engine in reached.values():
-                engine.reducer.flush()
-            own = _Reports({str(serial): engine.reducer.report() for serial, engine in reached.items()})
+            reached = self._flush()
+            numbers = self.session.shared(DeviceNumbers)
+            by_model = {str(serial): engine.reducer.report() for serial, engine in reached.items()}
+            own = _Reports(by_model, numbers.vote().numbers)
             with self.session.mutation(self._operation(completed), own) as merged:
                 reports = {int(serial): report for serial, report in merged.parsed().items()}
                 engines = [self._engine(serial) for serial in sorted(reports)]
@@ -157,6 +170,7 @@ class Backward:
                     with torch.enable_grad():
                         used += engine.reducer.conclude(reports[engine.serial], completed)
                     engine.after_backward()
+            numbers.check(DigestVote(merged.numbers))
             if completed and any(report.had_grad is None for report in reports.values()):
                 raise self.session.fail(
                     "Before this backward pass, some ranks had cleared gradients that others had kept. "
@@ -165,6 +179,19 @@ class Backward:
             with_hooks = [p for p in used if _compat.accumulation_hooks(p.param)]
         if run_hooks and with_hooks:
             hooks.run_accumulation_hooks(with_hooks)
+
+    def _flush(self) -> dict[int, Engine]:
+        """Returns the models that the pass has reached."""
+        reached = self._reached
+        self._flushing = True
+        try:
+            for engine in list(reached.values()):
+                engine.reducer.flush()
+            self.session.end_pass()
+        finally:
+            self._flushing = False
+            self._reached = {}
+        return reached
 
     def _operation(self, completed: bool) -> str:
         operation = BACKWARD

@@ -30,6 +30,7 @@ from zeroshard.engine.interop.views import UnshardedView, write_back
 from zeroshard.engine.param import ParamState
 from zeroshard.layout import Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
+from zeroshard.memory.offload import WeightCopies, updates_on_host
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedParameter
@@ -91,10 +92,11 @@ class Bucket:
         self.master_buffer = self._allocate_masters()
         self.grad_buffer = Buffer(context.tiers, Kind.GRADIENTS, self.shard_numel, dtype)
         self._make_shards()
+        self._copies = WeightCopies(self.master, resident) if updates_on_host(context.tiers) else None
 
     def _allocate_masters(self) -> Buffer:
         tiers = self.context.tiers
-        kind = Kind.MASTERS if self.resident else Kind.PARAMETERS  # which `offload_params` moves
+        kind = Kind.MASTERS if self.resident or updates_on_host(tiers) else Kind.PARAMETERS
         in_transport = self.context.transport.allocate_masters(self.serial, self.shard_numel, self.dtype)
         if in_transport is not None:
             return Buffer.over(tiers, kind, in_transport, fixed=True)
@@ -127,10 +129,18 @@ class Bucket:
         self.state = states.transition(self.name, self.state, state, _TRANSITIONS)
 
     def fill(self, values: torch.Tensor) -> None:
-        """Take the initial values of the whole bucket."""
-        self.master_buffer.store(0, values[self.shard_start : self.shard_start + self.shard_numel])
+        """Take the initial values of the whole bucket or, unless it is resident, of this rank's shard."""
+        own = values if values.numel() < self.numel else values[self.shard_start : self.shard_start + self.shard_numel]
+        self.master_buffer.store(0, own)
         if self.unsharded is not None:
             self.unsharded.copy_(values)
+        if self._copies is not None:
+            self._copies.cast(self.master)
+            self._upload(self.master)
+
+    def gathers_from_host(self) -> bool:
+        """Whether an all-gather on an accelerator must first copy this rank's shard there."""
+        return not self.resident and self.context.device != HOST and Kind.PARAMETERS in self.context.tiers.default
 
     # In forward and backward. One rank alone may call these.
 
@@ -171,8 +181,8 @@ class Bucket:
     def _start_all_gather(self) -> None:
         if self.state is not BucketState.SHARDED:
             return
-        if self.context.mesh.shard_size == 1:
-            self.unsharded = self.master.read().to(self.context.device, self.compute_dtype)
+        if self.context.mesh.shard_size == 1 and self._copies is None and not self.gathers_from_host():
+            self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
         else:
             with _compat.span("gather", self.name):
                 self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.master)
@@ -192,8 +202,10 @@ class Bucket:
     # After masters change
 
     def part_to_update(self) -> torch.Tensor | None:
-        """This rank's part of a resident buffer, if an update must write it as well as the masters."""
-        if self.resident and not self.master_buffer.aliases_unsharded:
+        """Host memory where an update must write the new weights too, in the compute dtype, if there is any."""
+        if self._copies is not None:
+            return self._copies.staging
+        if self.resident and self.context.device == HOST and not self.master_buffer.aliases_unsharded:
             return self._own_part()
         return None
 
@@ -203,15 +215,16 @@ class Bucket:
         Every rank calls this, once it has written its masters and `part_to_update`.
         """
         if not self.resident:
-            self.refresh(self.master)
-        elif self.context.mesh.shard_size > 1:
-            with _compat.span("share", self.name):
-                work = self.context.transport.all_gather(self.unshard(), self.master.split).tracked()
-            if self.state is BucketState.BOUND:  # a forward pass is running, and may read it at any moment
-                self._wait_for(work)
-            else:
-                self._gathering = work
-                self._transition(BucketState.GATHERING)
+            self._upload(self.master)
+            self.context.transport.masters_changed(self.master, all_of_them=True)
+            self._reshard_or_read(self.master)
+            return
+        work = self._share(self.master, own_part_is_written=self.context.device == HOST)
+        if work is not None and self.state is BucketState.BOUND:  # a forward pass may read it at any moment
+            self._wait_for(work)
+        elif work is not None:
+            self._gathering = work.tracked()
+            self._transition(BucketState.GATHERING)
 
     def refresh_all(self) -> None:
         """Any master may have changed. Every rank calls this."""
@@ -220,17 +233,41 @@ class Bucket:
             part.copy_(self.master.read())
         self.after_update()
 
-    def refresh(self, master: Shard) -> None:
-        """One master has changed. Reshard or, if the unsharded buffer must stay, block to read the new values."""
+    def refresh(self, masters: Sequence[Shard]) -> None:
+        """These masters have changed. Every rank calls this, and on the CPU it may block for the new values."""
+        for master in [self.master] if len(masters) == len(self.param_masters) else masters:
+            if self._copies is not None:
+                self._copies.cast(master)
+            if not self.resident:
+                self._upload(master)
+                self.context.transport.masters_changed(self.master, all_of_them=False)
+                self._reshard_or_read(master)
+            elif (work := self._share(master, own_part_is_written=False)) is not None:
+                self._wait_for(work)
+
+    def _share(self, master: Shard, own_part_is_written: bool) -> Work | None:
+        """Start to bring a resident buffer up to date with a master, or with all of them."""
+        own = None
+        if not own_part_is_written and not self.master_buffer.aliases_unsharded:
+            own = master.read() if self._copies is None else self._copies.on_host.narrow(0, master.start, master.numel)
+        part = self.unshard().narrow(0, master.split.offset, master.split.numel)
+        if own is None and self.context.mesh.shard_size == 1:
+            return None
+        with _compat.span("share", self.name):
+            return self.context.transport.all_gather(part, master.split, own)
+
+    def _upload(self, master: Shard) -> None:
+        if self._copies is not None and self._copies.on_device is not None:
+            span = slice(master.start, master.start + master.numel)
+            self.context.transport.upload(self._copies.on_device[span], self._copies.on_host[span]).tracked()
+
+    def _reshard_or_read(self, master: Shard) -> None:
+        """If the unsharded buffer is in use, and so must stay, this blocks to read the new values."""
         self.reshard()
         if self.state is not BucketState.SHARDED:
-            part = self.unshard().narrow(0, master.split.offset, master.split.numel)
-            fresh = torch.empty(part.numel(), dtype=self.dtype, device=HOST)
+            fresh = torch.empty(master.split.numel, dtype=self.dtype, device=HOST)
             self.context.server.read(master, self.context.mesh.shard_ranks, 0, fresh).wait(READING)
-            # Masters that are part of the buffer are current already, and another rank may be reading them.
-            low, high = master.span if self.master_buffer.aliases_unsharded else (0, 0)
-            part[:low].copy_(fresh[:low])
-            part[high:].copy_(fresh[high:])
+            self.unshard().narrow(0, master.split.offset, master.split.numel).copy_(fresh)
 
     def current(self, master: Shard) -> torch.Tensor | None:
         """A master's whole tensor, if the unsharded buffer has it in the master's dtype."""

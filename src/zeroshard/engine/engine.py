@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -14,17 +15,20 @@ from torch.nn.parallel import DistributedDataParallel
 from zeroshard import _compat, _patches
 from zeroshard.config import Config
 from zeroshard.engine import attachments, initial_values
-from zeroshard.engine.backward import Backward
+from zeroshard.engine.backward import Backward, BackwardState
 from zeroshard.engine.bucket import Attribute, Bucket, ParamViews
+from zeroshard.engine.cleared import ClearedGradients
 from zeroshard.engine.forward import ForwardHooks, Pass, Prefetcher, Unit
-from zeroshard.engine.interop import ddp, recompute
+from zeroshard.engine.interop import ddp, norm_layers, recompute
 from zeroshard.engine.interop.direct_use import PreparedParameter
 from zeroshard.engine.interop.state_dicts import StateDicts
 from zeroshard.engine.interop.views import UnshardedView
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.reducer import Reducer
+from zeroshard.engine.timing import StepTimer
 from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import is_accelerator
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.context import ShardContext
 
@@ -54,6 +58,11 @@ class Engine:
         self.param_states: list[ParamState] = []
         by_bucket = [self._shard_bucket(planned) for planned in plan.buckets]
 
+        self.masters = {bucket.serial: bucket.master for bucket in self.buckets}
+        self.nbytes = sum(bucket.nbytes for bucket in self.buckets)
+        self.lookahead = _lookahead(self.buckets) if config.overlap else 0.0
+        self.timer = StepTimer(context)
+        self.cleared = ClearedGradients(context, self.buckets)
         with _compat.no_torch_function():
             self.reducer = Reducer(context, by_bucket, config.overlap)
         self.backward = context.session.shared(Backward)
@@ -66,6 +75,7 @@ class Engine:
         self.state_dicts = StateDicts(roots, context, whole_bytes, self.undo)
         self.forward = self._hook_forward(plan, by_bucket, roots)
         self._extend_model(roots, wrappers)
+        context.transport.enrol(self)
 
         self._registrations = _patches.registrations()
         weakref.finalize(self, context.tiers.pool.clear).atexit = False
@@ -108,15 +118,16 @@ class Engine:
             unit_views = list(dict.fromkeys(views[p.bucket] for p in param_states))
             units.append(Unit(name or type(module).__name__, module, param_states, unit_views, module in roots))
 
-        first_guess = list(dict.fromkeys(each.bucket for unit in units for each in unit.views))
+        first_guess = [bucket for bucket, _ in itertools.groupby(each.bucket for unit in units for each in unit.views)]
         forward = ForwardHooks(
             self.context,
             views,
             Prefetcher(views, first_guess, self.config.overlap),
+            self.timer,
             self.autocast_dtype,
             reshards=self.config.stage == 3,
             before_forward=self.state_dicts.refuse_edits,
-            before_training=self.check_parameters,  # if only new layers train, no gradient reaches us
+            before_training=self._before_training,
         )
         _patches.allow_in_compiled_code(UnshardedView)
         forward.install(units, self.undo)
@@ -131,6 +142,8 @@ class Engine:
 
     def _extend_model(self, roots: list[nn.Module], wrappers: list[DistributedDataParallel]) -> None:
         """Add recomputation and `no_sync`, and take over from DDP."""
+        if self.autocast_dtype is not None and is_accelerator(self.context.device):
+            norm_layers.install(self.model, self.undo)
         if self.config.recompute:
             recompute.install(roots[-1], self.config.units, self.config.recompute == "offload", self.undo)
         for wrapper in wrappers:
@@ -165,9 +178,38 @@ class Engine:
                 )
         self._registrations = _patches.registrations()
 
+    def _before_training(self) -> None:
+        self.check_parameters()  # if only new layers train, no gradient reaches us
+        self.cleared.before_training()
+
+    # For the transport. See `Model` in comm/transport.py.
+
+    @property
+    def reductions_sent(self) -> int:
+        return self.reducer.sent
+
+    def send_reductions(self, count: int) -> None:
+        with _compat.no_torch_function(), torch.no_grad():
+            self.backward.include(self)
+            self.reducer.send(count)
+
+    def will_average(self) -> bool:
+        if self.is_averaging():
+            return True
+        with _compat.no_torch_function():
+            return (
+                self.syncing and _compat.in_plain_backward() and any(p.param.requires_grad for p in self.param_states)
+            )
+
+    def is_averaging(self) -> bool:
+        return self.backward.state is BackwardState.RUNNING
+
+    # Around the step
+
     def after_backward(self) -> None:
         """A backward pass has ended, so reshard all that it used."""
         self.forward.prefetcher.end(Pass.TRAINING)
+        self.cleared.after_backward()
 
     def before_step(self) -> None:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""
@@ -181,6 +223,12 @@ class Engine:
         holders = [*self.param_states, *self.buckets, *self.forward.views.values(), self.forward.prefetcher]
         for holder in (*holders, self.reducer, self):
             holder.__dict__.clear()
+
+
+def _lookahead(buckets: list[Bucket]) -> float:
+    """The bytes to all-gather ahead: about one bucket, or two if each must first come from the host."""
+    usual = 0.75 * sum(bucket.nbytes for bucket in buckets) / max(1, len(buckets))
+    return usual * (2 if any(bucket.gathers_from_host() for bucket in buckets) else 1)
 
 
 def engine_of(model: nn.Module, caller: str) -> Engine:

@@ -19,6 +19,7 @@ from zeroshard.engine.interop.outputs import upcast_outputs
 from zeroshard.engine.interop.upcast import Traced, TracedView, UpcastTracer
 from zeroshard.engine.interop.views import UnshardedView
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.timing import StepTimer
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.tensor.context import ShardContext
 
@@ -56,6 +57,7 @@ class ForwardHooks:
         context: ShardContext,
         views: dict[Bucket, ParamViews],
         prefetcher: Prefetcher,
+        timer: StepTimer,
         autocast_dtype: torch.dtype | None,
         reshards: bool,
         before_forward: Callable[[], None],
@@ -68,6 +70,7 @@ class ForwardHooks:
         self.reshards = reshards  # at stage 3
         self.running: list[Unit] = []  # outermost first
         self.tracer = None if autocast_dtype is None else UpcastTracer(context.device)
+        self._timer = timer
         self._before_forward = before_forward
         self._before_training = before_training
         self._entered: list[_Entered] = []
@@ -112,11 +115,15 @@ class ForwardHooks:
         for views in unit.views:
             if views is not self._latest or views.bucket.state is not BucketState.BOUND:
                 self.bind(views)
+        if self.tracer is not None and not unit.is_root:
+            self.tracer.enter(unit.module, unit.param_states, unit.views)
 
     def _begin_pass(self, unit: Unit) -> None:
         refuse_graph_capture(self.context.device, "a forward pass")
+        self._timer.begin_forward()
         self.context.session.finish_failed_backward()
         training = torch.is_grad_enabled()
+        self.context.transport.begin_forward(training)
         if training:
             self._before_training()
         if unit.is_root:
@@ -180,10 +187,11 @@ class ForwardHooks:
     def _end_pass(self, unit: Unit) -> None:
         if self.tracer is not None:
             self.tracer.end_pass()
-        if unit.is_root and not _compat.in_backward():
-            if not torch.is_grad_enabled():
+        if not _compat.in_backward():
+            self.context.session.end_pass()
+            if unit.is_root and not torch.is_grad_enabled():
                 self.prefetcher.end(Pass.INFERENCE)
-            self.context.transport.flush("the end of forward")
+            self._timer.end_forward()
 
     def unbind_all(self) -> None:
         """Give the modules their parameters back."""
@@ -275,6 +283,8 @@ class Prefetcher:
         if not self._trace or self._trace[-1] is not bucket:
             self._trace.append(bucket)
             self._advance(bucket)
+        if bucket.unsharded is not None:
+            bucket.context.transport.note_use(bucket.master)
         unsharded = bucket.unshard()
         storage = _compat.storage_id(unsharded)
         self._held[bucket] = storage
@@ -300,7 +310,8 @@ class Prefetcher:
                     bytes_ahead += later.nbytes
         # A small bucket that many units share, such as that of the norms, stays between its uses.
         small = [later for later in upcoming if later.nbytes <= self._prefetch_bytes / 4]
-        self._reshard_all_but({*wanted, *small})
+        prefetched = [later for later in upcoming if later.state is BucketState.GATHERING]
+        self._reshard_all_but({*wanted, *small, *prefetched})
 
         for each in wanted:
             each.prefetch()

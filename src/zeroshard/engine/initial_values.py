@@ -49,10 +49,7 @@ def _from_staging(bucket: Bucket, param_states: list[ParamState]) -> None:
         for first in range(low, high, _PIECE):
             values = p.param._sharded_storage.gather(first, min(first + _PIECE, high))
             flat.narrow(0, p.split.offset + first - start, values.numel()).copy_(values)
-    if bucket.resident:
-        bucket.fill(flat)
-    else:
-        bucket.master_buffer.store(0, flat)
+    bucket.fill(flat)
 
 
 def broadcast_rest(model: nn.Module, context: ShardContext) -> None:

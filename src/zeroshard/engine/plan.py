@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,10 +67,9 @@ class ShardingPlan:
 def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> ShardingPlan:
     """Every rank gets the same plan from the same model. No other rank is involved."""
     autocast_dtype = COMPUTE_DTYPES[config.precision]
-    norms = [module for module in model.modules() if isinstance(module, _NORMS)]
-    in_norms = {param for module in norms for param in module.parameters(recurse=False)}
+    in_fp32 = _kept_in_fp32(model, device)
     params = [
-        PlannedParam(name, param, *_dtypes(param, autocast_dtype, param in in_norms))
+        PlannedParam(name, param, *_dtypes(param, autocast_dtype, param in in_fp32))
         for name, param in model.named_parameters()
         if _shardable(name, param)
     ]
@@ -82,7 +82,9 @@ def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> Sha
         known = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
         raise ZeroshardError(f"`units` matches no module that has parameters. The model's classes are: {known}.")
 
-    cuts, buckets = layout.search(root, [planned.for_layout() for planned in params], message_bytes(device))
+    weights = [planned.for_layout() for planned in params]
+    search = layout.search if device.type == "cpu" else layout.by_blocks
+    cuts, buckets = search(root, weights, message_bytes(device))
     units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
     return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units)
 
@@ -101,10 +103,27 @@ def upcast_norm_buffers(model: nn.Module) -> None:
                     buffer.data = buffer.float()
 
 
-def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_norm: bool) -> tuple[torch.dtype, torch.dtype]:
+def _kept_in_fp32(model: nn.Module, device: torch.device) -> set[nn.Parameter]:
+    """Vectors and the parameters of norms: they are small, and often added to or multiplied with fp32 values.
+
+    On an accelerator, the weight and bias of an innermost layer without buffers are not among them. In fp32 they would
+    cost a cast for each use, and make the layer's output fp32.
+    """
+    kept = set()
+    for module in model.modules():
+        is_innermost = not module._buffers and next(module.children(), None) is None
+        narrow = ("weight", "bias") if device.type != "cpu" and is_innermost else ()
+        for name, param in module.named_parameters(recurse=False):
+            is_small = not nn.parameter.is_lazy(param) and (param.ndim < 2 or isinstance(module, _NORMS))
+            if is_small and name not in narrow:
+                kept.add(param)
+    return kept
+
+
+def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_fp32: bool) -> tuple[torch.dtype, torch.dtype]:
     if precision is None or param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return param.dtype, param.dtype
-    if in_norm or param.ndim < 2:  # small, and often added to or multiplied with fp32 values
+    if in_fp32:
         return torch.float32, torch.float32
     return torch.float32 if param.requires_grad else param.dtype, precision
 
@@ -169,4 +188,9 @@ def _node(
     own = [indices[param] for param in module.parameters(recurse=False) if param in indices]
     has_forward = type(module).forward is not nn.Module.forward or "forward" in module.__dict__
     has_weights = bool(own) or any(child.weights for child in children)
-    return layout.Node(name, own, children, has_forward, has_forward and has_weights and isinstance(module, chosen))
+    is_chosen = has_forward and has_weights and isinstance(module, chosen)
+    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+        counts = collections.Counter(type(modules[node.name]) for node in children)
+        for node in children:
+            node.repeated = counts[type(modules[node.name])] > 1
+    return layout.Node(name, own, children, has_forward, is_chosen)

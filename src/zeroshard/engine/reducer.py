@@ -21,10 +21,12 @@ from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
+from zeroshard.comm.transport import Terms
 from zeroshard.engine.interop import sparse_embedding
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
 from zeroshard.kernels.summing import sum_into
+from zeroshard.memory.offload import Downloads
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
@@ -86,6 +88,7 @@ class _BucketGrads:
         self.arrived = 0
         self.last_arrival = 0
         self.saw_fp32 = False
+        self.due = False
         self.sent = False
 
     @property
@@ -116,6 +119,7 @@ class Reducer:
     def __init__(self, context: ShardContext, buckets: Sequence[Sequence[ParamState]], overlap: bool) -> None:
         self.context = context
         self._serial = context.session.serial()
+        self._downloads = Downloads(context.device)
         self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
         self._buckets = [_BucketGrads(index, param_states) for index, param_states in enumerate(buckets)]
         self._param_states = [p for param_states in buckets for p in param_states]
@@ -132,12 +136,14 @@ class Reducer:
     def begin(self, loss_scale: float) -> None:
         """Start a pass whose gradients are `loss_scale` times too large."""
         self._loss_scale = loss_scale
-        self._next = 0  # in the order
+        self._due = 0  # how many of the order's buckets this rank is ready to send
+        self.sent = 0  # and how many it has sent. On an accelerator the other ranks have a say in that
         self._arrivals = 0
         self._waiting_bytes = 0  # of buckets that are ready, behind one that is not
         self._used = bytearray(len(self._param_states))  # a flag for each parameter
         self._in_flight: collections.deque[Work] = collections.deque()
-        self._may_block = True
+        self._peer_is_blocked = False
+        self._all_have_come = False  # to the agreement that ends the pass
         self._has_graph = False  # whether this is backward(create_graph=True)
         self._squares = torch.zeros(len(self._param_states), dtype=torch.float64, device=self.context.device)
         for grads in self._buckets:
@@ -158,12 +164,12 @@ class Reducer:
         self._arrivals += 1
         grads.arrived += 1
         grads.last_arrival = self._arrivals
-        if grads.arrived == grads.expected and grads.in_order and not grads.sent:
+        if grads.arrived == grads.expected and grads.in_order and not grads.due:
             self._waiting_bytes += grads.bucket.nbytes
-            while self._next < len(self._order):
-                if not self._order[self._next].ready and self._waiting_bytes <= self._max_waiting_bytes:
+            while self._due < len(self._order):
+                if not self._order[self._due].ready and self._waiting_bytes <= self._max_waiting_bytes:
                     break
-                self._send_next()
+                self._request_next()
 
     def add_local(self, p: ParamState, grad: torch.Tensor, loss_scale: float) -> None:
         """Under no_sync: add to this rank's own whole gradient, in the master's dtype. One rank alone may."""
@@ -212,20 +218,33 @@ class Reducer:
                 self._hold(grads, p, grad._sharded_storage.unsynced, self._loss_scale)
                 grad._sharded_storage.unsynced = None
 
-    def _send_next(self) -> None:
-        grads = self._order[self._next]
-        self._next += 1
+    def _request_next(self) -> None:
+        grads = self._order[self._due]
+        self._due += 1
+        grads.due = True
         if grads.ready:
             self._waiting_bytes -= grads.bucket.nbytes
-        self._hold_local_grads(grads)
-        self._reduce_scatter(grads)
+        self.context.transport.request_reductions(self._due)
 
-        # Waiting bounds the memory in flight. But a rank that never gets here must not be waited for.
-        session = self.context.session
-        while self._may_block and len(self._in_flight) > self._max_in_flight:
-            self._may_block = session.wait_unless_peer_blocked(self._in_flight[0].future, BACKWARD, self._serial)
-            if self._may_block:
-                self._in_flight.popleft().wait(BACKWARD)
+    def send(self, count: int) -> None:
+        """Send the order's buckets, ready or not, until so many are sent. The transport says when."""
+        while self.sent < min(count, len(self._order)):
+            if self.context.transport.packs_whole_buckets:
+                self._wait_until_in_flight(0)
+            grads = self._order[self.sent]
+            self._hold_local_grads(grads)
+            self.sent += 1
+            self._reduce_scatter(grads)
+            self._wait_until_in_flight(self._max_in_flight)
+
+    def _wait_until_in_flight(self, most: int) -> None:
+        """Waiting bounds the memory in flight. But a rank that never gets here must not be waited for."""
+        while len(self._in_flight) > most and not self._peer_is_blocked:
+            if not self._all_have_come and not self._in_flight[0].wait_unless_peer_blocked(BACKWARD, self._serial):
+                # On an accelerator the peer goes on once this rank has issued the user's next collective.
+                self._peer_is_blocked = not self.context.transport.packs_whole_buckets
+                return
+            self._in_flight.popleft().wait(BACKWARD)
 
     def _reduce_scatter(self, grads: _BucketGrads) -> None:
         """Send the gradients. An fp32 gradient in a bucket that travels in 16 bits waits for the second round."""
@@ -240,23 +259,23 @@ class Reducer:
             cleared = None if p in had_grad else p.grad_shard.holder()
             if cleared is not None and cleared.materialized is None:
                 cleared.materialize()  # the user still holds a gradient that zero_grad() cleared
-        grads.sent = True
 
-        with _compat.span("reduce", bucket.name):
+        transport = self.context.transport
+        with _compat.span("reduce", bucket.name), self.context.session.failing_together(BACKWARD):
             self.context.tiers.observe(in_forward=False)
-            with self.context.session.failing_together(BACKWARD):
-                bucket.grad_buffer.allocate()
+            bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             factor = 1 / (self.context.mesh.size * self._loss_scale)
-            commit = _Sum(grads, had_grad, factor, self._squares)
+            commit = _Sum(grads, had_grad, factor, self._squares, self._downloads)
+            grads.sent = True
             flats = [sending.get(p) for p in grads.param_states]
-            self._in_flight.append(self.context.transport.reduce_scatter(grads.packing, flats, dtype, commit))
+            self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
 
     # At the end of backward. `Backward.finish` explains these four.
 
     def flush(self) -> None:
         """Send the rest of the order, ready or not."""
-        while self._next < len(self._order):
-            self._send_next()
+        while self._due < len(self._order):
+            self._request_next()
 
     def report(self) -> Report:
         """What this rank brings to the agreement."""
@@ -271,8 +290,9 @@ class Reducer:
 
     def second_round(self, merged: Report) -> None:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
-        self._may_block = False
-        self.flush()  # there is something left only if this rank's backward never reached the model
+        self._peer_is_blocked = False
+        self._all_have_come = True
+        self.send(len(self._order))  # something is left only if this rank's pass, or its meeting, missed the model
         for grads in self._buckets:
             report = merged.buckets.get(str(grads.index))
             if report is None:
@@ -280,17 +300,17 @@ class Reducer:
             grads.reduce_in_fp32 = report.needs_fp32
             if report.has_unsent:
                 self._reduce_scatter(grads)
-                while len(self._in_flight) > 1:
-                    self._in_flight.popleft().wait(BACKWARD)
+                self._wait_until_in_flight(1)
 
     def conclude(self, merged: Report, completed: bool) -> list[ParamState]:
         """Block for the sums, set `param.grad` and its norm, and learn. Returns the parameters that any rank used."""
-        while self._in_flight:
-            self._in_flight.popleft().wait(BACKWARD)
+        self._wait_until_in_flight(0)
+        norms = self.context.transport.all_reduce_norms(self._squares, BACKWARD) if completed else []
+        self._downloads.finish()
+        self.sent = 0
         if not completed:
             return []
 
-        norms = self.context.transport.all_reduce_norms(self._squares, BACKWARD)
         used = [self._param_states[index] for index in _set_bits(merged.used)]
         for p in used:
             if grad_of(p.param) is None:
@@ -301,7 +321,8 @@ class Reducer:
                 for p in grads.param_states:
                     p.grad_shard.norm = norms[p.index]
                     p.grad_shard.factor = 1.0
-            grads.learn(merged.buckets.get(str(grads.index)))
+            if merged.buckets:  # a pass that gave the model nothing says nothing of its order
+                grads.learn(merged.buckets.get(str(grads.index)))
         self._choose_order()
         return used
 
@@ -309,18 +330,22 @@ class Reducer:
 class _Sum:
     """Writes the ranks' sum, times `factor`, to a bucket's gradient shards, on top of the gradients of `had_grad`.
 
-    The transport's thread calls it once every rank's terms are here; until then a rank may still read the old values.
+    The transport calls it once every rank's terms are here; until then a rank may still read the old values.
     It also leaves each shard's sum of squares in `squares`, while the values are in the cache.
     """
 
-    def __init__(self, grads: _BucketGrads, had_grad: set[ParamState], factor: float, squares: torch.Tensor) -> None:
+    def __init__(
+        self, grads: _BucketGrads, had_grad: set[ParamState], factor: float, squares: torch.Tensor, downloads: Downloads
+    ) -> None:
+        self._downloads = downloads
+        self._is_second = grads.sent  # in this pass
         self._grads = grads
         self._had_grad = had_grad
         self._factor = factor
         self._squares = squares[grads.span]
         self._begun = False
 
-    def __call__(self, offset: int, terms: Sequence[torch.Tensor]) -> None:
+    def __call__(self, offset: int, terms: Terms) -> None:
         if not self._begun:
             self._begin()
         bucket = self._grads.bucket
@@ -328,12 +353,14 @@ class _Sum:
         device = terms[0].device
         start = offset - bucket.shard_start
         adds = bool(self._had_grad)
-        if adds:
-            total = bucket.grad_buffer.load(start, start + numel).to(device)
-        else:
-            total = bucket.grad_buffer.blank(start, start + numel)
-            if total.device != device:
-                total = torch.empty_like(total, device=device)
+        buffer = bucket.grad_buffer
+        stored = (buffer.load if adds else buffer.blank)(start, start + numel)
+        total = stored
+        if stored.device != device:
+            if self._is_second:
+                self._downloads.join()
+            total = stored.to(device, non_blocking=True) if adds else torch.empty_like(stored, device=device)
+            bucket.context.session.bytes_copied += stored.nbytes * (1 + adds)
 
         # Where each parameter's part of these elements begins. The padding between them holds zeros.
         offsets = self._grads.offsets
@@ -343,11 +370,15 @@ class _Sum:
 
         kernels = bucket.context.cpu_kernels() if total.is_cpu else None
         sum_into(total, terms, self._factor, adds, bounds, self._squares[first:stop], kernels)
-        bucket.grad_buffer.store(start, total)
+        if total is not stored and buffer.tensor is not None:
+            self._downloads.start(stored, total)
+        else:
+            buffer.store(start, total)
 
     def _begin(self) -> None:
         self._begun = True
-        self._squares.zero_()
+        if self._is_second:
+            self._squares.zero_()
         for p in self._grads.param_states:
             if p in self._had_grad:
                 p.grad_shard.fold()

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     decay: float
     decoupled: bool
     step: float
-    grad_factor: float  # still to be applied to the gradient
+    maximize: bool
 
 
 # A flat tensor, and the element at which a run starts in it. Making a view would cost more than a small run's update.
@@ -42,14 +42,60 @@ class Run(NamedTuple):
     square: Place
     unsharded: Place | None  # gets the new weights too, in its own dtype and on its own device
     settings: Settings
+    grad_factor: torch.Tensor | float  # still to be applied to the gradient. Only `FusedUpdate` takes a tensor
 
 
-def update(runs: Sequence[Run], kernels: Kernels | None) -> None:
-    """Update the runs in place. `kernels` are for runs on the host."""
+class FusedUpdate:
+    """One step's launches of torch's fused kernel on an accelerator. Nothing here makes the host wait.
+
+    The kernel changes nothing if `skip`, a number on the device, is 1.
+    """
+
+    def __init__(self, skip: torch.Tensor | None) -> None:
+        self._skip = skip
+        self._steps: dict[float, torch.Tensor] = {}
+        self._scales: dict[object, _Scale] = {}
+
+    def run(self, runs: Sequence[Run]) -> list[torch.Tensor | float]:
+        """Update the runs, with one launch for each distinct setting. Returns their gradients' factors from now on."""
+        device = runs[0].master[0].device
+        keys: list[object] = [
+            run.grad_factor if isinstance(run.grad_factor, float) else (id(run.grad_factor),) for run in runs
+        ]
+        batches: dict[tuple[Settings, object], list[Run]] = {}
+        for run, key in zip(runs, keys, strict=True):
+            batches.setdefault((run.settings, key), []).append(run)
+        for (settings, key), batch in batches.items():
+            if settings.step not in self._steps:
+                self._steps[settings.step] = torch.full((), settings.step, dtype=torch.float32, device=device)
+            if key not in self._scales:
+                self._scales[key] = self._scale(batch[0].grad_factor, device)
+            grads = [_view(run.grad, run.numel) for run in batch]
+            _fused(batch, grads, self._steps[settings.step], self._scales[key].divisor, self._skip)
+        return [self._scales[key].after for key in keys]
+
+    def _scale(self, factor: torch.Tensor | float, device: torch.device) -> _Scale:
+        """The kernel divides each gradient by `grad_scale`, and stores the quotient, unless it skips the step."""
+        if isinstance(factor, float):
+            if factor == 1:
+                return _Scale(factor, None, 1.0)
+            factor = torch.full((), factor, dtype=torch.float32, device=device)
+        after = 1.0 if self._skip is None else torch.where(self._skip.bool(), factor, 1.0)
+        return _Scale(factor, factor.float().reciprocal(), after)
+
+
+class _Scale(NamedTuple):
+    before: torch.Tensor | float  # held, so that no other tensor gets its id
+    divisor: torch.Tensor | None
+    after: torch.Tensor | float
+
+
+def update(runs: Sequence[Run], kernels: Kernels | None, threads: int) -> None:
+    """Update the runs in place, and leave their gradients as they are. `kernels` are for runs on the host."""
     if kernels is None:
         _with_torch(runs)
     else:
-        _with_kernel(runs, kernels)
+        _with_kernel(runs, kernels, threads)
     for run in runs:
         if run.unsharded is not None and (kernels is None or not _kernel_can_write(run.unsharded)):
             _view(run.unsharded, run.numel).copy_(_view(run.master, run.numel))
@@ -57,45 +103,57 @@ def update(runs: Sequence[Run], kernels: Kernels | None) -> None:
 
 def _view(place: Place, numel: int) -> torch.Tensor:
     flat, start = place
-    return flat.narrow(0, start, numel)
+    return flat if numel == flat.numel() else flat.narrow(0, start, numel)
 
 
 def _with_torch(runs: Sequence[Run]) -> None:
     """One launch for each distinct setting."""
-    batches: dict[Settings, list[Run]] = {}
+    batches: dict[tuple[Settings, float], list[Run]] = {}
     for run in runs:
-        batches.setdefault(run.settings, []).append(run)
-    for settings, batch in batches.items():
+        batches.setdefault((run.settings, float(run.grad_factor)), []).append(run)
+    for (settings, factor), batch in batches.items():
         grads = [_view(run.grad, run.numel) for run in batch]
-        if settings.grad_factor != 1:
-            grads = list(torch._foreach_mul(grads, settings.grad_factor))
-        step = torch.full((), settings.step, dtype=torch.float32, device=grads[0].device)
-        fused = _compat.fused_adamw if settings.decoupled else _compat.fused_adam
-        fused(
-            [_view(run.master, run.numel) for run in batch],
-            grads,
-            [_view(run.mean, run.numel) for run in batch],
-            [_view(run.square, run.numel) for run in batch],
-            [],
-            [step] * len(batch),
-            lr=settings.lr,
-            beta1=settings.beta1,
-            beta2=settings.beta2,
-            weight_decay=settings.decay,
-            eps=settings.eps,
-            amsgrad=False,
-            maximize=False,
-        )
+        if factor != 1:
+            grads = list(torch._foreach_mul(grads, factor))
+        _fused(batch, grads, torch.full((), settings.step, dtype=torch.float32, device=grads[0].device), None, None)
 
 
-def _with_kernel(runs: Sequence[Run], kernels: Kernels) -> None:
+def _fused(
+    batch: Sequence[Run],
+    grads: list[torch.Tensor],
+    step: torch.Tensor,
+    grad_scale: torch.Tensor | None,
+    skip: torch.Tensor | None,
+) -> None:
+    settings = batch[0].settings
+    fused = _compat.fused_adamw if settings.decoupled else _compat.fused_adam
+    fused(
+        [_view(run.master, run.numel) for run in batch],
+        grads,
+        [_view(run.mean, run.numel) for run in batch],
+        [_view(run.square, run.numel) for run in batch],
+        [],
+        [step] * len(batch),
+        lr=settings.lr,
+        beta1=settings.beta1,
+        beta2=settings.beta2,
+        weight_decay=settings.decay,
+        eps=settings.eps,
+        amsgrad=False,
+        maximize=settings.maximize,
+        grad_scale=grad_scale,
+        found_inf=skip,
+    )
+
+
+def _with_kernel(runs: Sequence[Run], kernels: Kernels, most_threads: int) -> None:
     table = np.array([_row(run) for run in runs], np.int64)
-    settings = np.frombuffer(b"".join(_kernel_settings(run.settings) for run in runs), np.float32)
-    threads = min(torch.get_num_threads(), sum(run.numel for run in runs) // _PER_THREAD)
+    settings = np.frombuffer(b"".join(_kernel_settings(run.settings, run.grad_factor) for run in runs), np.float32)
+    threads = min(most_threads, sum(run.numel for run in runs) // _PER_THREAD)
     if threads <= 1:
         kernels.adam(table, settings)
         return
-    executor = _executor(torch.get_num_threads() - 1)
+    executor = _executor(most_threads - 1)
     jobs = [executor.submit(kernels.adam, _share(table, thread, threads), settings) for thread in range(1, threads)]
     kernels.adam(_share(table, 0, threads), settings)
     for job in jobs:
@@ -127,14 +185,15 @@ def _share(table: np.ndarray, thread: int, threads: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def _kernel_settings(settings: Settings) -> bytes:
+def _kernel_settings(settings: Settings, grad_factor: float) -> bytes:
     """The nine numbers that the kernel reads for a run."""
     l2 = 0.0 if settings.decoupled else settings.decay
     keep = 1 - settings.lr * settings.decay if settings.decoupled else 1.0
     step_size = settings.lr / (1 - settings.beta1**settings.step)
     inverse_root = 1 / math.sqrt(1 - settings.beta2**settings.step)
     moments = (1 - settings.beta1, settings.beta2, 1 - settings.beta2)
-    numbers = (settings.grad_factor, l2, keep, *moments, step_size, inverse_root, settings.eps)
+    factor = -grad_factor if settings.maximize else grad_factor
+    numbers = (factor, l2, keep, *moments, step_size, inverse_root, settings.eps)
     return np.array(numbers, np.float32).tobytes()
 
 

@@ -11,7 +11,7 @@ from zeroshard.kernels import Kernels
 
 def sum_into(
     total: torch.Tensor,
-    terms: Sequence[torch.Tensor],
+    terms: Sequence[torch.Tensor] | torch.Tensor,
     factor: float,
     add: bool,
     bounds: list[int],
@@ -30,12 +30,17 @@ def sum_into(
 
     wide = torch.promote_types(total.dtype, torch.float32)
     in_place = total.dtype == wide and not add
-    summed = total.copy_(terms[0]) if in_place else terms[0].to(wide, copy=len(terms) > 1)
-    for term in terms[1:]:
-        summed.add_(term)
+    if isinstance(terms, torch.Tensor) and len(terms) > 1:
+        summed = torch.sum(terms, 0, dtype=wide, out=total) if in_place else terms.sum(0, dtype=wide)
+    elif len(terms) == 1 and dtype == wide:
+        summed = terms[0]
+    else:
+        summed = total.copy_(terms[0]) if in_place else terms[0].to(wide, copy=len(terms) > 1)
+        for term in terms[1:]:
+            summed.add_(term)
     if add:
         total.add_(summed, alpha=factor)
     else:
         torch.mul(summed, factor, out=total)
-    norms = torch._foreach_norm(total.tensor_split(bounds[1:-1]), 2, dtype=wide)
-    squares += torch.stack(norms).double().square_()
+    norms = torch.stack(torch._foreach_norm(total.tensor_split(bounds[1:-1]), 2, dtype=wide))
+    squares.addcmul_(norms, norms)

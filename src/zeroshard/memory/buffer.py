@@ -91,6 +91,7 @@ class Buffer:
         self.tensor: torch.Tensor | None = None
         self.aliases_unsharded = False  # whether it is this rank's part of a bucket's unsharded buffer
         self.fixed = False
+        self.pinned = True  # on the host. What never travels need not be
         self.placed = False  # whether its tier was chosen, and is not just where it was made
         self.number = next(_numbers)
         self._extent = 0
@@ -115,11 +116,22 @@ class Buffer:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def allocate(self) -> None:
-        """Give the buffer room on the tier where its kind belongs."""
+    def is_on_accelerator(self) -> bool:
+        return self.tier is Tier.DEVICE and self.tiers.device != HOST
+
+    def allocate(self, blank: bool = False) -> None:
+        """Give the buffer room on the tier where its kind belongs: `blank`, for a caller that overwrites it all."""
         if not self.placed:
-            self.move(self.tiers.place(self.kind, self.nbytes))
+            self.move(self.tiers.place(self.kind, self.nbytes), blank)
             self.placed = True
+
+    def free(self) -> None:
+        """Give up the buffer's room in memory, and its values."""
+        if self.tensor is not None and self._uncount is not None:
+            self._uncount()
+            self.tier = None
+            self.tensor = None
+            self.placed = False
 
     def load(self, start: int, stop: int) -> torch.Tensor:
         """Elements [start, stop): the memory itself, or from disk a copy on the host."""
@@ -150,7 +162,7 @@ class Buffer:
             self._disk.read_ahead(self._extent + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize)
 
     @torch.inference_mode(False)
-    def move(self, tier: Tier) -> None:
+    def move(self, tier: Tier, blank: bool = False) -> None:
         """Change tier. If there is no room on the new one, this raises and nothing has changed."""
         if tier is Tier.HOST and self.tiers.device == HOST:
             tier = Tier.DEVICE
@@ -160,9 +172,14 @@ class Buffer:
         if tier is Tier.DISK:
             self._move_to_disk(values)
         else:
-            device, pin = (self.tiers.device, False) if tier is Tier.DEVICE else (HOST, self.tiers.pin)
+            device = self.tiers.device if tier is Tier.DEVICE else HOST
+            pin = tier is Tier.HOST and self.tiers.pin and self.pinned
             tensor = torch.empty(self.numel, dtype=self.dtype, device=device, pin_memory=pin)
-            self.tensor = tensor.zero_() if values is None else tensor.copy_(values)
+            if values is not None:
+                tensor.copy_(values)
+            elif not blank:
+                tensor.zero_()
+            self.tensor = tensor
             if self._free_extent is not None:
                 self._free_extent()
         self.tier = tier

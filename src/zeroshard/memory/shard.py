@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zeroshard.layout import Split
-from zeroshard.memory.buffer import Buffer
+from zeroshard.memory.buffer import HOST, Buffer
 
 CHUNK = 1 << 20  # elements whose norm is taken at a time
 
@@ -25,10 +25,22 @@ class Shard:
     """Elements `span` of a flat tensor, held in `buffer` from `start` on. `key` names it on every rank.
 
     The true values are the stored ones times `factor`. That lets clipping cost no pass over memory: the update applies
-    the factor as it reads.
+    the factor as it reads. On an accelerator it may be a tensor there, which the host never reads.
     """
 
-    __slots__ = ("buffer", "compute_dtype", "factor", "holder", "key", "norm", "numel", "span", "split", "start")
+    __slots__ = (
+        "buffer",
+        "cast",
+        "compute_dtype",
+        "factor",
+        "holder",
+        "key",
+        "norm",
+        "numel",
+        "span",
+        "split",
+        "start",
+    )
 
     def __init__(self, key: Key, split: Split, shard_rank: int, buffer: Buffer, start: int = 0) -> None:
         self.key = key
@@ -39,7 +51,8 @@ class Shard:
         self.numel = self.span[1] - self.span[0]
         self.compute_dtype = buffer.dtype
         self.holder: Callable[[], Any] = _nobody  # a weak reference to the tensor whose values these are
-        self.factor = 1.0
+        self.cast: torch.Tensor | None = None  # a copy in the compute dtype, of a bucket's offloaded masters
+        self.factor: torch.Tensor | float = 1.0
         self.norm: torch.Tensor | float | None = None  # the 2-norm of the whole tensor, where it is known
 
     def stored(self, start: int | None = None, stop: int | None = None) -> torch.Tensor:
@@ -51,7 +64,21 @@ class Shard:
 
     def read(self, start: int | None = None, stop: int | None = None) -> torch.Tensor:
         """The true values, which the caller must not change."""
-        return self.stored(start, stop) if self.factor == 1 else self.stored(start, stop) * self.factor
+        return self._scaled(self.stored(start, stop))
+
+    def read_on_host(self, start: int, stop: int) -> torch.Tensor:
+        """As `read`. It takes only copies from an accelerator: a kernel might wait for the user's collective."""
+        return self._scaled(self.stored(start, stop).to(HOST))
+
+    def weights(self) -> torch.Tensor:
+        """A bucket's masters as an all-gather takes them: in the compute dtype, if there is such a copy."""
+        return self.read() if self.cast is None else self.cast
+
+    def _scaled(self, stored: torch.Tensor) -> torch.Tensor:
+        factor = self.factor
+        if isinstance(factor, torch.Tensor):
+            return stored * factor.to(stored.device)
+        return stored if factor == 1 else stored * factor
 
     def write(self, values: torch.Tensor, start: int | None = None) -> None:
         """Store true values: all of them, or some from `start` on."""
@@ -63,15 +90,19 @@ class Shard:
 
     def scale(self, factor: float) -> None:
         """Multiply the true values, without touching the stored ones."""
-        self.factor *= factor
-        self.norm = None if self.norm is None else self.norm * abs(factor)
-        if not 1e-20 < abs(self.factor) < 1e20:  # beyond what fp32 multiplies by, or not a number
+        self.factor = self.factor * factor
+        self.norm = None
+        # Beyond what fp32 multiplies by, or not a number.
+        if isinstance(self.factor, float) and not 1e-20 < abs(self.factor) < 1e20:
             self.fold()
 
     def fold(self) -> None:
         """Make the stored values the true ones."""
-        if self.factor != 1:
-            self.buffer.store(self.start, self.stored().mul_(self.factor))
+        factor = self.factor
+        if isinstance(factor, torch.Tensor) or factor != 1:
+            stored = self.stored()
+            stored.mul_(factor.to(stored.device) if isinstance(factor, torch.Tensor) else factor)
+            self.buffer.store(self.start, stored)
             self.factor = 1.0
 
     def read_ahead(self) -> None:
@@ -84,7 +115,25 @@ def _nobody() -> None:
 
 def partial_norms(shards: Sequence[Shard], order: float) -> list[float]:
     """What each shard adds to its tensor's norm, in the form that `merge_norms` combines."""
+    if shards and all(shard.buffer.is_on_accelerator() for shard in shards):
+        return _partial_norms_at_once(shards, order)
     return [partial_norm(_chunks(shard), order) for shard in shards]
+
+
+def _partial_norms_at_once(shards: Sequence[Shard], order: float) -> list[float]:
+    """With one synchronisation."""
+    norms = {}
+    for index, shard in enumerate(shards):
+        if shard.numel:
+            wide = torch.promote_types(shard.buffer.dtype, torch.float32)
+            norms[index] = torch.linalg.vector_norm(shard.read(), order, dtype=wide).double()
+    totals = [partial_norm((), order)] * len(shards)
+    if norms:
+        values = torch.stack(list(norms.values())).to(HOST)
+        powers = values if order == 0 or math.isinf(order) else values**order
+        for index, total in zip(norms, powers.tolist(), strict=True):
+            totals[index] = total
+    return totals
 
 
 def _chunks(shard: Shard) -> Iterator[torch.Tensor]:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Adam, Optimizer
 
+from zeroshard import hardware
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels import adam as kernel
-from zeroshard.kernels.adam import Place, Run, Settings
+from zeroshard.kernels.adam import FusedUpdate, Place, Run, Settings
 from zeroshard.memory.buffer import HOST, Tier
 from zeroshard.memory.shard import Shard
 from zeroshard.optim import state as sharded_state
+from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
@@ -64,8 +67,8 @@ def applies(optimizer: Optimizer, cls: type, param_states: Iterable[ParamState])
     )
 
 
-def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup]) -> None:
-    """Update the parameters, each by its group's settings. Every rank calls this, within a mutation.
+def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: OverflowFlag | None) -> None:
+    """Update the parameters, each by its group's settings, unless `flag` is set. Every rank calls this, in a mutation.
 
     It goes bucket by bucket, so that each is all-gathered while the next is updated. All the state has its room before
     the first weight changes.
@@ -73,45 +76,67 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup]) -> None:
     param_states = sorted(groups, key=operator.attrgetter("engine.serial", "index"))
     if not param_states:
         return
-    states = [optimizer.state[p.param] for p in param_states]
+    all_states = optimizer.state
+    states = [all_states[p.param] for p in param_states]
     all_shards = [_complete_state(state, p) for state, p in zip(states, param_states, strict=True)]
     counts = [state["step"] for state in states]
-    torch._foreach_add_(counts, torch.ones((), dtype=torch.float32, device=HOST), alpha=1)
+    _count(counts, 1)
+    if flag is not None:
+        flag.if_set.append(functools.partial(_count, counts, -1))
 
-    known_settings: dict[tuple[int, float, float], Settings] = {}  # most parameters share theirs
+    known_settings: dict[tuple[int, float], Settings] = {}  # most parameters share theirs
     by_bucket: dict[Bucket, list[tuple[_Shards, Settings]]] = {p.bucket: [] for p in param_states}
     for p, shards, count in zip(param_states, all_shards, torch.stack(counts).tolist(), strict=True):
         shards.master.norm = None
         shards.mean.norm = None
         shards.square.norm = None
         if shards.master.numel:
-            key = (id(groups[p]), count, shards.grad.factor)
+            key = (id(groups[p]), count)
             if key not in known_settings:
-                known_settings[key] = _settings(groups[p], count, shards.grad.factor)
+                known_settings[key] = _settings(groups[p], count)
             by_bucket[p.bucket].append((shards, known_settings[key]))
 
+    fused = FusedUpdate(None if flag is None else flag.on_device)
     following = iter([shards for work in by_bucket.values() for shards, _ in work][1:])
     for bucket, work in by_bucket.items():
-        unsharded = bucket.part_to_update()
-        on_device = []
-        for shards, settings in work:
-            next_shards = next(following, ())
-            if _all_on_device(shards):
-                master, grad, mean, square = map(_place, shards)
-                target = None if unsharded is None else (unsharded, shards.master.start)
-                on_device.append(Run(shards.master.numel, master, grad, mean, square, target, settings))
-            else:
-                for shard in next_shards:
-                    shard.read_ahead()
-                _update_offloaded(bucket, shards, unsharded, settings)
-        if on_device:
-            _run(bucket, on_device, bucket.context.device)
+        _update_bucket(bucket, work, following, fused)
         bucket.after_update()
 
 
-def _all_on_device(shards: _Shards) -> bool:
-    master, grad, mean, square = shards
-    return master.buffer.tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier is Tier.DEVICE
+def _count(counts: list[torch.Tensor], steps: int) -> None:
+    torch._foreach_add_(counts, torch.ones((), dtype=torch.float32, device=HOST), alpha=steps)
+
+
+def _update_bucket(
+    bucket: Bucket, work: list[tuple[_Shards, Settings]], following: Iterator[_Shards], fused: FusedUpdate
+) -> None:
+    """Shards that lie together, on an accelerator or on the host, are updated in place by one call."""
+    unsharded = bucket.part_to_update()
+    on_accelerator = bucket.context.device != HOST
+    device_runs = []
+    device_grads = []
+    host_runs = []
+    for shards, settings in work:
+        next_shards = next(following, ())
+        master, grad, mean, square = shards
+        tier = master.buffer.tier
+        if not (tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier) or tier is Tier.DISK:
+            for shard in next_shards:
+                shard.read_ahead()
+            _update_in_pieces(bucket, shards, unsharded, settings)
+            continue
+        places = _place(master), _place(grad), _place(mean), _place(square)
+        if on_accelerator and tier is Tier.DEVICE:
+            device_runs.append(Run(master.numel, *places, None, settings, grad.factor))
+            device_grads.append(grad)
+        else:
+            target = None if unsharded is None else (unsharded, master.start)
+            host_runs.append(Run(master.numel, *places, target, settings, float(grad.factor)))
+    if device_runs:
+        for grad, factor in zip(device_grads, fused.run(device_runs), strict=True):
+            grad.factor = factor
+    if host_runs:
+        _run(bucket, host_runs, HOST)
 
 
 def _place(shard: Shard) -> Place:
@@ -119,22 +144,26 @@ def _place(shard: Shard) -> Place:
     return shard.buffer.tensor, shard.start
 
 
-def _update_offloaded(bucket: Bucket, shards: _Shards, unsharded: torch.Tensor | None, settings: Settings) -> None:
+def _update_in_pieces(bucket: Bucket, shards: _Shards, unsharded: torch.Tensor | None, settings: Settings) -> None:
     """The moments are the most to move, so the rest goes to where they are, a piece at a time."""
     first, last = shards.master.span
+    factor = float(shards.grad.factor)
     device = bucket.context.device if shards.mean.buffer.tier is Tier.DEVICE else HOST
     for start in range(first, last, PIECE):
         stop = min(start + PIECE, last)
         master, grad, mean, square = (shard.stored(start, stop).to(device) for shard in shards)
         target: Place | None = None if unsharded is None else (unsharded, shards.master.start + start - first)
-        _run(bucket, [Run(stop - start, (master, 0), (grad, 0), (mean, 0), (square, 0), target, settings)], device)
+        run = Run(stop - start, (master, 0), (grad, 0), (mean, 0), (square, 0), target, settings, factor)
+        _run(bucket, [run], device)
         shards.master.write(master, start)
         shards.mean.write(mean, start)
         shards.square.write(square, start)
 
 
 def _run(bucket: Bucket, runs: list[Run], device: torch.device) -> None:
-    kernel.update(runs, bucket.context.cpu_kernels() if device == HOST else None)
+    context = bucket.context
+    threads = torch.get_num_threads() if context.device == HOST else hardware.share_of_cores()
+    kernel.update(runs, context.cpu_kernels() if device == HOST else None, threads)
 
 
 def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
@@ -151,14 +180,16 @@ def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
             if earlier is not None:
                 values = whole(earlier) if isinstance(earlier, ShardedTensor) else earlier
                 state[key]._sharded_storage.shard.write(flatten_like(values, p.like)[slice(*p.master.span)])
-        state[key]._sharded_storage.shard.buffer.allocate()
+        buffer = state[key]._sharded_storage.shard.buffer
+        buffer.pinned = False  # the update comes to the moments
+        buffer.allocate()
         state[key]._checked_for = p.master
     return _Shards(
         p.master, p.grad_shard, state["exp_avg"]._sharded_storage.shard, state["exp_avg_sq"]._sharded_storage.shard
     )
 
 
-def _settings(group: ParamGroup, step: float, factor: float) -> Settings:
+def _settings(group: ParamGroup, step: float) -> Settings:
     beta1, beta2 = group["betas"]
     return Settings(
         float(group["lr"]),
@@ -168,5 +199,5 @@ def _settings(group: ParamGroup, step: float, factor: float) -> Settings:
         float(group["weight_decay"]),
         bool(group.get("decoupled_weight_decay")),
         step,
-        -factor if group["maximize"] else factor,
+        bool(group["maximize"]),
     )

@@ -37,6 +37,7 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines.remove(engine)
     if not optimizer._engines:
+        optimizer.step_was_skipped = False  # lets go of the device's flag
         optimizer.__class__ = optimizer._unprepared  # type: ignore[assignment]
         _compat.restore_step_hooks(optimizer)
 

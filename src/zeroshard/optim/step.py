@@ -7,6 +7,7 @@ import copyreg
 import enum
 import functools
 import math
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,8 @@ from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.engine.param import GradState, ParamState, state_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.hardware import refuse_graph_capture
-from zeroshard.optim import adam, state, state_dicts
+from zeroshard.optim import adam, overflow, state, state_dicts
+from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor import norms
@@ -40,8 +42,32 @@ class PreparedOptimizer(Optimizer):
     _engines: list[Engine]  # keeps them alive
     _has_scaled_a_loss = False
     _has_warned = False
-    step_was_skipped = False
-    """Whether the last step was skipped on every rank, because some rank had a non-finite gradient."""
+    _skipped: bool | OverflowFlag = False
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last step was skipped on every rank, because some rank had a non-finite gradient.
+
+        On an accelerator, asking may block until the device has reached that step.
+        """
+        if isinstance(self._skipped, OverflowFlag):
+            self._skipped = self._skipped.read()
+        return self._skipped
+
+    @step_was_skipped.setter
+    def step_was_skipped(self, skipped: bool) -> None:
+        self.step_was_skipped  # noqa: B018 (settles the last step)
+        self._skipped = skipped
+
+    @property  # type: ignore[override]
+    def state(self) -> Any:
+        """Its counts of steps are right only once it is known whether the last step was skipped."""
+        self.step_was_skipped  # noqa: B018
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        vars(self)["state"] = value
 
     @property
     def loss_scale(self) -> float:
@@ -81,10 +107,18 @@ class PreparedOptimizer(Optimizer):
         step = Step(self, closure, args, kwargs)
         step.run()
         self.step_was_skipped = step.skipped
+        if step.flag is not None:
+            self._skipped = step.flag
         if isinstance(self._scaler, DynamicGradScaler):
             self._warn_if_unscaled()
-            self._scaler._observe(self, step.skipped)
+            overflowed = functools.partial(bool, step.skipped) if step.flag is None else step.flag.read
+            self._scaler._observe(self, overflowed)
         return step.loss
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._unprepared.zero_grad(self, *args, **kwargs)
+        for engine in self._engines:
+            engine.cleared.after_zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """With whole, plain tensors. One rank alone may call this, and it blocks."""
@@ -148,6 +182,7 @@ class _StepVote(NamedTuple):
     overflowed: bool  # on any rank
     which_grads: int | None  # a checksum of which parameters have a gradient; None once two ranks differ
     settings: list[float] | None  # a digest of the learning rates and so on; None once two ranks differ
+    slowest: list[float]  # the most seconds that a rank has worked since the last step, and that rank
 
     def merge(self, other: _StepVote) -> _StepVote:
         return _StepVote(
@@ -155,6 +190,7 @@ class _StepVote(NamedTuple):
             self.overflowed or other.overflowed,
             if_alike(self.which_grads, other.which_grads),
             DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
+            max(self.slowest, other.slowest),
         )
 
 
@@ -180,9 +216,11 @@ class Step:
         self.state = StepState.AGREEING
         self.loss: Any = None  # what `step` returns
         self.skipped = False
+        self.flag: OverflowFlag | None = None  # in place of `skipped`, if the accelerator decides
         self._checks_overflow = any(e.autocast_dtype is not None or e.scaler is not None for e in optimizer._engines)
         self._open = contextlib.ExitStack()  # the mutation and the region
         self._region: SpmdRegion | None = None
+        self._slowest_rank = 0
 
     def _transition(self, new: StepState) -> None:
         self.state = states.transition("step", self.state, new, _TRANSITIONS)
@@ -194,6 +232,7 @@ class Step:
             with torch.enable_grad():
                 self.loss = self.closure()
             self.closure = None
+        began = time.perf_counter()
         try:
             self._enter_region(grads_are_ready=self.closure is None)
             update = next(update for update in UPDATES if update.applies(self))
@@ -204,14 +243,16 @@ class Step:
         finally:
             self._open.close()
             self._transition(StepState.DONE)
-        self.context.transport.flush(STEPPING)
         self.context.session.steps += 1
+        for engine in self.engines:
+            engine.timer.end_step(time.perf_counter() - began, self._slowest_rank)
         for p in self.groups:
             p.bound_since_step = False
 
     def _enter_region(self, grads_are_ready: bool) -> None:
         """Raises _Overflow on every rank if any has a non-finite gradient."""
         vote = self._agree(grads_are_ready)
+        self._slowest_rank = int(vote.slowest[1])
         with self.context.session.failing_together(STEPPING):
             for engine in self.engines:
                 engine.context.tiers.rebalance()
@@ -235,6 +276,7 @@ class Step:
         for engine in self.engines:
             engine.before_step()
         while True:
+            self.flag = None
             session.finish_failed_backward()
             with _compat.no_torch_function():
                 own = self._vote(grads_are_ready)
@@ -249,8 +291,16 @@ class Step:
         has_grad = [each is not GradState.NONE for each in grad_states]
         self.with_grads = [p for p, has in zip(self.groups, has_grad, strict=True) if has]
         has_local_grads = GradState.LOCAL in grad_states or GradState.SHARDED_PLUS_LOCAL in grad_states
-        overflowed = grads_are_ready and self._checks_overflow and not has_local_grads and _overflowed(self.with_grads)
-        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), _digest_settings(self.optimizer))
+        overflowed = False
+        if grads_are_ready and self._checks_overflow and not has_local_grads:
+            if overflow.can_stay_on_device(self.with_grads) and self.is_stock_adam():
+                self.flag = OverflowFlag(self.with_grads)
+            else:
+                overflowed = overflow.overflowed(self.with_grads)
+        session = self.context.session
+        slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
+        settings = _digest_settings(self.optimizer)
+        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), settings, slowest)
 
     @contextlib.contextmanager
     def _failing_for_good(self) -> Iterator[None]:
@@ -276,7 +326,7 @@ class Step:
     def run_fused_adam(self) -> None:
         """One pass over each shard. Each bucket's all-gather starts as soon as the bucket is updated."""
         with _compat.no_torch_function(), torch.no_grad():
-            adam.update(self.optimizer, {p: self.groups[p] for p in self.with_grads})
+            adam.update(self.optimizer, {p: self.groups[p] for p in self.with_grads}, self.flag)
             torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
 
     def run_optimizers_own_code(self) -> None:
@@ -369,20 +419,6 @@ def _clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> 
         if grads:
             torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
     return total
-
-
-def _overflowed(param_states: Sequence[ParamState]) -> bool:
-    """Whether a gradient has a non-finite value in this rank's shards. A finite norm clears it without a look."""
-    if not param_states:
-        return False
-    device = param_states[0].bucket.context.device
-    known = [p.grad_shard.norm for p in param_states if p.grad_shard.norm is not None]
-    if known and not norms.stack(known, device).isfinite().all():
-        suspects = param_states  # though a norm can overflow where no value does
-    else:
-        suspects = [p for p in param_states if p.grad_shard.norm is None]
-    finite = [p.grad_shard.read().isfinite().all().to(device) for p in suspects]
-    return bool(finite) and not torch.stack(finite).all().item()
 
 
 def _digest_settings(optimizer: Optimizer) -> list[float] | None:

@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 import torch
 
+from zeroshard import streams
+from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import is_accelerator
 
+_MOST_UNCOMPARED = 4096
 _CHUNK = 1 << 18
 _TOLERANCE = 1e-5
 
@@ -57,7 +61,7 @@ class Digest:
                 self._sum += operand
                 self._weighted += operand * math.cos(self._count)
                 self._squares += operand * operand
-            # Reading a lone number off an accelerator would stall it, as in every clip.
+            # Reading a lone number off an accelerator would stall it, as in every clip. See DeviceNumbers.
             elif isinstance(operand, torch.Tensor) and (operand.is_cpu or operand.ndim) and not operand.is_meta:
                 self._add_tensor(torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand)
 
@@ -72,3 +76,49 @@ class Digest:
             self._sum = self._sum + plain
             self._weighted = self._weighted + weighted
             self._squares += squares
+
+
+class DeviceNumbers:
+    """The 0-dim tensors on an accelerator that edits have used, such as a clipping factor or a count of tokens.
+
+    Each is copied to the host without blocking. Ranks compare them at the end of the next backward pass, when they have
+    long arrived, and before a checkpoint is saved.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._operations: dict[str, None] = {}
+        self._numbers: list[torch.Tensor] = []
+        self._copied: torch.Event | None = None
+
+    def note(self, operation: str, operands: Iterable[object]) -> None:
+        """Every rank calls this, within the edit's mutation."""
+        tensors = {id(each): each for each in operands if isinstance(each, torch.Tensor)}
+        for tensor in tensors.values():
+            if is_accelerator(tensor.device) and not tensor.ndim:
+                self._numbers.append(tensor.detach().to("cpu", non_blocking=True))
+                self._operations[operation] = None
+                self._copied = torch.accelerator.current_stream(tensor.device).record_event()
+        if len(self._numbers) >= _MOST_UNCOMPARED:
+            self.compare_now()
+
+    def vote(self) -> DigestVote:
+        """The digest of those noted since the last comparison."""
+        streams.block_for(self._copied)
+        return Digest(self._numbers).vote()
+
+    def check(self, merged: DigestVote) -> None:
+        """End the job if the ranks' numbers differed, since the shards have been edited with them."""
+        operations = list(self._operations)
+        self._operations = {}
+        self._numbers = []
+        self._copied = None
+        try:
+            merged.check(" or ".join(operations[:3]))
+        except ZeroshardError as error:
+            raise self._session.fail(f"{error} The edit has been made, so resume from a checkpoint.") from None
+
+    def compare_now(self) -> None:
+        """Every rank calls this, and it blocks if there is anything to compare."""
+        if self._numbers:
+            self.check(self._session.vote("a comparison of earlier edits", self.vote()))

@@ -10,15 +10,15 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
-from zeroshard.memory.buffer import Kind
-from zeroshard.tensor import norms, pointwise
+from zeroshard.tensor import norms, pointwise, scaling
 from zeroshard.tensor.call import Call
 from zeroshard.tensor.fallback import run_gathered
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, covers
-from zeroshard.tensor.storage import editing
 
 aten = torch.ops.aten
 Rule = Callable[[Call], Any]
+_MULTIPLY = (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar, aten.mul_.Tensor, aten.mul_.Scalar)
+_DIVIDE = (aten._foreach_div_.Tensor, aten._foreach_div_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 _SHAPE_ONLY = {
     f"aten::{name}"
     for name in (
@@ -47,8 +47,7 @@ def _rule(op: _compat.Op) -> Rule:
     special: dict[Any, Rule] = {
         aten.linalg_vector_norm.default: _norm,
         aten._foreach_norm.Scalar: _foreach_norm,
-        aten._foreach_mul_.Tensor: _scale,
-        aten._foreach_mul_.Scalar: _scale,
+        **dict.fromkeys((*_MULTIPLY, *_DIVIDE), _scale),
         _compat.UNSCALE_OP: _unscale,
         aten.is_same_size.default: lambda call: call.args[0].shape == call.args[1].shape,
         aten.record_stream.default: lambda call: None,
@@ -126,40 +125,27 @@ def _foreach(call: Call) -> Any:
     return result
 
 
-def _scale(call: Call) -> None:
-    """Clipping's multiplication. Gradients only note the factor, and keep knowing their norms."""
-    tensors, factor = call.args
-    if not all(map(_is_gradient, tensors)):
-        return _foreach(call)
-    if isinstance(factor, ShardedTensor | complex):
-        return _foreach(call)
-    shards = [tensor._sharded_storage.shard for tensor in tensors]
-    if isinstance(factor, torch.Tensor) and not factor.is_cpu:  # reading it would stall the accelerator
-        known = [shard.norm for shard in shards]
-        _foreach(call)
-        if all(isinstance(norm, torch.Tensor) for norm in known):
-            for shard, norm in zip(shards, torch._foreach_mul(known, factor.abs()), strict=True):  # type: ignore
-                shard.norm = norm
-        return None
-    value = float(factor)
-    with editing(call.storages_written, call.name, [value]):
-        if value != 1:
-            for shard in shards:
-                shard.scale(value)
+def _scale(call: Call) -> Any:
+    """Clipping's multiplication, or a division by a count. See scaling.py."""
+    target, number = call.args
+    is_list = isinstance(target, list | tuple)
+    tensors = target if is_list else [target]
+    if not scaling.scale(tensors, number, call.name, divide=call.op in _DIVIDE):
+        return _foreach(call) if is_list else _pointwise(call)
+    if not is_list:
+        return target
     torch.autograd.graph.increment_version(tensors)
-
-
-def _is_gradient(tensor: torch.Tensor) -> bool:
-    if not isinstance(tensor, ShardedTensor) or not covers(tensor):
-        return False
-    buffer = tensor._sharded_storage.shard.buffer
-    return buffer.kind is Kind.GRADIENTS and buffer.dtype.is_floating_point
+    return None
 
 
 def _unscale(call: Call) -> None:
     """GradScaler's check: a non-finite value in any rank's shard counts for all."""
+    _, found, inverse = call.args
+    shards = [tensor._sharded_storage.shard for tensor in call.sharded]
+    known = [shard.norm for shard in shards]
     _foreach(call)
-    found = call.args[1]
+    if all(map(covers, call.sharded)):
+        scaling.keep_norms(shards, known, float(inverse) if inverse.is_cpu else inverse)
     context = call.sharded[0]._sharded_storage.context
     overflowed = context.session.agree("GradScaler's unscale_()", bool(found), max)
     found.fill_(float(context.on_any_model_parallel_rank(overflowed, "GradScaler's unscale_()")))

@@ -45,6 +45,8 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
 def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch.Tensor:
     if {*map(type, values)} <= {float}:
         return torch.tensor(values, dtype=torch.float64, device=device)
+    if all(isinstance(value, torch.Tensor) and value.dtype == torch.float64 for value in values):
+        return torch.stack(values).to(device)  # type: ignore[arg-type]
     return torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device) for value in values])
 
 

@@ -15,7 +15,7 @@ from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.tensor.context import ShardContext, SpmdRegion
-from zeroshard.tensor.digest import Digest
+from zeroshard.tensor.digest import DeviceNumbers, Digest
 
 _POOLED = 1 << 21  # elements
 _SHORT_LIVED = 8  # operations
@@ -27,8 +27,8 @@ class MastersBucket(Protocol):
     def current(self, master: Shard) -> torch.Tensor | None:
         """The whole tensor in the master's dtype, if it is at hand."""
 
-    def refresh(self, master: Shard) -> None:
-        """One master has changed."""
+    def refresh(self, masters: Sequence[Shard]) -> None:
+        """These masters have changed. Every rank calls this."""
 
     def refresh_all(self) -> None:
         """Any master may have changed. Every rank calls this."""
@@ -172,6 +172,10 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
         session.finish_failed_backward()
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
 
+    for context in {storage.context for storage in storages}:
+        if context.mesh.shard_size == 1 and context.region is None:
+            context.session.finish_transfers(f"an in-place {verb}")
+
     with contextlib.ExitStack() as mutations:
         for session, context in contexts.items():
             if context.region is not None:
@@ -180,18 +184,14 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
                 operation = f"an in-place {verb} of {storages[0].name}"
                 merged = mutations.enter_context(session.mutation(operation, Digest(operands).vote()))
                 merged.check(operation)
+                session.shared(DeviceNumbers).note(operation, operands)
         yield
 
+    changed: dict[MastersBucket, dict[Shard, None]] = {}
     for storage in storages:
-        if storage.bucket is None:
-            continue
-        if storage.context.region is not None:
+        if storage.bucket is not None and storage.context.region is not None:
             storage.context.region.changed[storage.bucket] = None
-        else:
-            storage.bucket.refresh(storage.shard)
-
-    # Forward can edit a master that is part of its unsharded buffer with no agreement. So all must have read it first.
-    aliasing = {storage.context.session for storage in storages if storage.shard.buffer.aliases_unsharded}
-    for session, context in contexts.items():
-        if context.region is None and session in aliasing:
-            session.agree(f"the end of an in-place {verb}")
+        elif storage.bucket is not None:
+            changed.setdefault(storage.bucket, {})[storage.shard] = None
+    for bucket, masters in changed.items():
+        bucket.refresh(list(masters))

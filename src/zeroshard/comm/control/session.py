@@ -11,23 +11,35 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from zeroshard.comm.control.streams import SideStream
+from zeroshard import streams
 from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
 from zeroshard.comm.control.worker import Worker
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
+from zeroshard.streams import SideStream
 
 PREPARING = "zeroshard.prepare()"
 Result = TypeVar("Result")
 AnyVote = TypeVar("AnyVote", bound=Vote)
+
+
+class Passes(Protocol):
+    """Collectives that the ranks have promised each other for the running pass. See Note [The tape]."""
+
+    def end(self) -> None:
+        """Launch those that are left."""
+
+    def before_mutation(self) -> None:
+        """Every rank has launched them all. Make the compute stream wait for those that read shards."""
 
 
 class Session(abc.ABC):
@@ -49,18 +61,21 @@ class Session(abc.ABC):
         self.version = 0
         self.agreements = 0
         self.steps = 0
+        self.bytes_copied = 0  # between an accelerator and the host, for offloaded shards
 
-        self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks; see Note [Streams]
+        self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks, which wait only for `written`
         self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
         self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
         self.in_flight: set[Work] = set()
+        self.passes: Passes | None = None
+        self.spoiled = False  # whether collectives were aborted, so that the shards on the device may hold anything
+        self.closed = threading.Event()
         self.backends: list[Any] = []  # further process groups, which end with the session
 
         self._before_agreeing: list[Callable[[], None]] = []
-        self._shared: dict[type, Any] = {}
+        self._shared: dict[object, Any] = {}
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # each is kept alive by its thread
         self._serial = 0
-        self._closed = False
 
     # What depends on whether there are other processes
 
@@ -84,6 +99,22 @@ class Session(abc.ABC):
     def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
         """Block for a model's background work, but give up if a peer is blocked elsewhere. Returns if it is done."""
 
+    def poll(self, done: Callable[[], bool], operation: str, patience: float | None = None) -> bool:
+        """Block until the device has finished work that needs other ranks. With none, there is no reason to.
+
+        With `patience`, return False after so many seconds, or once a peer is held up by a collective of the user's.
+        """
+        return True
+
+    @property
+    def waited(self) -> float:
+        """The seconds that this rank has spent waiting for others."""
+        return 0.0
+
+    def explain(self, error: BaseException, operation: str) -> BaseException:
+        """The error to raise for a transfer that broke, most likely because a rank died. It blocks to find out."""
+        return error
+
     @abc.abstractmethod
     def fail(self, message: str) -> ZeroshardError:
         """End the job on every rank, from any thread. Returns the error to raise."""
@@ -105,7 +136,7 @@ class Session(abc.ABC):
 
     def leave(self, linger: bool = True) -> None:
         """Stop every thread. With `linger`, first serve the other ranks until they are done too, which blocks."""
-        self._closed = True
+        self.closed.set()
         for worker in list(self._workers):
             worker.close(5)
 
@@ -133,18 +164,25 @@ class Session(abc.ABC):
         Every rank enters it. Entering blocks until all have come, and no read is in flight.
         """
         self.finish_failed_backward()
-        self._drain(operation)
+        for work in list(self.in_flight):
+            work.wait(operation)
         merged = self.vote(operation, vote)
-        self._drain(operation)  # what other ranks asked of this one on their way here
-        if self.host_read is not None:
-            self.host_read.synchronize()  # the copy is only queued, and the block may overwrite what it reads
-            self.host_read = None
+        if self.passes is not None:
+            self.passes.before_mutation()
+        self.finish_transfers(operation)
         try:
             yield merged
         finally:
             self.written = self.serving.mark()
             self.version += 1
             self._version_changed()
+
+    def finish_transfers(self, operation: str) -> None:
+        """Before shards change: wait for the transfers that read them, which may be only queued on a device."""
+        for work in list(self.in_flight):
+            work.wait(operation)
+        streams.block_for(self.host_read)
+        self.host_read = None
 
     @contextlib.contextmanager
     def all_or_none(self, operation: str) -> Iterator[None]:
@@ -175,16 +213,15 @@ class Session(abc.ABC):
 
     def finish_failed_backward(self) -> None:
         """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
+        if self.spoiled:
+            raise self.fail("A collective was aborted.")  # the first failure is the one that is named
         for callback in self._before_agreeing:
             callback()
 
-    def due(self) -> list[Work]:
-        """The background work of this version. A rank that is past the next agreement may have asked for more."""
-        return [work for work in list(self.in_flight) if work.version <= self.version]
-
-    def _drain(self, operation: str) -> None:
-        for work in self.due():
-            work.wait(operation)
+    def end_pass(self) -> None:
+        """This rank is leaving forward or backward. Launch what other ranks still count on."""
+        if self.passes is not None:
+            self.passes.end()
 
     # What involves no other rank
 
@@ -203,14 +240,13 @@ class Session(abc.ABC):
         self._workers.add(worker)
         return worker
 
-    def shared(self, cls: type[Result]) -> Result:
+    def shared(self, cls: Callable[[Self], Result]) -> Result:
         """The session's one instance of a class, made as `cls(session)` at first use.
 
         Higher layers keep here what all the models of a group have in common.
         """
         if cls not in self._shared:
-            make: Callable[[Session], Result] = cls
-            self._shared[cls] = make(self)
+            self._shared[cls] = cls(self)
         return self._shared[cls]
 
 
@@ -221,7 +257,7 @@ class LocalSession(Session):
 
     @property
     def usable(self) -> bool:
-        return not self._closed and self._failure is None
+        return not self.closed.is_set() and self._failure is None
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
         self.finish_failed_backward()
@@ -241,43 +277,42 @@ class LocalSession(Session):
         return ZeroshardError(message)
 
 
-class Work:
-    """A transfer in the background. It keeps the buffers in `holds` alive until it has been waited for."""
+class Work(abc.ABC):
+    """A transfer that has been started."""
 
-    def __init__(
-        self,
-        session: Session,
-        future: Future[Any],
-        peers: Sequence[int] = (),
-        alone: bool = False,
-        holds: object = None,
-    ) -> None:
-        self.session = session
-        self.future = future
-        self.peers = peers
-        self.alone = alone
-        self.holds = holds
-        self.version = 0
+    session: Session
 
-    def tracked(self, version: int = 0) -> Work:
-        """Have the session wait for this before any shard changes, from `version` on."""
-        self.version = version
+    def tracked(self) -> Self:
+        """Have the session wait for this before any shard changes."""
         self.session.in_flight.add(self)
         return self
 
-    def result(self, operation: str) -> torch.Event | None:
-        """Block until the background thread has done its part. On an accelerator that is to launch the transfer."""
-        return self.session.wait(self.future, operation, self.peers, self.alone)
+    @abc.abstractmethod
+    def wait(self, operation: str) -> None:
+        """Block until the caller may use the buffers. On an accelerator only the current stream waits."""
+
+    @abc.abstractmethod
+    def wait_unless_peer_blocked(self, operation: str, model: int) -> bool:
+        """Block until the transfer is over, but give up if a peer is blocked elsewhere. Returns whether it is over."""
+
+
+class BackgroundWork(Work):
+    """A transfer that a worker thread finishes."""
+
+    def __init__(self, session: Session, future: Future[Any], peers: Sequence[int] = (), alone: bool = False) -> None:
+        self.session = session
+        self._future = future
+        self._peers = peers
+        self._alone = alone
 
     def wait(self, operation: str) -> None:
-        """Block until the caller may use the buffers. On an accelerator, the current stream waits for the device."""
         try:
-            event = self.result(operation)
+            self.session.wait(self._future, operation, self._peers, self._alone)
         finally:
             self.session.in_flight.discard(self)
-        if event is not None:
-            torch.accelerator.current_stream(event.device).wait_event(event)
-        self.holds = None
+
+    def wait_unless_peer_blocked(self, operation: str, model: int) -> bool:
+        return self.session.wait_unless_peer_blocked(self._future, operation, model)
 
 
 def _first_cause(ours: str | None, theirs: str | None) -> str | None:

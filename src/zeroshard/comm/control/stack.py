@@ -73,9 +73,12 @@ def users_collective(thread: int, fallback: dist.ProcessGroup) -> UsersCollectiv
             partner = variables.get("src", variables.get("dst"))
             if partner is None:
                 return None
-    elif ".wait(" not in linecache.getline(top.f_code.co_filename, _line_number(top)) and _compat.gloo_backend(group):
-        return None  # on NCCL, by contrast, any later line may be the one that blocks
-    elif top.f_globals.get("__name__") == "threading":
+    elif not _compat.gloo_backend(group):
+        return None  # NCCL's wait() holds up a stream and not the thread. See users.py
+    elif (
+        ".wait(" not in linecache.getline(top.f_code.co_filename, _line_number(top))
+        or top.f_globals.get("__name__") == "threading"
+    ):
         return None
     text = f"{name} at {line_of(top)}"
     return UsersCollective(text, [id(top), top.f_lasti], group.group_name, _compat.collectives_issued(group), partner)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from zeroshard.comm.control import users
 from zeroshard.comm.control.mailbox import hang_up
 from zeroshard.comm.control.session import Result, Session
-from zeroshard.comm.control.votes import Json, Merge, first
-from zeroshard.comm.control.watchdog import Agreement, Watchdog
+from zeroshard.comm.control.votes import Json, Merge, first, if_alike
+from zeroshard.comm.control.watchdog import Agreement, Peer, Watchdog
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
@@ -26,6 +28,7 @@ class _Ballot(NamedTuple):
     operation: str
     payload: Json
     unused: list[int]  # the serials of published shards that none of these ranks needs any more
+    issued: users.Issued | None  # the user's collectives so far; None once two ranks differ
 
 
 class TreeSession(Session):
@@ -61,7 +64,7 @@ class TreeSession(Session):
 
     @property
     def usable(self) -> bool:
-        return not (self._closed or self.watchdog.failure or self.watchdog.gone)
+        return not (self.closed.is_set() or self.watchdog.failure or self.watchdog.gone)
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
@@ -73,12 +76,30 @@ class TreeSession(Session):
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
         self.finish_failed_backward()
+        self.end_pass()
+        ballot = self._exchange(operation, payload, merge)
+        if ballot.issued is None:
+            self._rule_out_stuck_streams(operation)
+        return ballot.payload
+
+    def _rule_out_stuck_streams(self, operation: str) -> None:
+        """Some rank has issued a collective that another has not. If its stream waits for that, ours must not follow.
+
+        Each rank waits for its own stream, and then agrees again. One that never comes is judged as usual.
+        """
+        stream = self.watchdog.users.stream
+        if stream is not None:
+            self.poll(stream.record_event().query, operation)
+        self._exchange(operation, None, first)
+        self.watchdog.users.start_counting_anew()
+
+    def _exchange(self, operation: str, payload: Json, merge: Merge) -> _Ballot:
         if self.watchdog.failure:
             raise self.watchdog.error(operation)
         number = self.agreements
         self.watchdog.agreement = Agreement(number, operation)
         try:
-            ballot = _Ballot(operation, payload, list(self._unused))
+            ballot = _Ballot(operation, payload, list(self._unused), self.watchdog.users.issued(with_all_ranks=True))
             ballot = self._merge_children(number, ballot, merge)
             if self.parent is not None:
                 self.mailbox.send(self.parent, "up", number, ballot)
@@ -90,7 +111,7 @@ class TreeSession(Session):
             self.watchdog.agreement = None
         self.agreements += 1
         self.unpublish(ballot.unused)
-        return ballot.payload
+        return ballot
 
     def _merge_children(self, number: int, ballot: _Ballot, merge: Merge) -> _Ballot:
         def all_arrived() -> bool:
@@ -102,7 +123,8 @@ class TreeSession(Session):
             if theirs.operation != ballot.operation:
                 raise self.watchdog.mismatch(child, theirs.operation, ballot.operation)
             unused = list(set(ballot.unused).intersection(theirs.unused))
-            ballot = _Ballot(ballot.operation, merge(ballot.payload, theirs.payload), unused)
+            issued = if_alike(ballot.issued, theirs.issued)
+            ballot = _Ballot(ballot.operation, merge(ballot.payload, theirs.payload), unused, issued)
         return ballot
 
     # Shards that other ranks may read
@@ -129,7 +151,7 @@ class TreeSession(Session):
 
     def await_version(self, version: int) -> None:
         with self.watchdog.changed:
-            self.watchdog.changed.wait_for(lambda: self.version >= version or self._closed)
+            self.watchdog.changed.wait_for(lambda: self.version >= version or self.closed.is_set())
 
     def _version_changed(self) -> None:
         self.watchdog.notify()
@@ -142,23 +164,48 @@ class TreeSession(Session):
         if isinstance(error, ZeroshardError):
             raise self.fail(f"{error} (on {self.name(self.rank)}, in {operation})") from error
         if error is not None:
-            raise self._explain(error, operation) from error
+            raise self.explain(error, operation) from error
         return future.result()
 
     def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
         if future.done():
             return True
         future.add_done_callback(self.watchdog.notify)
+
+        def is_blocked(peer: Peer) -> bool:
+            return bool(peer.agreement or peer.collective or peer.priority) or peer.optional_wait not in (None, model)
+
         self.watchdog.optional_wait = model
         try:
-            return self.watchdog.until(future.done, operation)
+            return self.watchdog.until(future.done, operation, give_up=is_blocked)
         finally:
             self.watchdog.optional_wait = None
 
-    def _explain(self, error: BaseException, operation: str) -> ZeroshardError:
-        """A transfer broke, most likely because a rank died. Find out which."""
+    def poll(self, done: Callable[[], bool], operation: str, patience: float | None = None) -> bool:
+        def is_blocked(peer: Peer) -> bool:
+            return peer.collective is not None or users.is_ahead(peer.issued, self.watchdog.users.issued())
+
+        try:
+            if done():
+                return True
+            if patience == 0:
+                return False
+            if patience is None:
+                return self.watchdog.until(done, operation, polled=True)
+            deadline = time.monotonic() + patience
+            return self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=deadline)
+        except ZeroshardError:
+            raise
+        except RuntimeError as error:
+            raise self.explain(error, operation) from error
+
+    @property
+    def waited(self) -> float:
+        return self.watchdog.waited
+
+    def explain(self, error: BaseException, operation: str) -> ZeroshardError:
         watchdog = self.watchdog
-        watchdog.tell_all("probe")
+        watchdog.tell_all("probe", {})
         with watchdog.changed:
             if watchdog.changed.wait_for(lambda: watchdog.gone or watchdog.failure, _SECONDS_TO_FIND_A_DEATH):
                 return watchdog.error(operation)
@@ -171,12 +218,12 @@ class TreeSession(Session):
         self.watchdog.tell_all("left", self.agreements)
 
     def leave(self, linger: bool = True) -> None:
-        if self._closed:
+        if self.closed.is_set():
             return
         if linger:
             self.announce_leaving()
             self._serve_until_all_have_left()
-        self._closed = True
+        self.closed.set()
         self.watchdog.notify()
 
         all_have_left = linger and len(self.watchdog.left) == self.size - 1
@@ -186,7 +233,7 @@ class TreeSession(Session):
                 hang_up(backend)
             elif all_have_left and not self.watchdog.failure:
                 backend.shutdown()
-            else:
+            elif not self.spoiled:
                 backend.abort()
         super().leave()
         self._published.clear()

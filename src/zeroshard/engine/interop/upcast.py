@@ -9,10 +9,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
@@ -60,6 +61,7 @@ class UpcastTracer:
         self._first_use: dict[_Use, int] = {}
         self._needs_fp32: set[ParamState] = set()
         self._marked: list[weakref.ref[torch.Tensor]] = []
+        self._entered: set[nn.Module] = set()
         self.trusted: set[_Use] = set()
 
     def begin_pass(self, clock: int) -> None:
@@ -86,13 +88,21 @@ class UpcastTracer:
             else:
                 self._mark(views.tensors[p], TracedView, frozenset([use]))
 
+    def enter(self, module: nn.Module, param_states: Sequence[ParamState], views: Sequence[ParamViews]) -> None:
+        """A unit is called. If it is compiled, stop tracing its weights, which an earlier unit may have bound."""
+        if not self._marked or module in self._entered:
+            return
+        self._entered.add(module)
+        if _compat.is_compiled(module):
+            for each in views:
+                for p in each.tensors.keys() & param_states:
+                    self.trusted |= {(p, True), (p, False)}
+                    _unmark(each.tensors[p])
+
     def end_pass(self) -> None:
         """Forward is over, and what it leaves in the user's hands must be plain."""
         while self._marked:
-            tensor = self._marked.pop()()
-            if isinstance(tensor, Traced):
-                del tensor.__dict__["_tracer"], tensor.__dict__["_uses"]
-                tensor.__class__ = UnshardedView if isinstance(tensor, UnshardedView) else torch.Tensor  # type: ignore[assignment]
+            _unmark(self._marked.pop()())
 
     def _mark(self, tensor: torch.Tensor, cls: type, uses: frozenset[_Use]) -> None:
         tensor.__dict__.update(_tracer=self, _uses=uses)
@@ -146,3 +156,9 @@ class UpcastTracer:
         args, kwargs = _compat.tree_map_only(torch.Tensor, upcast, (args, kwargs))
         with torch.autocast(self._device, enabled=False):
             return func(*args, **kwargs)
+
+
+def _unmark(tensor: torch.Tensor | None) -> None:
+    if isinstance(tensor, Traced):
+        del tensor.__dict__["_tracer"], tensor.__dict__["_uses"]
+        tensor.__class__ = UnshardedView if isinstance(tensor, UnshardedView) else torch.Tensor  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Side streams, which let background threads use an accelerator without queueing behind the training thread."""
+"""Side streams, on which an accelerator copies and communicates while it computes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,12 @@ class SideStream:
         self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
 
     def mark(self) -> torch.Event | None:
-        """The point that the calling thread's stream has reached."""
+        """The point that the calling thread's current stream has reached."""
         return None if self._stream is None else torch.accelerator.current_stream(self._device).record_event()
+
+    def end(self) -> torch.Event | None:
+        """The point that this stream has reached."""
+        return None if self._stream is None else self._stream.record_event()
 
     @contextlib.contextmanager
     def after(self, event: torch.Event | None) -> Iterator[None]:
@@ -32,3 +36,15 @@ class SideStream:
             if event is not None:
                 self._stream.wait_event(event)
             yield
+
+
+def join(event: torch.Event | None) -> None:
+    """Make the current stream wait for the event. The host goes on."""
+    if event is not None:
+        torch.accelerator.current_stream(event.device).wait_event(event)
+
+
+def block_for(event: torch.Event | None) -> None:
+    """Make the host wait for the event, if it has not passed yet."""
+    if event is not None and not event.query():
+        event.synchronize()

@@ -1,0 +1,81 @@
+"""Watches an accelerator while the loop's thread cannot, as when it waits in `loss.item()`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from zeroshard.comm.control.tree import TreeSession
+
+_OPERATION = "a collective on its device"
+_TICK = 0.5  # seconds
+_QUIET = 2.0  # seconds without a new collective, after which the last one is looked at
+_STUCK = 1.0  # seconds for which the compute stream stands still after a failure
+
+
+class Monitor:
+    """A kernel that waits for a dead rank never ends. This thread finds the fault, and aborts the communicators.
+
+    It launches nothing. While collectives keep being launched, it does not even look at the device.
+    """
+
+    def __init__(self, session: TreeSession) -> None:
+        self.latest: torch.Event | None = None  # follows the last collective that we launched
+        self._session = session
+        self._watchdog = session.watchdog
+        session.worker("monitor").submit(self._run)
+
+    def _run(self) -> None:
+        watchdog = self._watchdog
+        seen = None
+        over = None
+        since = time.monotonic()
+        healthy_at = since
+        while not self._session.closed.wait(_TICK):
+            latest = self.latest
+            has_failed = watchdog.failure or watchdog.gone
+            if latest is not seen:
+                seen = latest
+                since = time.monotonic()
+            elif latest is not over and (has_failed or time.monotonic() > since + _QUIET):
+                if _has_passed(latest):
+                    over = latest
+                elif has_failed:
+                    self._abort_ours()
+                    over = latest
+                else:
+                    watchdog.look_around(_OPERATION, since)
+            if not has_failed:
+                healthy_at = time.monotonic()
+            # By then the watchdog has freed a thread that waits within torch.distributed, with a better error.
+            elif self._is_stuck() and time.monotonic() > healthy_at + 2 * _STUCK:
+                self._announce()
+                watchdog.users.abort()
+                return
+
+    def _is_stuck(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # a device that has raised holds nobody up
+            return self._watchdog.users.stalled_for() >= _STUCK
+        return False
+
+    def _abort_ours(self) -> None:
+        self._announce()
+        self._session.spoiled = True
+        for backend in self._session.backends:
+            if not isinstance(backend, dist.ProcessGroupGloo):
+                backend.abort()
+
+    def _announce(self) -> None:
+        """The loop's thread may get the backend's error before ours, so say the cause here."""
+        print(f"ZeroshardError: {self._watchdog.error(_OPERATION)}", file=sys.stderr, flush=True)
+
+
+def _has_passed(event: torch.Event | None) -> bool:
+    try:
+        return event is None or event.query()
+    except RuntimeError:  # the collective has failed
+        return False

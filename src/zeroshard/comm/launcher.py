@@ -1,0 +1,241 @@
+"""Launches collectives on an accelerator, from the caller's thread. See Note [Streams]."""
+
+# Note [Streams]
+# A session's collectives run one after another on one side stream, whatever their communicator. What they send is
+# prepared on the compute stream or on `inbound`, and sums are taken on `outbound`. Buffers are allocated on the compute
+# stream, and held until that stream has waited for the collective, so the allocator never reuses one early.
+#
+# Within forward and backward, the compute stream waits only for a collective that is over. The host polls its event
+# first. A peer may be held up by a collective of the user's that this rank has yet to issue, and a stream that waited
+# for that peer would never get there. A host that polls can give up instead. After an agreement all ranks are known to
+# launch, and the host does not wait.
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from zeroshard import _compat, streams
+from zeroshard.comm.connect import Connection
+from zeroshard.comm.control.monitor import Monitor
+from zeroshard.comm.control.session import PREPARING, Session, Work
+from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.transport import Gather, Mesh
+from zeroshard.errors import ZeroshardError
+from zeroshard.hardware import is_accelerator
+from zeroshard.layout import Split
+from zeroshard.memory.shard import Shard
+from zeroshard.streams import SideStream
+
+
+class Transfer(Work):
+    """Collectives that have been launched. `then` runs once the stream may use their results, and gives its own end."""
+
+    def __init__(self, session: Session, event: torch.Event | None, works: Sequence[dist.Work], holds: object) -> None:
+        self.session = session
+        self.event = event
+        self.holds = holds
+        self.then: Callable[[], torch.Event | None] | None = None
+        self._works = works  # gloo's, whose wait() blocks the host
+
+    def is_over(self) -> bool:
+        return all(work.is_completed() for work in self._works) and (self.event is None or self.event.query())
+
+    def wait(self, operation: str) -> None:
+        self.session.in_flight.discard(self)
+        self.wait_for_gloo(operation)
+        then = self.then
+        self.then = None
+        try:
+            streams.join(self.event if then is None else then())
+        except RuntimeError as error:
+            raise self.session.explain(error, operation) from error
+        self.event = None
+        self.holds = None
+
+    def wait_for_gloo(self, operation: str) -> None:
+        works = self._works
+        if works:
+            self.session.poll(lambda: all(work.is_completed() and work.wait() for work in works), operation)
+        self._works = ()
+
+    def wait_unless_peer_blocked(self, operation: str, model: int) -> bool:
+        return self.session.poll(self.is_over, operation, patience=math.inf)
+
+
+class Launcher:
+    """A session's communicators and streams. Every rank makes the same calls in the same order, and none blocks."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.has_all_to_all = True
+        self._device: torch.device | None = None
+        self._communicators: dict[range, _compat.Backend] = {}
+        self._abandoned: list[Transfer] = []
+        self._scratch: torch.Tensor | None = None
+        self._monitor: Monitor | None = None
+
+    def connect(self, connection: Connection, mesh: Mesh, device: torch.device) -> None:
+        """Get ready for a model. It blocks if that takes a new communicator."""
+        if self._device is None:
+            self._start(connection, device)
+        if device != self._device:
+            raise ZeroshardError(
+                f"This rank trains on {self._device} in this process group, and cannot add a model on {device}. "
+                "Give that model a process group of its own."
+            )
+        for name, ranks in (("shard", mesh.shard_ranks), ("replica", mesh.replica_ranks)):
+            if len(ranks) > 1 and ranks not in self._communicators:
+                self._communicators[ranks] = self._new_communicator(connection, name, ranks)
+                self._warm_up(ranks, all_to_all=name == "shard")
+
+    def _start(self, connection: Connection, device: torch.device) -> None:
+        self._device = device
+        self._traffic = connection.p2p
+        self._collectives = SideStream(device)
+        self.inbound = SideStream(device)
+        self.outbound = SideStream(device)
+        session = self.session
+        if is_accelerator(device):
+            session.serving = SideStream(device)
+            if isinstance(session, TreeSession):
+                session.watchdog.users.stream = torch.accelerator.current_stream(device)
+                self._monitor = Monitor(session)
+
+    def _new_communicator(self, connection: Connection, name: str, ranks: range) -> _compat.Backend:
+        """Each costs device memory and seconds to build, so the session's models share them."""
+        session = self.session
+        assert self._device is not None
+        if not isinstance(session, TreeSession):
+            return _compat.fake_backend(ranks)
+        store = dist.PrefixStore(f"{name}/{ranks[0]}/{len(ranks)}", session.store)
+        rank = ranks.index(session.rank)
+        kind = _compat.backend_name(session.group, self._device)
+        if _compat.nccl_backend(session.group, self._device):
+            backend = _compat.new_nccl(store, rank, len(ranks))
+        elif kind == "gloo":
+            backend = _compat.new_gloo(store, rank, len(ranks), connection.gloo_devices)
+        else:
+            raise ZeroshardError(f"The process group moves {self._device.type} tensors with {kind}. Use NCCL or gloo.")
+        session.backends.append(backend)
+        return backend
+
+    def _warm_up(self, ranks: range, all_to_all: bool) -> None:
+        """NCCL connects at the first use of each algorithm, and blocks until all ranks come. Do that now."""
+        if not isinstance(self.session, TreeSession):
+            return
+        backend = self._communicators[ranks]
+        with self.session.mutation(PREPARING):
+            whole, other = (torch.zeros(len(ranks), device=self._device) for _ in range(2))
+            backend.allreduce([whole]).wait()
+            _compat.all_gather(backend, whole, other[:1]).wait()
+            _compat.reduce_scatter(backend, other[:1], whole).wait()
+            try:
+                if all_to_all:
+                    _compat.all_to_all(backend, other, whole).wait()
+            except RuntimeError as error:
+                if "not support" not in str(error):
+                    raise
+                self.has_all_to_all = False
+            other.tolist()
+
+    def is_gloo(self, ranks: range) -> bool:
+        return isinstance(self._communicators[ranks], dist.ProcessGroupGloo)
+
+    # Launching
+
+    def launch(
+        self, ranks: range, collective: Callable[[_compat.Backend], dist.Work], after: torch.Event | None, holds: object
+    ) -> Transfer:
+        """Queue a collective behind an event. Between a single rank there is only the event."""
+        if len(ranks) == 1:
+            return Transfer(self.session, after, (), holds)
+        with self._collectives.after(after):
+            work = collective(self._communicators[ranks])
+            if self.is_gloo(ranks):
+                return Transfer(self.session, None, [work], holds)
+            work.wait()  # holds up only the side stream
+            event = self._collectives.mark()
+        if self._monitor is not None:
+            self._monitor.latest = event
+        return Transfer(self.session, event, (), holds)
+
+    def count(self, values: torch.Tensor, ranks: range, passes: int = 1) -> None:
+        """Add a collective to the traffic's counters, as a ring would send it."""
+        if len(ranks) > 1:
+            self._traffic.messages += 1
+            self._traffic.bytes_sent += passes * values.nbytes * (len(ranks) - 1) // len(ranks)
+
+    def copy_in(self, into: torch.Tensor, values: torch.Tensor) -> torch.Event | None:
+        """Copy a shard beside the compute stream, from the device or from the host. Returns the copy's end."""
+        with self.inbound.after(self.inbound.mark()):
+            into.copy_(values, non_blocking=True)
+            if is_accelerator(values.device):
+                values.record_stream(torch.accelerator.current_stream())  # a budget may move the shard, and free this
+        event = self.inbound.end()
+        if values.device != into.device:
+            self.session.host_read = event
+            self.session.bytes_copied += values.nbytes
+        return event
+
+    def all_gather_in_place(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None) -> Transfer:
+        """Fill `unsharded`. This rank's span of it comes from `own`, or is there already."""
+        ranks = self._shard_ranks(split)
+        part = unsharded[slice(*split.span(ranks.index(self.session.rank)))]
+        ready = self.inbound.mark() if own is None else self.copy_in(part, own)
+        self.count(unsharded, ranks)
+        return self.launch(ranks, lambda backend: _all_gather(backend, unsharded, part), ready, unsharded)
+
+    def all_gather(self, master: Shard) -> Gather:
+        """Unshard a bucket into new memory."""
+        self._drop_those_that_are_over()
+        with torch.inference_mode(False):
+            unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self._device)
+        return Gather(unsharded, self.all_gather_in_place(unsharded, master.split, master.weights()))
+
+    def all_gather_for_others(self, master: Shard) -> None:
+        """Take part in an all-gather that this rank has no use for. All of those share one buffer for the result."""
+        self._drop_those_that_are_over()
+        nbytes = master.split.numel * master.compute_dtype.itemsize
+        with torch.inference_mode(False):
+            if self._scratch is None or self._scratch.numel() < nbytes:
+                self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+            part = torch.empty(master.numel, dtype=master.compute_dtype, device=self._device)
+        scratch = self._scratch[:nbytes]
+        ranks = self._shard_ranks(master.split)
+        ready = self.copy_in(part, master.weights())
+        self.count(scratch, ranks)
+        self.abandon(self.launch(ranks, lambda backend: _all_gather(backend, scratch, part), ready, (scratch, part)))
+
+    def _shard_ranks(self, split: Split) -> range:
+        return Mesh(self.session.rank, self.session.size, split.numel // split.length).shard_ranks
+
+    # Transfers that nobody will wait for
+
+    def abandon(self, transfer: Work | None) -> None:
+        """Keep its buffers until it is over, or until the next mutation. Any thread may call this."""
+        assert isinstance(transfer, Transfer)
+        self._abandoned.append(transfer)
+
+    def _drop_those_that_are_over(self) -> None:
+        while self._abandoned and self.session.poll(self._abandoned[0].is_over, "an all-gather", patience=0):
+            self._abandoned.pop(0)
+
+    def join_abandoned(self) -> None:
+        """After an agreement: make the compute stream wait for those, and for every copy of a shard."""
+        while self._abandoned:
+            self._abandoned.pop().wait("an all-gather for other ranks")
+        self._scratch = None
+        streams.join(self.inbound.end())
+
+
+def as_bytes(flat: torch.Tensor) -> torch.Tensor:
+    """For a collective that only moves values. NCCL lacks some dtypes."""
+    return flat.view(torch.uint8)
+
+
+def _all_gather(backend: _compat.Backend, whole: torch.Tensor, part: torch.Tensor) -> dist.Work:
+    return _compat.all_gather(backend, as_bytes(whole), as_bytes(part))

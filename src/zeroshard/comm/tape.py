@@ -1,0 +1,337 @@
+"""One order for the collectives of forward and backward, which ranks agree on once a pass. See Note [The tape]."""
+
+# Note [The tape]
+# NCCL needs every rank to launch the same collectives in the same order, yet ranks may run different modules, and one
+# may run forward alone. So when a pass first wants a collective, the ranks meet. Each brings what it expects to want,
+# going by its earlier passes, and they leave with one sequence that covers them all: the tape. From then on each rank
+# launches the tape by itself, from the thread that runs the loop, with no further message.
+#
+#   - It launches all-gathers a little ahead of their use, and a reduction once its gradients are there.
+#   - What it skips, it launches all the same: an all-gather into scratch memory, a reduction with zeros.
+#   - When its pass ends, or raises, it launches the rest.
+#   - If it wants something that is not on the tape, it offers to meet again. A first pass meets for each collective.
+#
+# If a meeting does not take place, nothing is launched. The rank then reads the bucket from its owners' serving
+# threads, or keeps its gradients for later.
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zeroshard import _compat
+from zeroshard.comm import forecast
+from zeroshard.comm.control.meetings import Meetings, Wish
+from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.comm.forecast import Entry, History
+from zeroshard.comm.launcher import Launcher
+from zeroshard.comm.transport import Gather, Model
+
+
+class Kind(enum.IntEnum):
+    """Only passes of one kind meet. The value is the priority."""
+
+    INFERENCE = 1
+    FORWARD = 2
+    LOCAL_BACKWARD = 3  # one that averages nothing: under no_sync(), of a frozen model, or for autograd.grad
+    BACKWARD = 4
+
+
+# A rank waits for others that are only slow as long as reading alone would take, and at least so many seconds. One
+# rank often evaluates alone, and seldom trains.
+PATIENCE = 10.0
+_PATIENCE_IN_INFERENCE = 1.0
+_READING_SPEED = 1e9  # bytes a second, through the host
+
+
+class _Proposal(NamedTuple):
+    """What a rank brings to a meeting."""
+
+    now: list[Entry]  # what it wants and has not foreseen
+    then: list[Entry]
+    models: list[int]  # the serials of those that it has
+    head: list[Entry] | None  # the first all-gathers of this forward pass; None once two ranks differ
+
+    @classmethod
+    def from_json(cls, now: Json, then: Json, models: Json, head: Json) -> _Proposal:
+        return cls(_entries(now), _entries(then), models, head and _entries(head))
+
+    def merge(self, other: _Proposal) -> _Proposal:
+        now = sorted({*self.now, *other.now})
+        return _Proposal(
+            [entry for entry in now if entry.is_gather] or now,  # a reduction can wait for its gradients
+            forecast.covering(self.then, other.then),
+            [serial for serial in self.models if serial in other.models],
+            if_alike(self.head, other.head),
+        )
+
+
+@dataclass
+class _Pass:
+    kind: Kind
+    history: History
+    models: dict[int, Model]  # keeps them alive
+    nbytes: int  # of the model that began it
+    expected: list[Entry]  # this rank's forecast
+    unoffered: list[Entry] = field(default_factory=list)  # that as a tape, until a meeting has heard it
+    trace: list[Entry] = field(default_factory=list)
+    alone_since: float | None = None
+    has_raised: Callable[[], bool] = bool
+
+
+class Tape:
+    """All the models of a session share it. The training thread calls it, or autograd's thread in backward."""
+
+    def __init__(self, session: TreeSession) -> None:
+        self.models: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self._session = session
+        self._meetings = session.shared(Meetings)
+        self._launcher = session.shared(Launcher)
+        self._histories: weakref.WeakKeyDictionary[Model, dict[tuple[Kind, int], History]] = weakref.WeakKeyDictionary()
+
+        self._pass: _Pass | None = None
+        self._training = False  # whether the latest forward pass was called with gradients enabled
+        self._remaining: collections.deque[Entry] = collections.deque()
+        self._ahead: list[tuple[Entry, Gather]] = []  # launched, and not yet used
+        self._head: list[Entry] = []  # what the first forward pass after an update begins with
+        self._head_is_due = True
+        self._early: dict[Entry, Gather] = {}  # those, launched by the update
+        self._alone: dict[Kind, tuple[int, float]] = {}  # the last lone pass: after which agreement, and how long
+
+        session.passes = self
+        session.call_before_agreeing(self._end_if_raised)
+
+    # What a pass wants
+
+    def begin_forward(self, training: bool) -> None:
+        if self._pass is not None and self._pass.kind >= Kind.LOCAL_BACKWARD:
+            self.end()  # it has raised
+        self._training = training
+
+    def gather(self, model: Model, serial: int) -> Gather | None:
+        """The launched all-gather of a bucket, or None if this rank must read the bucket alone."""
+        entry = Entry(model.serial, serial)
+        current = self._open(model, entry)
+        current.trace.append(entry)
+        gather = self._early.pop(entry, None)
+        if gather is None:
+            self._meet_if_needed(current, entry)
+            gather = self._take(entry)
+        elif entry in current.unoffered:
+            current.unoffered.remove(entry)
+            self._meet_if_needed(current, None)
+        self._prefetch()
+        return gather
+
+    def note_use(self, model: Model, serial: int) -> None:
+        """A bucket that is unsharded already is being used. If that begins a pass, its all-gathers can start."""
+        if self._pass is None:
+            self._meet_if_needed(self._open(model, Entry(model.serial, serial)), None)
+            self._prefetch()
+
+    def reduce(self, model: Model, count: int) -> None:
+        """This rank is ready for so many of the model's reductions. They are sent, unless some rank is elsewhere."""
+        entry = Entry(model.serial, -count)
+        if self._pass is not None and self._pass.kind is not Kind.BACKWARD:
+            self.end()
+        if self._pass is None and model.reductions_sent >= count:
+            return
+        current = self._open(model, entry)
+        current.trace.append(entry)
+        while model.reductions_sent < count:
+            if not self._meet_if_needed(current, entry):
+                return
+            while model.reductions_sent < count and entry in self._remaining:
+                self._launch_next(keep=self._has_room())
+        self._prefetch()
+
+    def _open(self, model: Model, first: Entry) -> _Pass:
+        self._end_if_raised()
+        if self._pass is not None:
+            return self._pass
+        if not first.is_gather:
+            kind = Kind.BACKWARD
+        elif _compat.in_backward():
+            kind = Kind.BACKWARD if model.will_average() else Kind.LOCAL_BACKWARD
+        else:
+            kind = Kind.FORWARD if self._training else Kind.INFERENCE
+        history = self._histories.setdefault(model, {}).setdefault((kind, first.number), History())
+        models = dict(self.models)
+        expected = [entry for entry in history.forecast() if entry.model in models]
+        self._pass = current = _Pass(kind, history, models, model.nbytes, expected)
+        current.unoffered = forecast.with_prefetching(expected, self._nbytes, model.lookahead)
+        if _compat.in_backward():
+            self._end_with_backward(current, model)
+        return current
+
+    def _end_with_backward(self, current: _Pass, model: Model) -> None:
+        def finished() -> None:
+            current.has_raised = bool
+            if self._pass is current and not model.is_averaging():  # otherwise `Backward.finish` ends it
+                self.end()
+
+        # Autograd holds the only strong reference, so the callback dies with a backward pass that raises.
+        reference = weakref.ref(finished)
+        current.has_raised = lambda: reference() is None
+        _compat.after_backward(finished)
+
+    # Meeting
+
+    def _meet_if_needed(self, current: _Pass, wanted: Entry | None) -> bool:
+        """Offer this rank's forecast, and what it wants if that is not foreseen. False if no meeting took place."""
+        known = (current.unoffered, self._remaining, [entry for entry, _ in self._ahead])
+        now = [] if wanted is None or any(wanted in entries for entries in known) else [wanted]
+        if not now and not current.unoffered:
+            return True
+        must_come = wanted is not None and not wanted.is_gather  # every rank runs a backward pass that averages
+        may_try = current.alone_since is None or current.kind is Kind.BACKWARD
+        if may_try and self._meet(current, now, math.inf if must_come else self._patience(current)):
+            return True
+        current.alone_since = current.alone_since or time.monotonic()
+        if wanted in current.unoffered:
+            del current.unoffered[: current.unoffered.index(wanted) + 1]
+        return False
+
+    def _patience(self, current: _Pass) -> float:
+        """Once it has had to read alone, a rank waits only as long as that took."""
+        agreements, seconds = self._alone.get(current.kind, (None, 0.0))
+        if agreements == self._session.agreements:
+            return seconds
+        least = _PATIENCE_IN_INFERENCE if current.kind is Kind.INFERENCE else PATIENCE
+        return max(least, current.nbytes / _READING_SPEED)
+
+    def _meet(self, current: _Pass, now: list[Entry], patience: float) -> bool:
+        then = [*self._remaining, *(entry for entry in current.unoffered if entry not in self._early)]
+        own = _Proposal(now, then, sorted(current.models), self._own_head(current))
+        wish = Wish("backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward", current.kind, patience)
+        outcome = self._meetings.meet(wish, own, _merge)
+        if outcome is None:
+            return False
+        agreed = _Proposal.from_json(*outcome)
+        first = [entry for entry in agreed.now if entry.model in agreed.models]
+        self._remaining = collections.deque([*first, *(entry for entry in agreed.then if entry.model in agreed.models)])
+        current.unoffered = []
+        self._alone.pop(current.kind, None)
+        if current.kind is Kind.FORWARD and self._head_is_due:
+            self._head = agreed.head or []
+            self._head_is_due = False
+        for entry in first:
+            self._launch_next(keep=entry in now)
+        return all(entry.model in agreed.models for entry in now)
+
+    def _own_head(self, current: _Pass) -> list[Entry]:
+        """The all-gathers that an update may launch for this pass: as many as are ever ahead of their use."""
+        head: list[Entry] = []
+        if current.kind is Kind.FORWARD and self._head_is_due:
+            for entry in current.expected:
+                if sum(map(self._nbytes, head)) >= self._model(entry).lookahead:
+                    break
+                head.append(entry)
+        return head
+
+    # Launching
+
+    def _take(self, wanted: Entry) -> Gather | None:
+        """Launch the tape up to an all-gather, and let go of those that this rank has passed by."""
+        if wanted not in self._remaining and all(entry != wanted for entry, _ in self._ahead):
+            return None
+        while self._ahead:
+            entry, gather = self._ahead.pop(0)
+            if entry == wanted:
+                return gather
+            self._launcher.abandon(gather.work)
+        while not self._ahead:
+            self._launch_next(keep=self._remaining[0] == wanted)
+        return self._ahead.pop()[1]
+
+    def _prefetch(self) -> None:
+        while self._remaining and self._remaining[0].is_gather and self._has_room():
+            self._launch_next(keep=True)
+
+    def _has_room(self) -> bool:
+        held = sum(gather.unsharded.nbytes for _, gather in self._ahead)
+        return held < self._model(self._remaining[0]).lookahead
+
+    def _launch_next(self, keep: bool) -> None:
+        entry = self._remaining[0]  # it stays there if there is no memory for it
+        model = self._model(entry)
+        with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+            if not entry.is_gather:
+                model.send_reductions(-entry.number)
+            elif keep:
+                self._ahead.append((entry, self._launcher.all_gather(model.masters[entry.number])))
+            else:
+                self._launcher.all_gather_for_others(model.masters[entry.number])
+        self._remaining.popleft()
+        self._session.watchdog.launched += 1
+
+    def _model(self, entry: Entry) -> Model:
+        assert self._pass is not None
+        return self._pass.models[entry.model]
+
+    def _nbytes(self, entry: Entry) -> int:
+        master = self._model(entry).masters[entry.number]
+        return master.split.numel * master.compute_dtype.itemsize
+
+    # Between passes
+
+    def end(self) -> None:
+        """Launch the rest of the tape, and remember what this pass wanted."""
+        current = self._pass
+        if current is None:
+            return
+        current.has_raised = bool
+        while self._remaining and self._session.usable:
+            self._launch_next(keep=False)
+        self._remaining.clear()
+        while self._ahead:
+            self._launcher.abandon(self._ahead.pop()[1].work)
+        current.history.add(current.trace)
+        if current.alone_since is not None:
+            self._alone[current.kind] = (self._session.agreements, time.monotonic() - current.alone_since)
+        self._pass = None
+
+    def _end_if_raised(self) -> None:
+        if self._pass is not None and self._pass.has_raised():
+            self.end()
+
+    def before_mutation(self) -> None:
+        self._launcher.join_abandoned()
+
+    def forget(self, model: int, serial: int) -> None:
+        """The bucket's masters have changed."""
+        early = self._early.pop(Entry(model, serial), None)
+        if early is not None:
+            self._launcher.abandon(early.work)
+
+    def after_update(self, model: Model, serial: int) -> None:
+        """Every rank has updated a bucket. If forward begins with it, gather it while the others are updated."""
+        entry = Entry(model.serial, serial)
+        self._head_is_due = True
+        if entry in self._head:
+            self._early[entry] = self._launcher.all_gather(model.masters[serial])
+
+    def remove(self, model: int) -> None:
+        """The model is released, or has been collected. Any thread may call this."""
+        self.models.pop(model, None)
+        for entry in [entry for entry in list(self._early) if entry.model == model]:
+            self._launcher.abandon(self._early.pop(entry).work)
+
+    def early_bytes(self, model: int) -> int:
+        return sum(gather.unsharded.nbytes for entry, gather in self._early.items() if entry.model == model)
+
+
+def _entries(pairs: Sequence[Sequence[int]]) -> list[Entry]:
+    return [Entry(*pair) for pair in pairs]
+
+
+def _merge(ours: Json, theirs: Json) -> _Proposal:
+    return _Proposal.from_json(*ours).merge(_Proposal.from_json(*theirs))

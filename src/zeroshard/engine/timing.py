@@ -1,0 +1,109 @@
+"""Where each step's time goes, by the host's clock. It reads the clock a few times a pass, and never the device."""
+
+from __future__ import annotations
+
+import collections
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zeroshard import _compat
+from zeroshard.tensor.context import ShardContext
+
+_KEPT = 20  # steps
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One step on one rank, from the end of the step before it. Times are in seconds."""
+
+    step: int
+    seconds: float
+    forward: float
+    backward: float
+    """From the first gradient on."""
+    update: float
+    waiting: float
+    """The part of `seconds` in which this rank waited for others. It lies within the phases."""
+    slowest_rank: int
+    """The rank that worked longest before it came to the step, and so the one that the others waited for."""
+    bytes_sent: int
+    bytes_copied: int
+    """Between an accelerator and the host, for offloaded shards."""
+
+    @property
+    def other(self) -> float:
+        """The rest of the loop: loading data, the loss, clipping, logging."""
+        return max(0.0, self.seconds - self.forward - self.backward - self.update)
+
+
+class _Totals(NamedTuple):
+    clock: float
+    waited: float
+    sent: int
+    copied: int
+
+
+class StepTimer:
+    """One model's. Waiting and bytes are those of its process group, which other models may share."""
+
+    def __init__(self, context: ShardContext) -> None:
+        self.records: collections.deque[StepRecord] = collections.deque(maxlen=_KEPT)
+        self.backward_began: float | None = None
+        self._session = context.session
+        self._traffic = context.transport.connection.p2p
+        self._forward_began = 0.0
+        self._forward = 0.0
+        self._backward = 0.0
+        self._steps = 0
+        self._start: _Totals | None = None  # the first step begins with its forward pass
+
+    def _totals(self) -> _Totals:
+        session = self._session
+        return _Totals(time.perf_counter(), session.waited, self._traffic.bytes_sent, session.bytes_copied)
+
+    def begin_forward(self) -> None:
+        self._start = self._start or self._totals()
+        self.backward_began = None  # if it is still set, that pass raised
+        self._forward_began = time.perf_counter()
+
+    def end_forward(self) -> None:
+        if self._forward_began:
+            self._forward += time.perf_counter() - self._forward_began
+        self._forward_began = 0.0
+
+    def begin_backward(self) -> None:
+        self.backward_began = time.perf_counter()
+        _compat.after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        if self.backward_began is not None:
+            self._backward += time.perf_counter() - self.backward_began
+        self.backward_began = None
+
+    def seconds_at_work(self) -> float:
+        """Since the last step, and without waiting."""
+        now = self._totals()
+        start = self._start or now
+        return (now.clock - start.clock) - (now.waited - start.waited)
+
+    def end_step(self, update_seconds: float, slowest_rank: int) -> None:
+        now = self._totals()
+        start = self._start or now
+        self._steps += 1
+        self.records.append(
+            StepRecord(
+                self._steps,
+                max(now.clock - start.clock, update_seconds),
+                self._forward,
+                self._backward,
+                update_seconds,
+                now.waited - start.waited,
+                slowest_rank,
+                now.sent - start.sent,
+                now.copied - start.copied,
+            )
+        )
+        self._start = now
+        self._forward = 0.0
+        self._backward = 0.0

@@ -1,0 +1,69 @@
+"""Copies between an accelerator and the host that overlap with compute."""
+
+from __future__ import annotations
+
+import torch
+
+from zeroshard import streams
+from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
+from zeroshard.memory.shard import Shard
+from zeroshard.streams import SideStream
+
+
+def updates_on_host(tiers: Tiers) -> bool:
+    """Whether the host's memory holds an accelerator's masters, beside their gradients and moments."""
+    return tiers.default.get(Kind.MASTERS) is Tier.HOST and tiers.default.get(Kind.PARAMETERS) is not Tier.DISK
+
+
+class WeightCopies:
+    """A bucket's masters are on the host. These are their copies in the compute dtype, which is all that travels.
+
+    The update writes `staging` as it goes. At stage 3 the device keeps the shard too, unless `offload_params` is set.
+    """
+
+    def __init__(self, master: Shard, resident: bool) -> None:
+        tiers = master.buffer.tiers
+        self._buffers: list[Buffer] = []  # so that a memory report counts them
+        self.staging = None if master.compute_dtype == master.buffer.dtype else self._new(master, Tier.HOST)
+        self.on_host = master.stored() if self.staging is None else self.staging
+        self.on_device = None if resident or Kind.PARAMETERS in tiers.default else self._new(master, Tier.DEVICE)
+        master.cast = self.on_host if self.on_device is None else self.on_device
+
+    def _new(self, master: Shard, tier: Tier) -> torch.Tensor:
+        buffer = Buffer(master.buffer.tiers, Kind.PARAMETERS, master.numel, master.compute_dtype)
+        buffer.move(tier)
+        self._buffers.append(buffer)
+        return buffer.load(0, master.numel)
+
+    def cast(self, master: Shard) -> None:
+        """Bring `staging` up to date with one of the bucket's masters, or with all of them."""
+        if self.staging is not None:
+            self.staging.narrow(0, master.start, master.numel).copy_(master.read())
+
+
+class Downloads:
+    """Copies gradient shards to the host on a stream of their own, one at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = SideStream(device)
+        self._event: torch.Event | None = None
+        self._values: torch.Tensor | None = None  # held until the stream that made them has waited for their copy
+
+    def start(self, into: torch.Tensor, values: torch.Tensor) -> None:
+        """Copy what the current stream has made. That stream waits for the copy before this one, and the host never."""
+        self.join()
+        with self._stream.after(self._stream.mark()):
+            into.copy_(values, non_blocking=True)
+        self._event = self._stream.end()
+        self._values = values
+
+    def join(self) -> None:
+        """Make the current stream wait for every copy so far."""
+        streams.join(self._event)
+        self._values = None
+
+    def finish(self) -> None:
+        """Block until the host may use what was copied."""
+        streams.block_for(self._event)
+        self._event = None
+        self._values = None

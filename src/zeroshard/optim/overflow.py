@@ -1,0 +1,63 @@
+"""Whether a step must be skipped because a gradient is not finite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from zeroshard import streams
+from zeroshard.engine.param import ParamState
+from zeroshard.hardware import is_accelerator
+from zeroshard.memory.budget import Budget
+from zeroshard.tensor import norms
+
+
+def overflowed(param_states: Sequence[ParamState]) -> bool:
+    """Whether a gradient has a non-finite value in this rank's shards. A finite norm clears it without a look."""
+    if not param_states:
+        return False
+    device = param_states[0].bucket.context.device
+    known = [p.grad_shard.norm for p in param_states if p.grad_shard.norm is not None]
+    if known and not norms.stack(known, device).isfinite().all():
+        suspects = param_states  # though a norm can overflow where no value does
+    else:
+        suspects = [p for p in param_states if p.grad_shard.norm is None]
+    finite = [p.grad_shard.read().isfinite().all().to(device) for p in suspects]
+    return bool(finite) and not torch.stack(finite).all().item()
+
+
+def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
+    """Whether an accelerator can decide by itself. Every rank gets the same answer."""
+    contexts = {p.bucket.context for p in param_states}
+    return (
+        bool(contexts)
+        and all(is_accelerator(context.device) and context.model_parallel is None for context in contexts)
+        and not any(context.tiers.default or isinstance(context.tiers, Budget) for context in contexts)
+        and all(p.grad_shard.norm is not None for p in param_states)
+    )
+
+
+class OverflowFlag:
+    """The decision, on the accelerator. The fused update reads it there, and the host only when it is asked.
+
+    It comes from the gradients' norms, which are the same on every rank.
+    """
+
+    def __init__(self, param_states: Sequence[ParamState]) -> None:
+        device = param_states[0].bucket.context.device
+        total = norms.stack([p.grad_shard.norm for p in param_states], device).sum(dtype=torch.float32)  # type: ignore[misc]
+        self.on_device = total.mul_(0).nan_to_num_(1.0)  # 1 if it is infinite or not a number, and else 0
+        self.if_set: list[Callable[[], None]] = []  # undo what the host has done as if the step were taken
+        self._on_host = self.on_device.to("cpu", non_blocking=True)
+        self._copied = torch.accelerator.current_stream(device).record_event()
+
+    def read(self) -> bool:
+        """It blocks until the device has come this far."""
+        streams.block_for(self._copied)
+        is_set = bool(self._on_host)
+        while self.if_set:
+            undo = self.if_set.pop()
+            if is_set:
+                undo()
+        return is_set

@@ -1,0 +1,80 @@
+"""Multiplying gradients by one number. Their shards only note the factor, and go on knowing their norms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zeroshard.hardware import is_accelerator
+from zeroshard.memory.buffer import Kind
+from zeroshard.memory.shard import Shard
+from zeroshard.tensor import norms
+from zeroshard.tensor.sharded import ShardedTensor, covers
+from zeroshard.tensor.storage import editing
+
+Number = torch.Tensor | float
+
+
+def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
+    """Every rank calls this. It returns False, having done nothing, unless these are gradients and a real number."""
+    if not all(map(_is_gradient, tensors)) or not _is_real_number(number):
+        return False
+    storages = [tensor._sharded_storage for tensor in tensors]
+    shards = [storage.shard for storage in storages]
+    # Reading a number off an accelerator would stall it. Offloaded gradients have had to wait for it anyway.
+    offloaded = Kind.GRADIENTS in storages[0].context.tiers.default
+    if isinstance(number, torch.Tensor) and not number.is_cpu and not offloaded:
+        if not is_accelerator(number.device):
+            return False
+        with editing(storages, verb, [number]):
+            wide = any(shard.buffer.dtype == torch.float64 for shard in shards)
+            factor = number.detach().to(torch.float64 if wide else torch.float32, copy=True)
+            _scale_on_device(shards, factor.reciprocal_() if divide else factor)
+        return True
+
+    value = float(number)
+    if divide and value == 0:
+        return False
+    with editing(storages, verb, [value]):
+        if value != 1:
+            known = [shard.norm for shard in shards]
+            for shard in shards:
+                shard.scale(1 / value if divide else value)
+            keep_norms(shards, known, 1 / value if divide else value)
+    return True
+
+
+def _scale_on_device(shards: Sequence[Shard], factor: torch.Tensor) -> None:
+    earlier = {id(shard.factor): shard.factor for shard in shards}  # shards that shared a factor go on sharing one
+    products = {key: factor if isinstance(old, float) and old == 1 else factor * old for key, old in earlier.items()}
+    for shard in shards:
+        shard.factor = products[id(shard.factor)]
+    keep_norms(shards, [shard.norm for shard in shards], factor)
+
+
+def keep_norms(shards: Sequence[Shard], before: Sequence[Number | None], factor: Number) -> None:
+    """The shards' tensors have been multiplied by `factor`. Those whose norms were known `before` know them again."""
+    known = {shard: norm for shard, norm in zip(shards, before, strict=True) if norm is not None}
+    if isinstance(factor, float) and all(isinstance(norm, float) for norm in known.values()):
+        scaled: Sequence[Number] = [norm * abs(factor) for norm in known.values()]
+    elif known:
+        scaled = norms.stack(list(known.values()), shards[0].buffer.tiers.device).mul_(factor).abs_().unbind()
+    else:
+        return
+    for shard, norm in zip(known, scaled, strict=True):
+        shard.norm = norm
+
+
+def _is_gradient(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, ShardedTensor) or not covers(tensor):
+        return False
+    buffer = tensor._sharded_storage.shard.buffer
+    return buffer.kind is Kind.GRADIENTS and buffer.dtype.is_floating_point
+
+
+def _is_real_number(number: object) -> bool:
+    if isinstance(number, torch.Tensor):
+        return not isinstance(number, ShardedTensor) and not number.ndim and not number.is_complex()
+    return isinstance(number, int | float)

@@ -1,0 +1,219 @@
+"""Ranks agree on their collectives once a pass, and still may differ. See Note [The tape]."""
+
+import collections
+import contextlib
+import threading
+import time
+from unittest import mock
+
+import pytest
+import simdevice
+import torch
+import torch.distributed as dist
+from support.models import adamw, prepared, sgd, train
+from support.on_device import ones
+from support.oracle import ShardedRun, matches_oracle
+from torch import nn
+
+from zeroshard.comm.collective import CollectiveTransport
+from zeroshard.comm.launcher import Launcher
+from zeroshard.engine.engine import engine_of
+
+pytestmark = pytest.mark.ranks(2)
+
+
+class SharedMean(torch.autograd.Function):
+    """As SyncBatchNorm: a collective in forward and one in backward, and the host reads each result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return SharedMean.centred(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return SharedMean.centred(grad)
+
+    @staticmethod
+    def centred(x):
+        mean = x.mean()
+        dist.all_reduce(mean)
+        return x - 0.1 * mean.item()
+
+
+class Stack(nn.ModuleList):
+    def __init__(self, depth=6, shares=False):
+        super().__init__(nn.Linear(5, 5) for _ in range(depth))
+        self.shares = shares
+
+    def forward(self, x, skipped=()):
+        x = x.requires_grad_(torch.is_grad_enabled())
+        for index, layer in enumerate(self):
+            x = x if index in skipped else x + layer(x).tanh()
+            x = SharedMean.apply(x) if self.shares else x
+        return x
+
+
+def loss(run, model, **options):
+    return model(run.randn(4, 5), **options).square().mean()
+
+
+@contextlib.contextmanager
+def lone_reads():
+    with mock.patch.object(
+        CollectiveTransport, "_read_alone", autospec=True, side_effect=CollectiveTransport._read_alone
+    ) as read:
+        yield read
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_no_thread_of_ours_launches_a_collective(stage):
+    run, threads, launch = ShardedRun(stage=stage), set(), Launcher.launch
+
+    def noting(*args):
+        threads.add(threading.current_thread().name)
+        return launch(*args)
+
+    with mock.patch.object(Launcher, "launch", noting):
+        model, optimizer = prepared(run, Stack(), adamw)
+        for _ in range(3):
+            train(run, model, optimizer, loss, steps=1)
+            if run.rank == 0:
+                with torch.no_grad():
+                    loss(run, model)
+    assert threads and not any(name.startswith("zeroshard") for name in threads)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_control_messages_do_not_grow_with_the_buckets(stage):
+    sent = {}
+    for depth in (3, 12):
+        run = ShardedRun(stage=stage)
+        model, optimizer = prepared(run, Stack(depth), adamw)
+        session = engine_of(model, "").context.session
+        train(run, model, optimizer, loss, steps=3)
+        with mock.patch.object(session.mailbox, "send", wraps=session.mailbox.send) as send:
+            session.agree("a count")
+            for _ in range(2):
+                run.backward(loss(run, model))
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                model.zero_grad()
+            session.agree("the end of a count")
+        kinds = collections.Counter(call.args[1] for call in send.call_args_list)
+        # Probes go by the clock, and a tally's answer may be passed on at either side of the count's start.
+        sent[depth] = {kind: n for kind, n in kinds.items() if kind not in ("probe", "status", "answered", "tallied")}
+    assert sent[3] == sent[12]
+    neighbours = len(session.children) + (session.parent is not None)
+    meetings = 2 if stage == 3 else 1
+    assert sum(sent[12].values()) == neighbours * (2 * (3 + meetings) + 2)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("skipped", [{1: (2, 3)}, {0: (0,), 1: (5,)}], ids=["middle", "ends"])
+def test_a_rank_skips_layers_between_the_users_collectives(stage, skipped):
+    def loop(run):
+        model, optimizer = prepared(run, Stack(shares=True), sgd)
+        for step in range(6):
+            run.backward(loss(run, model, skipped=skipped.get(run.rank, ()) if step in (0, 3, 4) else ()))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    matches_oracle(loop, stage=stage)
+    torch.accelerator.synchronize()
+    simdevice.out_of_order()  # here the order across communicators may differ; docs/ranks.md says so
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_rank_that_reads_alone_in_backward_crosses_no_collective(stage):
+    def loop(run):
+        model, optimizer = prepared(run, Stack(shares=True), adamw)
+        seen = []
+
+        def look(_):
+            if run.rank == 0:
+                with torch.no_grad():
+                    seen.append(model[0].weight.abs().sum())
+
+        model[3].register_forward_hook(lambda _, __, output: output.register_hook(look) and None)
+        return train(run, model, optimizer, loss, steps=4), seen
+
+    matches_oracle(loop, stage=stage)
+
+
+def test_ranks_that_evaluate_together_use_collectives_and_one_with_more_batches_reads_alone():
+    def loop(run):
+        model, optimizer = prepared(run, Stack())
+        train(run, model, optimizer, loss, steps=1)
+        with torch.no_grad(), lone_reads() as read:
+            dist.barrier()
+            seen = [loss(run, model) for _ in range(3)]
+            assert not read.called
+            seen += [loss(run, model) for _ in range(2 * run.rank)]
+            assert read.called == (run.sharded and run.rank == 1)
+        dist.all_reduce(ones(1))
+        return seen, train(run, model, optimizer, loss, steps=2)
+
+    matches_oracle(loop, stage=3)
+
+
+def test_a_lone_forward_does_not_wait_for_ranks_that_wait_for_a_file(tmp_path):
+    run = ShardedRun(stage=3)
+    model, _ = prepared(run, Stack())
+    if run.rank == 0:
+        with torch.no_grad():
+            assert loss(run, model).isfinite()
+        (tmp_path / "done").touch()
+    while not (tmp_path / "done").exists():
+        time.sleep(0.05)
+
+
+def test_a_rank_whose_forward_raises_leaves_nobody_waiting():
+    def loop(run):
+        model, optimizer = prepared(run, Stack(), adamw)
+        train(run, model, optimizer, loss, steps=3)
+        with model[2].register_forward_hook(lambda *_: [1 / run.rank, None][1]), contextlib.suppress(ZeroDivisionError):
+            loss(run, model).item()
+        dist.all_reduce(ones(1))
+        return train(run, model, optimizer, loss, steps=2)
+
+    matches_oracle(loop, stage=3)
+
+
+def test_passes_that_alternate_each_get_their_own_tape():
+    run = ShardedRun(stage=3)
+    (generator, first), (critic, second) = prepared(run, Stack(), adamw), prepared(run, Stack(), adamw)
+
+    def step():
+        critic(generator(run.randn(4, 5)).detach()).mean().backward()
+        second.step()
+        critic(generator(run.randn(4, 5))).mean().backward()
+        first.step()
+        first.zero_grad(), second.zero_grad()
+
+    for _ in range(10):
+        step()
+    with lone_reads() as read, mock.patch.object(Launcher, "all_gather_for_others") as wasted:
+        step()
+    assert not read.called and not wasted.called, (read.call_count, wasted.call_count)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_accumulating_and_checkpointing_passes_stay_on_the_tape(reentrant):
+    def loop(run):
+        model, optimizer = prepared(run, Stack(), sgd)
+
+        def checkpointed():
+            x = run.randn(4, 5).requires_grad_()
+            return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=reentrant).square().mean()
+
+        with lone_reads() as read:
+            for _ in range(3):
+                with model.no_sync():
+                    checkpointed().backward()
+                run.backward(checkpointed())
+                optimizer.step()
+                optimizer.zero_grad()
+        assert not read.called
+
+    matches_oracle(loop, stage=3)

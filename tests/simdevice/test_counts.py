@@ -1,0 +1,31 @@
+"""A steady step beside FSDP2's. These are counts and a virtual clock, so they do not depend on this machine's speed."""
+
+import functools
+
+import pytest
+
+from simdevice import counts
+
+
+@functools.cache
+def step_of(system, *arguments):
+    return counts.on_new_ranks(counts.measure, system, counts.parser().parse_args(["--depth=6", *arguments]))
+
+
+@pytest.mark.parametrize("units", [(), ("--automatic-units",)], ids=["blocks", "automatic"])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_it_is_faster_and_leaner(stage, units):
+    ours, theirs = step_of(f"zeroshard-{stage}", *units), step_of(f"fsdp2-{stage}")
+    assert ours.total("syncs") == 0
+    for counter, most in {"collectives": 1.1, "launches": 1.0, "network_bytes": 1.05}.items():
+        assert ours.total(counter) <= most * theirs.total(counter), counter
+    assert ours.peak_bytes <= theirs.peak_bytes
+    assert ours.seconds <= 0.98 * theirs.seconds
+
+
+def test_offload_is_a_pipeline():
+    ours, theirs = step_of("zeroshard-3-offload"), step_of("fsdp2-3-offload")
+    assert ours.seconds <= 0.8 * theirs.seconds
+    assert ours.total("bytes_to_host") <= 1.01 * theirs.total("bytes_to_host")  # clipping moves no gradient
+    assert ours.total("bytes_to_device") <= 0.52 * theirs.total("bytes_to_device")  # weights travel in 16 bits
+    assert ours.total("syncs") <= 3 * counts.STEPS
