@@ -88,7 +88,10 @@ def summarise(rounds: Rounds) -> Summary:
 
 
 def _peers(name: str, systems: Iterable[str]) -> list[str]:
-    return [peer for peer in systems if SYSTEMS[peer].stage == SYSTEMS[name].stage and SYSTEMS[peer].library != OURS]
+    """Those of its stage that use `no_sync` if it does."""
+    ours = SYSTEMS[name]
+    alike = [peer for peer in systems if (SYSTEMS[peer].stage, SYSTEMS[peer].no_sync) == (ours.stage, ours.no_sync)]
+    return [peer for peer in alike if SYSTEMS[peer].library != OURS]
 
 
 def _compare(name: str, peers: list[str], seconds: dict[str, list[float]], peaks: dict[str, list[float]]) -> Comparison:

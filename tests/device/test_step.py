@@ -169,11 +169,11 @@ def test_the_hosts_update_uses_its_share_of_the_cores(stage):
         mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
         mock.patch.object(os, "cpu_count", return_value=16),
         mock.patch.object(os, "sched_getaffinity", return_value=set(range(16))),
-        mock.patch.object(kernel, "update", wraps=kernel.update) as update,
+        mock.patch.object(kernel, "update_rows", wraps=kernel.update_rows) as update,
     ):
         train(run, model, optimizer, steps=1)
     assert torch.get_num_threads() == 1
-    assert {call.args[2] for call in update.call_args_list} == {8}
+    assert {call.args[3] for call in update.call_args_list} == {8}
     assert zeroshard.memory_report(model).bytes["masters"]["device"] == 0
 
 

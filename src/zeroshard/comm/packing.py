@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from zeroshard.layout import Split
+from zeroshard.layout import ALIGNMENT, Split
 from zeroshard.memory.pool import Pool
 
 _LARGE = 1 << 17  # elements: a gradient this large is sent from where autograd left it
@@ -42,6 +42,9 @@ class Packing:
             if index == 0 or max(split.numel, splits[index - 1].numel) >= _LARGE:
                 self._groups.append([])
             self._groups[-1].append(index)
+        self._without_gaps = {  # the first index of each such group
+            group[0] for group in self._groups if all(splits[index].numel % ALIGNMENT == 0 for index in group[:-1])
+        }
 
     def pack(self, grads: Sequence[Flat | None], dtype: torch.dtype, pool: Pool) -> list[Run]:
         """One flat gradient for each of the bucket's parameters, as runs of `dtype`. None stands for zeros."""
@@ -55,11 +58,11 @@ class Packing:
         start = self.splits[group[0]].offset
         last = self.splits[group[-1]]
         flat = pool.take(last.offset + last.numel - start, dtype)
-        splits = [self.splits[index] for index in group if grads[index] is not None]
         # Small gradients are plain tensors.
-        present: list[torch.Tensor] = [grads[index] for index in group if grads[index] is not None]  # type: ignore[misc]
-        if present and sum(split.numel for split in splits) == flat.numel():
+        present: list[torch.Tensor] = [grad for grad in grads[group[0] : group[-1] + 1] if grad is not None]  # type: ignore[misc]
+        if len(present) == len(group) and group[0] in self._without_gaps:
             return torch.cat(present, out=flat)
+        splits = [self.splits[index] for index in group if grads[index] is not None]
         flat.zero_()
         if present:
             places = [flat.narrow(0, split.offset - start, split.numel) for split in splits]

@@ -77,6 +77,7 @@ class Backward:
         self.state = BackwardState.IDLE
         self.end_of_pass: Callable[[], _EndOfPass | None] = lambda: None  # a weak reference
         self._reached: dict[int, Engine] = {}
+        self._checked: set[int] = set()  # the models among those that have brought a gradient
         self._loss_scale = 1.0
         self._flushing = False  # whether `finish` is sending what is left before its agreement
         self._training_thread = threading.get_ident()
@@ -95,19 +96,27 @@ class Backward:
         if p is None:
             return None
         engine = p.engine
+        backward = engine.backward
         with _compat.no_torch_function(), torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE:
             grad = grads[0] if p.param.requires_grad else None
-            engine.check_parameters()
             if _compat.accumulation_hooks(p.param):
                 hooks.adapt_accumulation_hooks(p)
+            if not engine.syncing or engine.serial not in backward._checked or backward.end_of_pass() is None:
+                backward._on_first_gradient(engine)
             if engine.syncing:
-                engine.backward._join(engine)
                 engine.reducer.add(p, grad)
             elif grad is not None:
                 engine.reducer.add_local(p, grad, scaler.backward_scale())
+        return (None,)
+
+    def _on_first_gradient(self, engine: Engine) -> None:
+        """Of this model in this pass. Under no_sync(), where there is no pass to join, any gradient may be."""
+        engine.check_parameters()
+        if engine.syncing:
+            self._join(engine)
+            self._checked.add(engine.serial)
         if engine.timer.backward_began is None:
             engine.timer.begin_backward()
-        return (None,)
 
     def _join(self, engine: Engine) -> None:
         """Make the model part of the running pass, which this begins if there is none."""
@@ -124,6 +133,7 @@ class Backward:
     def _begin(self, loss_scale: float) -> None:
         self._transition(BackwardState.RUNNING)
         self._loss_scale = loss_scale
+        self._checked = set()
 
     def include(self, engine: Engine) -> None:
         """Other ranks reduce this model's gradients, so this rank's pass must too, though it has brought none yet."""

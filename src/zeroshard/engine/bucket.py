@@ -13,6 +13,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import enum
 import weakref
@@ -296,6 +297,7 @@ class ParamViews:
         self.param_states = param_states
         self.attributes = attributes
         self.tensors: dict[ParamState, torch.Tensor] = {}
+        self._offsets = [p.split.offset for p in param_states]
         self._adapters = layers.adapters_for(attributes)
         self._bound: list[Attribute] = []
         self._made_from: torch.Tensor | None = None
@@ -309,7 +311,7 @@ class ParamViews:
             attribute
             for attribute in self.attributes
             if attribute.owner._parameters.get(attribute.name) is attribute.p.param
-            and isinstance(attribute.p.param, ShardedParameter)
+            and issubclass(type(attribute.p.param), ShardedParameter)  # isinstance() is slow for parameters
         ]
 
     def bind(self, attributes: list[Attribute], unsharded: torch.Tensor) -> None:
@@ -318,7 +320,7 @@ class ParamViews:
             made_for = [
                 (p, p.param.requires_grad, bool(_compat.gradient_hooks(p.param)))
                 for p in self.param_states
-                if isinstance(p.param, ShardedParameter)
+                if issubclass(type(p.param), ShardedParameter)
             ]
             if unsharded is not self._made_from or made_for != self._made_for:
                 self.tensors = _make_views([p for p, _, _ in made_for], unsharded)
@@ -355,6 +357,12 @@ class ParamViews:
         self.unbind()
         self.tensors = {}
         self._made_from = None
+
+    def version_probe_at(self, offset: int) -> torch.Tensor:
+        """The probe of the parameter that lies at this offset of the unsharded buffer's storage."""
+        assert self.bucket.unsharded is not None
+        place = bisect.bisect_right(self._offsets, offset - self.bucket.unsharded.storage_offset()) - 1
+        return self.param_states[place].version_probe
 
     def in_use(self) -> bool:
         """Whether forward holds on to a view, or to a view of one, and so may yet edit it."""

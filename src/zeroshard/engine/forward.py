@@ -243,7 +243,7 @@ class Prefetcher:
     """
 
     def __init__(self, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool) -> None:
-        self._views = views
+        self.views = views
         self._prefetch = prefetch
         self._prefetch_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
         self._longest_trace = _LONGEST_TRACE * len(views)
@@ -331,7 +331,7 @@ class Prefetcher:
 
     def _reshard_all_but(self, kept: set[Bucket]) -> None:
         for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
-            views = self._views[bucket]
+            views = self.views[bucket]
             if views.in_use():
                 continue
             storage = self._held.pop(bucket)
@@ -368,7 +368,8 @@ def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_te
         if bucket is None or tensor.dtype != bucket.compute_dtype or tensor.is_conj():
             return tensor.detach(), _compat.version_of(tensor), None
         place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-        return _compat.version_probe(tensor), _compat.version_of(tensor), place
+        probe = prefetcher.views[bucket].version_probe_at(place.offset)
+        return probe, _compat.version_of(probe), place
 
     def unpack(saved: _Saved) -> torch.Tensor:
         tensor, expected, place = saved

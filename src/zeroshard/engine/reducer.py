@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 BACKWARD = "backward"
 _IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the order
 _BINARY_DIGITS = bytes.maketrans(b"\0\1", b"01")
+_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
 class BucketReport(NamedTuple):
@@ -73,6 +75,8 @@ class _BucketGrads:
         self.param_states = param_states
         self.bucket = param_states[0].bucket
         self.packing = Packing(self.bucket.splits)
+        self.params = [p.param for p in param_states]
+        self.shards = [p.grad_shard for p in param_states]
         self.offsets = [p.split.offset for p in param_states]
         self.span = slice(param_states[0].index, param_states[-1].index + 1)  # among all the model's parameters
 
@@ -90,6 +94,10 @@ class _BucketGrads:
         self.saw_fp32 = False
         self.due = False
         self.sent = False
+
+    def have_grads(self) -> list[bool]:
+        """For each parameter, whether its `grad` is set."""
+        return [grad is not None for grad in map(grad_of, self.params)]
 
     @property
     def ready(self) -> bool:
@@ -154,7 +162,10 @@ class Reducer:
     def add(self, p: ParamState, grad: torch.Tensor | None) -> None:
         """Take this rank's gradient, and send the buckets whose turn has come. It may block for earlier ones."""
         grads = self._bucket_of[p.index]
-        if grad is not None:
+        if grad is not None and _is_usual(p, grad) and not grad.requires_grad and p not in grads.unsent:
+            grads.unsent[p] = grad if len(p.shape) == 1 else grad.view(-1)
+            self._used[p.index] = True
+        elif grad is not None:
             self._has_graph |= grad.requires_grad
             rows = sparse_embedding.as_rows(p, grad) if grad.is_sparse else None
             self._hold(grads, p, _flatten(p, grad) if rows is None else rows)
@@ -206,10 +217,8 @@ class Reducer:
 
     def _hold_local_grads(self, grads: _BucketGrads) -> None:
         """A gradient that is this rank's own, from no_sync or from the user, is averaged with the rest."""
-        for p in grads.param_states:
+        for p in itertools.compress(grads.param_states, grads.have_grads()):
             grad = grad_of(p.param)
-            if grad is None:
-                continue
             state = p.grad_state()
             if state is GradState.LOCAL:
                 self._hold(grads, p, _flatten(p, grad), self._loss_scale)
@@ -250,14 +259,17 @@ class Reducer:
         """Send the gradients. An fp32 gradient in a bucket that travels in 16 bits waits for the second round."""
         bucket = grads.bucket
         dtype = bucket.dtype if grads.reduce_in_fp32 else bucket.compute_dtype
-        sending = {p: flat for p, flat in grads.unsent.items() if grads.reduce_in_fp32 or flat.dtype == dtype}
-        grads.unsent = {p: flat for p, flat in grads.unsent.items() if p not in sending}
+        sending = grads.unsent
+        grads.unsent = {}
+        if grads.saw_fp32 and not grads.reduce_in_fp32:
+            grads.unsent = {p: flat for p, flat in sending.items() if flat.dtype != dtype}
+            sending = {p: flat for p, flat in sending.items() if p not in grads.unsent}
 
-        had_grad = {p for p in grads.param_states if grads.sent or grad_of(p.param) is not None}
-        for p in grads.param_states:
-            p.grad_shard.norm = None
-            cleared = None if p in had_grad else p.grad_shard.holder()
-            if cleared is not None and cleared.materialized is None:
+        had_grad = set(grads.param_states if grads.sent else itertools.compress(grads.param_states, grads.have_grads()))
+        for p, shard in zip(grads.param_states, grads.shards, strict=True):
+            shard.norm = None
+            cleared = shard.holder()
+            if cleared is not None and p not in had_grad and cleared.materialized is None:
                 cleared.materialize()  # the user still holds a gradient that zero_grad() cleared
 
         transport = self.context.transport
@@ -267,7 +279,7 @@ class Reducer:
             factor = 1 / (self.context.mesh.size * self._loss_scale)
             commit = _Sum(grads, had_grad, factor, self._squares, self._downloads)
             grads.sent = True
-            flats = [sending.get(p) for p in grads.param_states]
+            flats = list(map(sending.get, grads.param_states))
             self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
 
     # At the end of backward. `Backward.finish` explains these four.
@@ -285,7 +297,7 @@ class Reducer:
             if grads.unsent or any(self._used[grads.span]):
                 finished_at = grads.last_arrival / max(1, self._arrivals)
                 buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
-        had_grad = bytes([grad_of(p.param) is not None for p in self._param_states])
+        had_grad = b"".join(bytes(grads.have_grads()) for grads in self._buckets)
         return Report(_mask(self._used), _mask(had_grad), buckets)
 
     def second_round(self, merged: Report) -> None:
@@ -311,16 +323,16 @@ class Reducer:
         if not completed:
             return []
 
-        used = [self._param_states[index] for index in _set_bits(merged.used)]
+        used = list(itertools.compress(self._param_states, _flags(merged.used)))
         for p in used:
             if grad_of(p.param) is None:
                 grad = _GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
                 _compat.raw_grad.__set__(p.param, grad)
         for grads in self._buckets:
             if grads.sent:
-                for p in grads.param_states:
-                    p.grad_shard.norm = norms[p.index]
-                    p.grad_shard.factor = 1.0
+                for shard, norm in zip(grads.shards, norms[grads.span], strict=True):
+                    shard.norm = norm
+                    shard.factor = 1.0
             if merged.buckets:  # a pass that gave the model nothing says nothing of its order
                 grads.learn(merged.buckets.get(str(grads.index)))
         self._choose_order()
@@ -379,12 +391,15 @@ class _Sum:
         self._begun = True
         if self._is_second:
             self._squares.zero_()
+        if not self._had_grad:
+            for shard in self._grads.shards:
+                shard.factor = 1.0
+            return
         for p in self._grads.param_states:
             if p in self._had_grad:
                 p.grad_shard.fold()
-            elif self._had_grad:  # the sum will be added to the whole bucket
+            else:  # the sum will be added to the whole bucket
                 p.grad_shard.write(p.grad_shard.stored().zero_())
-            p.grad_shard.factor = 1.0
 
 
 class _GradWithoutGraph(torch.autograd.Function):
@@ -403,9 +418,16 @@ class _GradWithoutGraph(torch.autograd.Function):
         )
 
 
+def _is_usual(p: ParamState, grad: torch.Tensor) -> bool:
+    """Whether the gradient is in its bucket's dtype and order of elements already."""
+    return (
+        type(grad) is torch.Tensor and grad.dtype is p.usual_grad_dtype and not grad.is_sparse and grad.is_contiguous()
+    )
+
+
 def _flatten(p: ParamState, grad: torch.Tensor) -> torch.Tensor:
     """A gradient in its bucket's order of elements: in the compute dtype if it came so, and else in the master's."""
-    if type(grad) is torch.Tensor and grad.dtype == p.usual_grad_dtype and not grad.is_sparse and grad.is_contiguous():
+    if _is_usual(p, grad):
         return grad.view(-1)
     grad = whole(grad) if isinstance(grad, ShardedTensor) else grad.detach()
     if grad.dtype != p.bucket.compute_dtype:
@@ -419,6 +441,6 @@ def _mask(flags: bytes | bytearray) -> str:
     return f"{int(highest_first or b'0', 2):x}"
 
 
-def _set_bits(mask: str) -> list[int]:
-    lowest_first = reversed(f"{int(mask, 16):b}")
-    return [index for index, bit in enumerate(lowest_first) if bit == "1"]
+def _flags(mask: str) -> bytes:
+    """The inverse of `_mask`, less any zeros at the end."""
+    return f"{int(mask, 16):b}".encode().translate(_FLAGS)[::-1]

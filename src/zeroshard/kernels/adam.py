@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +96,8 @@ def update(runs: Sequence[Run], kernels: Kernels | None, threads: int) -> None:
     if kernels is None:
         _with_torch(runs)
     else:
-        _with_kernel(runs, kernels, threads)
+        rows = np.array([_row(run) for run in runs], np.int64)
+        update_rows(rows, [(run.settings, float(run.grad_factor)) for run in runs], kernels, threads)
     for run in runs:
         if run.unsharded is not None and (kernels is None or not _kernel_can_write(run.unsharded)):
             _view(run.unsharded, run.numel).copy_(_view(run.master, run.numel))
@@ -146,10 +148,17 @@ def _fused(
     )
 
 
-def _with_kernel(runs: Sequence[Run], kernels: Kernels, most_threads: int) -> None:
-    table = np.array([_row(run) for run in runs], np.int64)
-    settings = np.frombuffer(b"".join(_kernel_settings(run.settings, run.grad_factor) for run in runs), np.float32)
-    threads = min(most_threads, sum(run.numel for run in runs) // _PER_THREAD)
+def rows_for(runs: Sequence[Run]) -> np.ndarray | None:
+    """The runs' sizes and addresses, for `update_rows`. None if the kernel alone cannot do all that `update` does."""
+    if not all(run.unsharded is None or _kernel_can_write(run.unsharded) for run in runs):
+        return None
+    return np.array([_row(run) for run in runs], np.int64)
+
+
+def update_rows(table: np.ndarray, rest: Sequence[tuple[Settings, float]], kernels: Kernels, most_threads: int) -> None:
+    """Update runs on the host. `rest` has the settings of each, and its gradient's factor."""
+    settings = np.frombuffer(b"".join(itertools.starmap(_kernel_settings, rest)), np.float32)
+    threads = min(most_threads, int(table[:, 0].sum()) // _PER_THREAD)
     if threads <= 1:
         kernels.adam(table, settings)
         return

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 import operator
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.optim import Adam, Optimizer
 
@@ -16,8 +20,9 @@ from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels import adam as kernel
 from zeroshard.kernels.adam import FusedUpdate, Place, Run, Settings
+from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST, Tier
-from zeroshard.memory.shard import Shard
+from zeroshard.memory.shard import Key, Shard
 from zeroshard.optim import state as sharded_state
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
@@ -73,70 +78,108 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
     It goes bucket by bucket, so that each is all-gathered while the next is updated. All the state has its room before
     the first weight changes.
     """
-    param_states = sorted(groups, key=operator.attrgetter("engine.serial", "index"))
-    if not param_states:
+    in_order = sorted(groups, key=operator.attrgetter("engine.serial", "index"))
+    if not in_order:
         return
     all_states = optimizer.state
-    states = [all_states[p.param] for p in param_states]
-    all_shards = [_complete_state(state, p) for state, p in zip(states, param_states, strict=True)]
-    counts = [state["step"] for state in states]
+    updates = []
+    for _, members in itertools.groupby(in_order, operator.attrgetter("bucket")):
+        param_states = list(members)
+        updates.append(_BucketUpdate(param_states, [all_states[p.param] for p in param_states]))
+    counts = [count for each in updates for count in each.counts]
     _count(counts, 1)
     if flag is not None:
         flag.if_set.append(functools.partial(_count, counts, -1))
 
-    known_settings: dict[tuple[int, float], Settings] = {}  # most parameters share theirs
-    by_bucket: dict[Bucket, list[tuple[_Shards, Settings]]] = {p.bucket: [] for p in param_states}
-    for p, shards, count in zip(param_states, all_shards, torch.stack(counts).tolist(), strict=True):
-        shards.master.norm = None
-        shards.mean.norm = None
-        shards.square.norm = None
-        if shards.master.numel:
-            key = (id(groups[p]), count)
-            if key not in known_settings:
-                known_settings[key] = _settings(groups[p], count)
-            by_bucket[p.bucket].append((shards, known_settings[key]))
-
+    keys = list(zip(map(id, map(groups.__getitem__, in_order)), torch.stack(counts).tolist(), strict=True))
+    known = {key: _settings(groups[p], key[1]) for key, p in dict(zip(keys, in_order, strict=True)).items()}
+    settings = map(known.__getitem__, keys)  # most parameters share theirs
     fused = FusedUpdate(None if flag is None else flag.on_device)
-    following = iter([shards for work in by_bucket.values() for shards, _ in work][1:])
-    for bucket, work in by_bucket.items():
-        _update_bucket(bucket, work, following, fused)
-        bucket.after_update()
+    for each, following in itertools.zip_longest(updates, updates[1:]):
+        each.run(list(itertools.islice(settings, len(each.counts))), fused, following)
+
+
+class _Table(NamedTuple):
+    """A bucket's shards as the CPU kernel takes them. It holds for as long as the same state stays where it is."""
+
+    moments: list[Key]
+    counts: list[torch.Tensor]
+    rows: np.ndarray
+
+
+_tables: weakref.WeakKeyDictionary[Bucket, _Table] = weakref.WeakKeyDictionary()
+
+
+class _BucketUpdate:
+    """The update of one bucket's parameters that have gradients. Making it gives their state its room."""
+
+    def __init__(self, param_states: list[ParamState], states: list[dict[str, Any]]) -> None:
+        self._bucket = param_states[0].bucket
+        self._param_states = param_states
+        self._states = states
+        self._table = self._table_of_last_step()
+        self._shards = [] if self._table else list(map(_complete_state, states, param_states))
+        self.counts = [state["step"] for state in states]
+
+    def _moments(self) -> list[Key]:
+        return [state[name]._sharded_storage.shard.key for state in self._states for name in _MOMENTS]
+
+    def _table_of_last_step(self) -> _Table | None:
+        table = _tables.get(self._bucket)
+        if table is not None:
+            with contextlib.suppress(KeyError, AttributeError):  # the user has dropped or replaced some state
+                same_counts = all(map(operator.is_, table.counts, map(operator.itemgetter("step"), self._states)))
+                return table if same_counts and table.moments == self._moments() else None
+        return None
+
+    def run(self, settings: list[Settings], fused: FusedUpdate, following: _BucketUpdate | None) -> None:
+        """Update the bucket, with these settings for its parameters, and start its all-gather."""
+        if self._table is None:
+            self._run_by_tier(settings, fused, [] if following is None else following._shards)
+        else:
+            pairs = zip(self._param_states, settings, strict=True)
+            rest = [(each, float(p.grad_shard.factor)) for p, each in pairs if p.master.numel]
+            kernels = self._bucket.context.cpu_kernels()
+            assert kernels is not None
+            kernel.update_rows(self._table.rows, rest, kernels, _threads(self._bucket))
+        self._bucket.after_update()
+
+    def _run_by_tier(self, all_settings: list[Settings], fused: FusedUpdate, later: list[_Shards]) -> None:
+        """Shards that lie together, on an accelerator or on the host, are updated in place by one call."""
+        bucket = self._bucket
+        unsharded = bucket.part_to_update()
+        work = [pair for pair in zip(self._shards, all_settings, strict=True) if pair[0].master.numel]
+        following = iter([shards for shards in (*self._shards, *later) if shards.master.numel][1:])
+        on_accelerator = bucket.context.device != HOST
+        device_runs: dict[Shard, Run] = {}  # by gradient
+        host_runs = []
+        for shards, settings in work:
+            next_shards = next(following, ())
+            master, grad, mean, square = shards
+            tier = master.buffer.tier
+            if not (tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier) or tier is Tier.DISK:
+                for shard in next_shards:
+                    shard.read_ahead()
+                _update_in_pieces(bucket, shards, unsharded, settings)
+                continue
+            places = _place(master), _place(grad), _place(mean), _place(square)
+            if on_accelerator and tier is Tier.DEVICE:
+                device_runs[grad] = Run(master.numel, *places, None, settings, grad.factor)
+            else:
+                target = None if unsharded is None else (unsharded, master.start)
+                host_runs.append(Run(master.numel, *places, target, settings, float(grad.factor)))
+        if device_runs:
+            for grad, factor in zip(device_runs, fused.run(list(device_runs.values())), strict=True):
+                grad.factor = factor
+        if host_runs:
+            _run(bucket, host_runs, HOST)
+            stays_put = len(host_runs) == len(work) and not isinstance(bucket.context.tiers, Budget)
+            if stays_put and bucket.context.cpu_kernels() and (rows := kernel.rows_for(host_runs)) is not None:
+                _tables[bucket] = _Table(self._moments(), self.counts, rows)
 
 
 def _count(counts: list[torch.Tensor], steps: int) -> None:
     torch._foreach_add_(counts, torch.ones((), dtype=torch.float32, device=HOST), alpha=steps)
-
-
-def _update_bucket(
-    bucket: Bucket, work: list[tuple[_Shards, Settings]], following: Iterator[_Shards], fused: FusedUpdate
-) -> None:
-    """Shards that lie together, on an accelerator or on the host, are updated in place by one call."""
-    unsharded = bucket.part_to_update()
-    on_accelerator = bucket.context.device != HOST
-    device_runs = []
-    device_grads = []
-    host_runs = []
-    for shards, settings in work:
-        next_shards = next(following, ())
-        master, grad, mean, square = shards
-        tier = master.buffer.tier
-        if not (tier is grad.buffer.tier is mean.buffer.tier is square.buffer.tier) or tier is Tier.DISK:
-            for shard in next_shards:
-                shard.read_ahead()
-            _update_in_pieces(bucket, shards, unsharded, settings)
-            continue
-        places = _place(master), _place(grad), _place(mean), _place(square)
-        if on_accelerator and tier is Tier.DEVICE:
-            device_runs.append(Run(master.numel, *places, None, settings, grad.factor))
-            device_grads.append(grad)
-        else:
-            target = None if unsharded is None else (unsharded, master.start)
-            host_runs.append(Run(master.numel, *places, target, settings, float(grad.factor)))
-    if device_runs:
-        for grad, factor in zip(device_grads, fused.run(device_runs), strict=True):
-            grad.factor = factor
-    if host_runs:
-        _run(bucket, host_runs, HOST)
 
 
 def _place(shard: Shard) -> Place:
@@ -161,9 +204,11 @@ def _update_in_pieces(bucket: Bucket, shards: _Shards, unsharded: torch.Tensor |
 
 
 def _run(bucket: Bucket, runs: list[Run], device: torch.device) -> None:
-    context = bucket.context
-    threads = torch.get_num_threads() if context.device == HOST else hardware.share_of_cores()
-    kernel.update(runs, context.cpu_kernels() if device == HOST else None, threads)
+    kernel.update(runs, bucket.context.cpu_kernels() if device == HOST else None, _threads(bucket))
+
+
+def _threads(bucket: Bucket) -> int:
+    return torch.get_num_threads() if bucket.context.device == HOST else hardware.share_of_cores()
 
 
 def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:

@@ -33,7 +33,7 @@ class Call:
     def name(self) -> str:
         return _compat.schema_of(self.op).name.partition("::")[2] + "()"
 
-    @property
+    @functools.cached_property
     def storages_written(self) -> list[ShardedStorage]:
         return [tensor._sharded_storage for tensor in self.written if isinstance(tensor, ShardedTensor)]
 
