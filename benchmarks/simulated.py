@@ -33,7 +33,7 @@ def column(systems: tuple[str, str], args: argparse.Namespace) -> list[str]:
 
 def main() -> int:
     parser = counts.parser(__doc__)
-    parser.set_defaults(model="llama", depth=32, ranks=4)
+    parser.set_defaults(model="llama", depth=32)
     args = parser.parse_args()
     if args.model == "llama":
         import transformers.models.llama.modeling_llama  # noqa: F401  (once, before the ranks are forked)

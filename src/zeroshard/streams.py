@@ -14,12 +14,12 @@ class SideStream:
     """On the CPU there are no streams, and each method does nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
         self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
+        self._index = 0 if self._stream is None else self._stream.device_index  # cheaper to pass than a device
 
     def mark(self) -> torch.Event | None:
         """The point that the calling thread's current stream has reached."""
-        return None if self._stream is None else torch.accelerator.current_stream(self._device).record_event()
+        return None if self._stream is None else torch.accelerator.current_stream(self._index).record_event()
 
     def end(self) -> torch.Event | None:
         """The point that this stream has reached."""
@@ -31,7 +31,7 @@ class SideStream:
         if self._stream is None:
             yield
             return
-        torch.accelerator.set_device_index(self._device)
+        torch.accelerator.set_device_index(self._index)
         with self._stream:
             if event is not None:
                 self._stream.wait_event(event)
@@ -41,7 +41,7 @@ class SideStream:
 def join(event: torch.Event | None) -> None:
     """Make the current stream wait for the event. The host goes on."""
     if event is not None:
-        torch.accelerator.current_stream(event.device).wait_event(event)
+        torch.accelerator.current_stream(event.device.index).wait_event(event)
 
 
 def block_for(event: torch.Event | None) -> None:

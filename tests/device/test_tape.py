@@ -15,6 +15,7 @@ from support.on_device import ones
 from support.oracle import ShardedRun, matches_oracle
 from torch import nn
 
+from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.launcher import Launcher
 from zeroshard.engine.engine import engine_of
@@ -217,3 +218,17 @@ def test_accumulating_and_checkpointing_passes_stay_on_the_tape(reentrant):
         assert not read.called
 
     matches_oracle(loop, stage=3)
+
+
+def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
+    run = ShardedRun(stage=3)
+    model, optimizer = prepared(run, Stack())
+    train(run, model, optimizer, loss, steps=2)
+    with mock.patch.object(tape, "PATIENCE", 1.0):
+        for _ in range(10 * (run.rank == 0)):
+            with torch.no_grad():
+                loss(run, model)
+            time.sleep(0.2)
+        with lone_reads() as read:
+            train(run, model, optimizer, loss, steps=1)
+    assert not read.called

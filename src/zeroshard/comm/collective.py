@@ -125,7 +125,7 @@ class CollectiveTransport(Transport):
         if 0 in self.mesh.shard_ranks:
             first = launcher.launch(self.mesh.shard_ranks, from_first, ready, values)
             first.wait_for_gloo("a broadcast")
-            ready = first.event or ready
+            ready = first.event or launcher.inbound.mark()
         return launcher.launch(self.mesh.replica_ranks, from_first, ready, values)
 
     # Reductions
@@ -136,9 +136,7 @@ class CollectiveTransport(Transport):
         else:
             self._tape.reduce(self.model, count)
 
-    def reduce_scatter(
-        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
-    ) -> Work:
+    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
         mesh = self.mesh
         launcher = self._launcher
         sum_dtype = self.sum_dtype(dtype)
@@ -147,6 +145,7 @@ class CollectiveTransport(Transport):
             launcher.is_gloo(mesh.shard_ranks) or (sum_dtype.itemsize > dtype.itemsize and launcher.has_all_to_all)
         )
         sent = self._pack(packing, grads, dtype if exchanges and sum_dtype.itemsize > 2 else sum_dtype)
+        grads.clear()  # their memory is free for the terms that arrive
         headroom = self.headroom(sum_dtype)
         if headroom > 1:
             sent.div_(headroom)
@@ -165,12 +164,12 @@ class CollectiveTransport(Transport):
             transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype)
 
         def finish(event: torch.Event | None) -> torch.Event | None:
-            with launcher.outbound.after(event):
+            with launcher.outbound.after(event or launcher.outbound.mark()):  # gloo has made this stream wait
                 total = terms if sum_dtype.itemsize > 2 else terms.sum(0, keepdim=True).float().mul_(headroom)
                 commit(mesh.shard_rank * packing.length, total)
             return launcher.outbound.end()
 
-        transfer.then = functools.partial(finish, transfer.event or ready)
+        transfer.then = functools.partial(finish, transfer.event)
         return transfer
 
     def _pack(self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype) -> torch.Tensor:

@@ -81,9 +81,7 @@ class CpuTransport(Transport):
 
     # Reductions
 
-    def reduce_scatter(
-        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
-    ) -> Work:
+    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
         sum_dtype = self.sum_dtype(dtype)
         if sum_dtype.itemsize < 4:
             dtype = sum_dtype

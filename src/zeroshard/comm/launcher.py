@@ -102,8 +102,8 @@ class Launcher:
         if is_accelerator(device):
             session.serving = SideStream(device)
             if isinstance(session, TreeSession):
-                session.watchdog.users.stream = torch.accelerator.current_stream(device)
                 self._monitor = Monitor(session)
+                self._monitor.watch(torch.accelerator.current_stream(device))
 
     def _new_communicator(self, connection: Connection, name: str, ranks: range) -> _compat.Backend:
         """Each costs device memory and seconds to build, so the session's models share them."""
@@ -229,6 +229,8 @@ class Launcher:
         while self._abandoned:
             self._abandoned.pop().wait("an all-gather for other ranks")
         self._scratch = None
+        if self._monitor is not None:
+            self._monitor.watch(torch.accelerator.current_stream(self._device))
         streams.join(self.inbound.end())
 
 

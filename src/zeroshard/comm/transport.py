@@ -154,10 +154,8 @@ class Transport(abc.ABC):
         self.model.send_reductions(count)
 
     @abc.abstractmethod
-    def reduce_scatter(
-        self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype, commit: Commit
-    ) -> Work:
-        """Start to sum a bucket's gradients over all ranks. They have `dtype`, or may be cast to it.
+    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
+        """Start to sum a bucket's gradients over all ranks. They have `dtype`, or less. It may empty the list.
 
         By the time the work has been waited for, `commit` has had the terms for this rank's shard, whole or in parts.
         """

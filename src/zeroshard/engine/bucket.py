@@ -141,7 +141,7 @@ class Bucket:
 
     def gathers_from_host(self) -> bool:
         """Whether an all-gather on an accelerator must first copy this rank's shard there."""
-        return not self.resident and self.context.device != HOST and Kind.PARAMETERS in self.context.tiers.default
+        return not self.resident and not self.context.on_host and Kind.PARAMETERS in self.context.tiers.default
 
     # In forward and backward. One rank alone may call these.
 
@@ -206,7 +206,7 @@ class Bucket:
         """Host memory where an update must write the new weights too, in the compute dtype, if there is any."""
         if self._copies is not None:
             return self._copies.staging
-        if self.resident and self.context.device == HOST and not self.master_buffer.aliases_unsharded:
+        if self.resident and self.context.on_host and not self.master_buffer.aliases_unsharded:
             return self._own_part()
         return None
 
@@ -220,7 +220,7 @@ class Bucket:
             self.context.transport.masters_changed(self.master, all_of_them=True)
             self._reshard_or_read(self.master)
             return
-        work = self._share(self.master, own_part_is_written=self.context.device == HOST)
+        work = self._share(self.master, own_part_is_written=self.context.on_host)
         if work is not None and self.state is BucketState.BOUND:  # a forward pass may read it at any moment
             self._wait_for(work)
         elif work is not None:

@@ -63,8 +63,6 @@ class Engine:
         self.lookahead = _lookahead(self.buckets) if config.overlap else 0.0
         self.timer = StepTimer(context)
         self.cleared = ClearedGradients(context, self.buckets)
-        with _compat.no_torch_function():
-            self.reducer = Reducer(context, by_bucket, config.overlap)
         self.backward = context.session.shared(Backward)
         self.backward.engines[self.serial] = self
 
@@ -74,6 +72,8 @@ class Engine:
         whole_bytes = sum(bucket.numel * bucket.dtype.itemsize for bucket in self.buckets)
         self.state_dicts = StateDicts(roots, context, whole_bytes, self.undo)
         self.forward = self._hook_forward(plan, by_bucket, roots)
+        with _compat.no_torch_function():
+            self.reducer = Reducer(context, by_bucket, config.overlap, self.forward.prefetcher.reshard_if_done)
         self._extend_model(roots, wrappers)
         context.transport.enrol(self)
 

@@ -250,6 +250,9 @@ class Prefetcher:
         backward_guess = list(reversed(first_guess[:-1]))
         self._expected = {Pass.INFERENCE: list(first_guess), Pass.TRAINING: [*first_guess, *backward_guess]}
 
+        # A tied embedding is needed again where activations peak, so keeping it until then raises no peak.
+        self._tied = {first for first in first_guess[:1] if first in first_guess[1:] and not first.context.on_host}
+
         self._pass = Pass.TRAINING
         self._trace: list[Bucket] = []  # the uses in this pass so far
         self._cursor = 0  # in the expected order
@@ -291,6 +294,11 @@ class Prefetcher:
         self._by_storage[storage] = bucket
         return unsharded
 
+    def reshard_if_done(self, bucket: Bucket) -> None:
+        """The bucket has all its gradients. Unless it is expected again soon, make room for their reduction."""
+        if bucket in self._held and bucket not in self._expected[self._pass][self._cursor : self._cursor + _HORIZON]:
+            self._reshard_all_but(self._held.keys() - {bucket})
+
     def bucket_of(self, tensor: torch.Tensor) -> Bucket | None:
         """The bucket whose unsharded buffer `tensor` is a view of."""
         storage = _compat.storage_id(tensor)
@@ -311,7 +319,8 @@ class Prefetcher:
         # A small bucket that many units share, such as that of the norms, stays between its uses.
         small = [later for later in upcoming if later.nbytes <= self._prefetch_bytes / 4]
         prefetched = [later for later in upcoming if later.state is BucketState.GATHERING]
-        self._reshard_all_but({*wanted, *small, *prefetched})
+        tied = () if _compat.in_backward() else self._tied
+        self._reshard_all_but({*wanted, *small, *prefetched, *tied})
 
         for each in wanted:
             each.prefetch()

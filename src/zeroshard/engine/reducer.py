@@ -12,7 +12,7 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.transport import Terms
+from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.interop import sparse_embedding
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
@@ -124,8 +125,15 @@ class _BucketGrads:
 class Reducer:
     """One model's reductions. `Backward` calls it on every rank, within `_compat.no_torch_function`."""
 
-    def __init__(self, context: ShardContext, buckets: Sequence[Sequence[ParamState]], overlap: bool) -> None:
+    def __init__(
+        self,
+        context: ShardContext,
+        buckets: Sequence[Sequence[ParamState]],
+        overlap: bool,
+        on_complete: Callable[[Bucket], None],
+    ) -> None:
         self.context = context
+        self._on_complete = on_complete
         self._serial = context.session.serial()
         self._downloads = Downloads(context.device)
         self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
@@ -176,6 +184,7 @@ class Reducer:
         grads.arrived += 1
         grads.last_arrival = self._arrivals
         if grads.arrived == grads.expected and grads.in_order and not grads.due:
+            self._on_complete(grads.bucket)
             self._waiting_bytes += grads.bucket.nbytes
             while self._due < len(self._order):
                 if not self._order[self._due].ready and self._waiting_bytes <= self._max_waiting_bytes:
@@ -280,6 +289,7 @@ class Reducer:
             commit = _Sum(grads, had_grad, factor, self._squares, self._downloads)
             grads.sent = True
             flats = list(map(sending.get, grads.param_states))
+            sending.clear()
             self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
 
     # At the end of backward. `Backward.finish` explains these four.

@@ -150,7 +150,7 @@ class _BucketUpdate:
         unsharded = bucket.part_to_update()
         work = [pair for pair in zip(self._shards, all_settings, strict=True) if pair[0].master.numel]
         following = iter([shards for shards in (*self._shards, *later) if shards.master.numel][1:])
-        on_accelerator = bucket.context.device != HOST
+        on_accelerator = not bucket.context.on_host
         device_runs: dict[Shard, Run] = {}  # by gradient
         host_runs = []
         for shards, settings in work:
@@ -208,7 +208,7 @@ def _run(bucket: Bucket, runs: list[Run], device: torch.device) -> None:
 
 
 def _threads(bucket: Bucket) -> int:
-    return torch.get_num_threads() if bucket.context.device == HOST else hardware.share_of_cores()
+    return torch.get_num_threads() if bucket.context.on_host else hardware.share_of_cores()
 
 
 def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:

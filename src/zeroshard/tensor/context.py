@@ -62,6 +62,7 @@ class ShardContext:
         self.server = transport.connection.server
         self.mesh = transport.mesh
         self.device = tiers.device
+        self.on_host = self.device.type == "cpu"
         self._current = self.session.shared(_CurrentRegion)
 
     @property

@@ -123,7 +123,12 @@ class Meetings:
     def _waiting(self, wish: Wish) -> Iterator[Callable[[Callable[[], bool]], bool]]:
         """Gives a function that blocks until a condition holds, or returns False on giving up."""
         watchdog = self._watchdog
-        deadline = time.monotonic() + wish.patience
+        start = time.monotonic()
+
+        def deadline() -> float:
+            """A peer that reads from this rank is not waiting for it, so the time counts from its last read."""
+            return max(start, self._session.last_served) + wish.patience
+
         give_up = functools.partial(self._is_elsewhere, wish.priority)
         watchdog.priority = wish.priority
         try:

@@ -29,6 +29,10 @@ class Monitor:
         self._watchdog = session.watchdog
         session.worker("monitor").submit(self._run)
 
+    def watch(self, stream: torch.Stream) -> None:
+        """The user computes on this stream."""
+        self._watchdog.users.stream = stream
+
     def _run(self) -> None:
         watchdog = self._watchdog
         seen = None

@@ -50,6 +50,7 @@ class TreeSession(Session):
         self._from_parent: dict[int, _Ballot] = {}
         self._published: dict[int, Sequence[Shard]] = {}
         self._unused: set[int] = set()
+        self.last_served = 0.0  # when another rank last asked for one of those
 
         self.watchdog = Watchdog(group, backend, neighbours, timeout)
         self.mailbox = self.watchdog.mailbox
@@ -141,6 +142,7 @@ class TreeSession(Session):
 
     def published(self, key: Key) -> Shard:
         """This rank's shard of the tensor that another rank asks for. Any thread may call this."""
+        self.last_served = time.monotonic()
         if key.serial not in self._published:
             raise ZeroshardError(
                 "Another rank reads a sharded tensor that this rank no longer has. Keep it on every rank, or clone it."
@@ -193,7 +195,7 @@ class TreeSession(Session):
             if patience is None:
                 return self.watchdog.until(done, operation, polled=True)
             deadline = time.monotonic() + patience
-            return self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=deadline)
+            return self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=lambda: deadline)
         except ZeroshardError:
             raise
         except RuntimeError as error:

@@ -29,7 +29,7 @@ _FIRST_PROBE = 0.25  # seconds
 _PROBE_EVERY = 1.0
 _EAGER_PROBE = 0.002  # seconds, for a wait that may be given up, if another has been of late
 _OF_LATE = 10.0
-_POLL_EVERY = (0.00005, 0.01)  # seconds, at least and at most: a sixteenth of the wait so far
+_POLL_EVERY = (0.0002, 0.01)  # seconds, at least and at most: a sixteenth of the wait so far
 _SURELY_STUCK = 2.5  # seconds in the same collective, which this rank has not entered
 _SURELY_STALLED = 4.0  # seconds in which a compute stream has not moved
 SAME_LINES = (
@@ -121,7 +121,7 @@ class Watchdog:
         alone: bool = False,
         polled: bool = False,
         give_up: Callable[[Peer], bool] | None = None,
-        deadline: float = math.inf,
+        deadline: Callable[[], float] = lambda: math.inf,
     ) -> bool:
         """Block until `done()`, or raise. Unless it is `polled`, whatever makes it true must call `notify`.
 
@@ -133,10 +133,10 @@ class Watchdog:
         eager = give_up is not None and start < self._gave_up_at + _OF_LATE
         probe_at = start + (_EAGER_PROBE if eager else _FIRST_PROBE)
         try:
-            while not self._sleep(lambda: done() or self._lost(peers, alone), start, min(probe_at, deadline), polled):
+            while not self._sleep(lambda: done() or self._lost(peers, alone), start, min(probe_at, deadline()), polled):
                 answers = self._examine({*self.neighbours, *peers} - {self.rank}, operation, start, alone)
                 now = time.monotonic()
-                if give_up is not None and (self.left or now >= deadline or any(map(give_up, answers))):
+                if give_up is not None and (self.left or now >= deadline() or any(map(give_up, answers))):
                     self._gave_up_at = now
                     return False
                 probe_at = now + min(_PROBE_EVERY, self.timeout / 4, (now - start) / 2)
