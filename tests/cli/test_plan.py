@@ -25,7 +25,7 @@ def test_it_agrees_with_the_zero_paper(capsys):
     [
         ("80GB", {"stage": 2}),
         ("16GB", {"stage": 3}),
-        ("3GB", {"stage": 3, "offload_optimizer": "cpu"}),
+        ("4GB", {"stage": 3, "offload_optimizer": "cpu"}),
         ("100MB", None),
     ],
 )

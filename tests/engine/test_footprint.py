@@ -121,7 +121,7 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
         layer.register_forward_hook(lambda _, __, output: output.register_hook(look) and None)
     train(run, model, optimizer, loss, steps=1)
     assert seen[5] == [5, 6][: 1 + ahead]
-    assert seen[DEPTH + 5] == [6, 7][1 - ahead :]  # backward is about to enter layer 6
+    assert seen[DEPTH + 5] == [6][:ahead]  # layer 7 has its gradients, and backward is about to enter layer 6
     assert max(map(len, seen)) <= 2 + SIMULATED  # a device starts backward with two from forward, and one ahead
 
 
