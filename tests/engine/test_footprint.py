@@ -122,7 +122,7 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
     train(run, model, optimizer, loss, steps=1)
     assert seen[5] == [5, 6][: 1 + ahead]
     assert seen[DEPTH + 5] == [6][:ahead]  # layer 7 has its gradients, and backward is about to enter layer 6
-    assert max(map(len, seen)) <= 2 + SIMULATED  # a device starts backward with two from forward, and one ahead
+    assert max(map(len, seen)) <= 2
 
 
 @pytest.mark.ranks(2)

@@ -52,7 +52,9 @@ def test_a_busy_loop_matches_the_oracle(placement, optimizer, tmp_path):
 def test_other_optimizers_keep_their_state_on_disk(optimizer, tmp_path):
     run = matches_oracle(lambda run: train(run, *prepared(run, mlp(), optimizer)), 1e-4, offload_dir=tmp_path, **DISK)
     held = zeroshard.memory_report(run.models[0]).bytes
-    assert held["optimizer"]["disk"] > 0
+    on_disk = [None] * run.size  # a rank may hold no part of a vector, and Adafactor shards the state of nothing else
+    torch.distributed.all_gather_object(on_disk, held["optimizer"]["disk"])
+    assert sum(on_disk) > 0
     assert held["parameters"]["device"] == held["gradients"]["device"] == 0
 
 

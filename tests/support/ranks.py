@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from support.paths import PATH, SIMULATED
+from zeroshard.comm import connect
 from zeroshard.comm.control import tree
 
 _context = multiprocessing.get_context("forkserver")
@@ -138,6 +139,7 @@ def _check_the_device(healthy):
     """A race fails any test. So does a launch order that differs between ranks, unless the test has broken the job."""
     import simdevice
 
+    healthy = healthy and all(connection.session.usable for connection in connect._connections.values())
     if healthy:
         torch.accelerator.synchronize()
     races, crossed = simdevice.races(), simdevice.out_of_order()

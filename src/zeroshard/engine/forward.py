@@ -286,13 +286,18 @@ class Prefetcher:
         if not self._trace or self._trace[-1] is not bucket:
             self._trace.append(bucket)
             self._advance(bucket)
-        if bucket.unsharded is not None:
+        if bucket.unsharded is not None and not bucket.context.on_host and not self._holds_the_next(bucket):
             bucket.context.transport.note_use(bucket.master)
         unsharded = bucket.unshard()
         storage = _compat.storage_id(unsharded)
         self._held[bucket] = storage
         self._by_storage[storage] = bucket
         return unsharded
+
+    def _holds_the_next(self, bucket: Bucket) -> bool:
+        """Whether the bucket that is expected after this one is still unsharded, so that none need be fetched yet."""
+        upcoming = self._expected[self._pass][self._cursor : self._cursor + 1]
+        return any(later is not bucket and later.unsharded is not None for later in upcoming)
 
     def reshard_if_done(self, bucket: Bucket) -> None:
         """The bucket has all its gradients. Unless it is expected again soon, make room for their reduction."""
