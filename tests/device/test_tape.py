@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import os
+import random
 import threading
 import time
 from unittest import mock
@@ -112,7 +114,8 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("skipped", [{1: (2, 3)}, {0: (0,), 1: (5,)}], ids=["middle", "ends"])
-def test_a_rank_skips_layers_between_the_users_collectives(stage, skipped):
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_rank_skips_layers_between_the_users_collectives(stage, skipped, overlap):
     def loop(run):
         model, optimizer = prepared(run, Stack(shares=True), sgd)
         for step in range(6):
@@ -120,7 +123,7 @@ def test_a_rank_skips_layers_between_the_users_collectives(stage, skipped):
             optimizer.step()
             optimizer.zero_grad()
 
-    matches_oracle(loop, stage=stage)
+    matches_oracle(loop, stage=stage, overlap=overlap)
     torch.accelerator.synchronize()
     simdevice.out_of_order()  # here the order across communicators may differ; docs/ranks.md says so
 
@@ -232,3 +235,19 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
         with lone_reads() as read:
             train(run, model, optimizer, loss, steps=1)
     assert not read.called
+
+
+@pytest.mark.ranks(2, 3, seconds=120)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ranks_skip_layers_at_random_between_the_users_collectives(stage):
+    def loop(run):
+        model, optimizer = prepared(run, Stack(shares=True), sgd)
+        chance = random.Random(f"{run.rank} {os.environ.get('ZEROSHARD_TEST_SEED')}")
+        for _ in range(10):
+            run.backward(loss(run, model, skipped=chance.sample(range(6), chance.choice([0, 0, 1, 3]))))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    matches_oracle(loop, 1e-4, stage=stage)
+    torch.accelerator.synchronize()
+    simdevice.out_of_order()

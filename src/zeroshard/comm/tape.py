@@ -261,15 +261,20 @@ class Tape:
         return held < self._model(self._remaining[0]).lookahead
 
     def _launch_next(self, keep: bool) -> None:
-        entry = self._remaining[0]  # it stays there if there is no memory for it
+        entry = self._remaining[0]
         model = self._model(entry)
         with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
             if not entry.is_gather:
+                self._advance()  # first, since sending may wait for a peer, which must see that this rank is ahead
                 model.send_reductions(-entry.number)
-            elif keep:
+                return
+            if keep:
                 self._ahead.append((entry, self._launcher.all_gather(model.masters[entry.number])))
             else:
                 self._launcher.all_gather_for_others(model.masters[entry.number])
+        self._advance()  # last, so that the entry stays on the tape if there was no memory for it
+
+    def _advance(self) -> None:
         self._remaining.popleft()
         self._session.watchdog.launched += 1
 

@@ -252,6 +252,7 @@ class Prefetcher:
 
         # A tied embedding is needed again where activations peak, so keeping it until then raises no peak.
         self._tied = {first for first in first_guess[:1] if first in first_guess[1:] and not first.context.on_host}
+        self._last = [last for last in first_guess[-1:] if not last.context.on_host]
 
         self._pass = Pass.TRAINING
         self._trace: list[Bucket] = []  # the uses in this pass so far
@@ -321,6 +322,9 @@ class Prefetcher:
                 wanted.append(later)
                 if not later.pins:
                     bytes_ahead += later.nbytes
+        if bucket in self._last and not _compat.in_backward():
+            # Activations peak here. Beside a small head there is room for the last block, and not for two blocks.
+            wanted = [each for each in wanted if each is bucket or each.nbytes > bucket.nbytes]
         # A small bucket that many units share, such as that of the norms, stays between its uses.
         small = [later for later in upcoming if later.nbytes <= self._prefetch_bytes / 4]
         prefetched = [later for later in upcoming if later.state is BucketState.GATHERING]
