@@ -19,9 +19,11 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 FOREVER = datetime.timedelta(days=3650)
+_NOTHING = contextlib.nullcontext()
 
 # Types that torch does not declare, or declares without the methods that they have.
 Backend = Any  # of a process group, such as ProcessGroupGloo
@@ -215,8 +217,19 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def outside_transforms() -> Any:
-    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """A context for the engine's own operations, which the user's dispatch modes and transforms must not see."""
+    if not in_transform() and not torch._C._len_torch_dispatch_stack():
+        return _NOTHING
+    stack = contextlib.ExitStack()
+    stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())
+    stack.enter_context(_disable_current_modes())
+    return stack
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd gives such a gradient, which has no memory, where the derivative is zero by construction."""
+    return tensor._is_zerotensor()
 
 
 def saving_hooks_active() -> bool:
@@ -354,6 +367,26 @@ def ddp_ignore_list(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def ddp_ignore(module: torch.nn.Module, names: Sequence[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = [*ddp_ignore_list(module), *names]  # type: ignore[assignment]
+
+
+def ddp_would_share_buffers(ddp: Any) -> bool:
+    return ddp._check_sync_bufs_pre_fwd()
+
+
+def ddp_broadcast_buffers(ddp: Any, source: int) -> None:
+    with torch.no_grad():
+        ddp._assign_modules_buffers()
+        ddp._sync_module_buffers(source)
+
+
+def ddp_share_buffers(ddp: Any, before_forward: bool) -> None:
+    """Broadcast the buffers, if the wrapper would at this point."""
+    if ddp._check_sync_bufs_pre_fwd() if before_forward else ddp._check_sync_bufs_post_fwd():
+        ddp._sync_buffers()
+
+
 def ddp_inputs(ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The inputs on the wrapper's device, where it would have put them."""
     if not ddp.device_ids or not (args or kwargs):
@@ -369,6 +402,19 @@ def rebind_rnn(rnn: Any) -> None:
     """Point a recurrent layer's cached list of weights at its attributes, without flattening them in place."""
     rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
     rnn._flat_weight_refs = [None if weight is None else weakref.ref(weight) for weight in rnn._flat_weights]
+
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_hooks", "_load_state_dict_post_hooks")
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def marked_for_fp32(module: torch.nn.Module) -> list[str]:
+    """The patterns by which a transformers model names the parts that need fp32 weights."""
+    marks = (getattr(module, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    return [pattern for patterns in marks for pattern in patterns or ()]
 
 
 def on_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
@@ -467,8 +513,19 @@ def unhooked_step(cls: type) -> Callable[..., Any]:
     return step.__wrapped__ if getattr(step, "hooked", False) else step
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return torch._disable_dynamo(function)
+
+
+def is_initialised(optimizer: object) -> bool:
+    """Whether `Optimizer.__init__` has run on it. A framework's wrapper is a subclass that skips that."""
+    return {"param_groups", "_optimizer_step_pre_hooks"} <= vars(optimizer).keys()
+
+
 def hooked_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A `step` that runs the user's hooks, and that neither torch nor a scheduler will wrap again."""
-    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    """A `step` that runs the user's hooks, and that neither torch nor a scheduler will wrap again, or compile."""
+    hooked: Any = never_compiled(torch.optim.Optimizer.profile_hook_step(step))
+    hooked.__wrapped__ = step
     hooked.hooked = hooked._wrapped_by_lr_sched = True
     return hooked

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
+from torch.utils._mode_utils import no_dispatch
 
 _registrations = 0
 
@@ -61,6 +62,50 @@ def count_registrations() -> None:
 def registrations() -> int:
     """The count that `count_registrations` keeps."""
     return _registrations
+
+
+@functools.cache
+def convert_new_parameters(convert: Callable[[Any], Any]) -> None:
+    """A module that is given a view of a weight must get the weight. torch refuses a view before its own hooks run."""
+    register = nn.Module.register_parameter
+
+    @functools.wraps(register)
+    def registering(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        register(self, name, convert(param))
+
+    nn.Module.register_parameter = registering  # type: ignore[method-assign]
+
+
+@functools.cache
+def convert_saved_tensors(convert: Callable[[Any], Any]) -> None:
+    """Hooks on saved tensors, which stage 3 needs, give a custom function's backward a new, plain tensor."""
+    context = torch.autograd.function.BackwardCFunction
+    saved = context.saved_tensors
+    context.saved_tensors = property(lambda self: tuple(map(convert, saved.__get__(self))))  # type: ignore
+
+
+@functools.cache
+def check_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+    """`plain.data = sharded` would leave a tensor with no memory, and the next use of it would crash the process.
+
+    torch asks this operator first. The kernel is reached only with a tensor subclass, or under a dispatch mode.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checking(target: torch.Tensor, values: torch.Tensor) -> bool:
+        check(target, values)
+        with torch._C.DisableTorchFunction(), no_dispatch():
+            return op(target, values)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, checking, "PythonTLSSnapshot")
+    return library  # the kernel stays for as long as the cache holds this
+
+
+@functools.cache
+def call_before_each_step(hook: Callable[..., None]) -> None:
+    """To notice an optimizer that steps prepared parameters, and that nothing else has shown us."""
+    optimizer_module.register_optimizer_step_pre_hook(hook)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,8 @@ class Config:
     stage: int = 2
     precision: str = "fp32"
     reduce_dtype: torch.dtype = torch.float32
+    keep_fp32: Sequence[type[nn.Module] | nn.Module | nn.Parameter] | None = None
+    ignore: Sequence[type[nn.Module] | nn.Module | nn.Parameter] | None = None
     device: torch.device | str | int | None = None
     loss_scale: float | DynamicGradScaler | None = None
     max_grad_norm: float | None = None
@@ -96,6 +98,13 @@ class Config:
             valid = all(isinstance(unit, type) and issubclass(unit, nn.Module) for unit in units)
             _require(self, "units", valid and bool(units), "a list of module classes, such as [Block]")
             object.__setattr__(self, "units", units)
+        for name in ("keep_fp32", "ignore"):
+            if (value := getattr(self, name)) is not None:
+                is_one = isinstance(value, type | nn.Module | torch.Tensor) or not isinstance(value, Iterable)
+                entries = (value,) if is_one else tuple(value)
+                valid = all(isinstance(entry, type | nn.Module | nn.Parameter) for entry in entries)
+                _require(self, name, valid, "a list of modules, their classes or parameters")
+                object.__setattr__(self, name, entries)
         for name in ("process_group", "model_parallel_group"):
             group = getattr(self, name)
             _require(self, name, isinstance(group, dist.ProcessGroup | None), "a process group that holds this rank")

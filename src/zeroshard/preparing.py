@@ -81,6 +81,7 @@ def prepare(
     tiers.pool.clear()
     raw.trim()
     _warn_if_slow(device, job.config.precision)
+    _warn_if_without_masters(job)
     _warn_if_left_on_the_cpu(device, job.config)
     return model, job.optimizer
 
@@ -151,10 +152,10 @@ def _shard(job: _Job, context: ShardContext) -> None:
         upcast_norm_buffers(job.model)
 
     Engine(job.model, job.config, job.plan, context)  # the model's hooks keep it
-    initial_values.broadcast_rest(job.model, context)
+    initial_values.broadcast_rest(job.model, context, job.plan.ignored)
 
     ddp.watch_later_wrappers()
-    adoption.adopt_later_optimizers()
+    adoption.adopt_every_optimizer()
     if job.optimizer is not None:
         adoption.adopt(job.optimizer)
         state.shard(job.optimizer)
@@ -203,3 +204,17 @@ def _warn_if_left_on_the_cpu(device: torch.device, config: Config) -> None:
             ZeroshardWarning,
             stacklevel=3,
         )
+
+
+def _warn_if_without_masters(job: _Job) -> None:
+    for bucket in job.plan.buckets:
+        first = bucket[0]
+        if first.param.requires_grad and first.dtype.itemsize == 2:
+            precision = "bf16" if first.dtype == torch.bfloat16 else "fp16"
+            warnings.warn(
+                f"{first.name} trains in {first.dtype} with no fp32 master, so small updates will be rounded away. "
+                f'Pass precision="{precision}", or convert the model to fp32.',
+                ZeroshardWarning,
+                stacklevel=3,
+            )
+            return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -33,6 +33,14 @@ def scaling_backward(scale: float) -> Iterator[None]:
         _backward_scale = earlier
 
 
+class _Round(NamedTuple):
+    """The steps that follow one backward pass."""
+
+    backward_passes: int
+    before: tuple[float, int, int]  # the scale, and the counts of overflows and of clean steps
+    steps: dict[int, Callable[[], bool]]  # by optimizer: whether it overflowed
+
+
 class DynamicGradScaler:
     """Backs the loss scale off on overflows, and grows it after a run of clean steps.
 
@@ -42,7 +50,8 @@ class DynamicGradScaler:
     `growth_interval` clean steps in a row the scale grows, and only then is the count reset.
     """
 
-    _unsettled: Callable[[], bool] | None = None  # says whether the last step overflowed
+    _round: _Round | None = None
+    _is_settled = True
 
     def __init__(
         self,
@@ -117,6 +126,7 @@ class DynamicGradScaler:
     def update(self, new_scale: float | None = None) -> None:
         """Move the scale on, once for all the optimizers that stepped."""
         self._settle()
+        self._round = None
         if new_scale is not None:
             self._scale = float(new_scale)
         elif self._overflowed:
@@ -125,24 +135,31 @@ class DynamicGradScaler:
         self._stepped = set()
         self._scaled = False
 
-    def _observe(self, optimizer: Optimizer, overflowed: Callable[[], bool]) -> None:
+    def _observe(self, optimizer: Optimizer, overflowed: Callable[[], bool], backward_passes: int) -> None:
         """Hear of a prepared optimizer's step, unless the user drives this scaler and will call update().
 
-        Asking whether it overflowed may wait for an accelerator, so that is put off until the scale is needed.
+        Optimizers that step after the same backward pass count as one step. Asking whether one overflowed may wait for
+        an accelerator, so that is put off until the scale is needed.
         """
-        self._settle()
-        if id(optimizer) not in self._overflowed:
-            self._unsettled = overflowed
+        if id(optimizer) in self._overflowed:
+            return
+        current = self._round
+        if current is None or current.backward_passes != backward_passes or id(optimizer) in current.steps:
+            self._settle()
+            current = _Round(backward_passes, (self._scale, self._overflows, self._clean_steps), {})
+        current.steps[id(optimizer)] = overflowed
+        self._round = current
+        self._is_settled = False
 
     def _settle(self) -> None:
-        if self._unsettled is not None:
-            overflowed = self._unsettled()
-            self._unsettled = None
-            self._advance(overflowed)
+        if self._round is not None and not self._is_settled:
+            self._scale, self._overflows, self._clean_steps = self._round.before
+            self._advance(any(overflowed() for overflowed in self._round.steps.values()))
+            self._is_settled = True
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return vars(self)
+        return vars(self) | {"_round": None}
 
     def _advance(self, overflowed: bool) -> None:
         if overflowed:
@@ -163,7 +180,7 @@ class DynamicGradScaler:
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         if missing := sorted(_STATE.keys() - state.keys()):
             raise ZeroshardError(f"The scaler's state lacks {missing}. Pass a DynamicGradScaler's state_dict().")
-        self._unsettled = None
+        self._round = None
         for key, attribute in _STATE.items():
             setattr(self, attribute, state[key])
 

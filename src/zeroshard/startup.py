@@ -17,7 +17,7 @@ from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.pool import Pool
-from zeroshard.tensor.sharded import ShardedTensor
+from zeroshard.tensor.sharded import ShardedTensor, refuse_as_data
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -39,6 +39,7 @@ def join(
     if not isinstance(group, dist.ProcessGroup | None):
         Config(process_group=group)  # raises; there is no telling which ranks to tell
     _patches.allow_foreach(ShardedTensor)
+    _patches.check_data_assignment(refuse_as_data)
     if hardware.is_accelerator(device):
         torch.accelerator.set_device_index(device)
     connect.start_process_group(device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -59,6 +60,8 @@ def check_devices(model: nn.Module, config: Config) -> None:
 def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, device_type: str) -> Description:
     options = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
     options["model_parallel_group"] = config.model_parallel_group and f"of {config.model_parallel_group.size()} ranks"
+    options["keep_fp32"] = config.keep_fp32 and _names(model, config.keep_fp32)
+    options["ignore"] = config.ignore and _names(model, config.ignore)
     options["units"] = config.units and sorted(cls.__name__ for cls in config.units)
     lines = [[f"The option `{name}`", _text(value)] for name, value in options.items() if name not in _PER_RANK]
     lines.append(["The model's device", device_type])
@@ -81,6 +84,12 @@ def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, devi
         names = [first_names[param] for param in group["params"] if param in first_names]
         lines += [[f"The optimizer's group for {name}", str(number)] for name in names]
     return lines
+
+
+def _names(model: nn.Module, entries: Sequence[object]) -> list[str]:
+    """Of the model's modules and parameters, and of classes."""
+    known = {id(part): name for name, part in (*model.named_modules(), *model.named_parameters())}
+    return sorted(entry.__name__ if isinstance(entry, type) else known.get(id(entry), "") for entry in entries)
 
 
 def compare(ours: Description, first: Description, our_name: str, first_name: str) -> None:

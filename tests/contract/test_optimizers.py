@@ -198,7 +198,7 @@ class Sam(optim.Optimizer):
     @torch.no_grad()
     def descend(self):
         for p in self.param_groups[0]["params"]:
-            p.data = self.state[p]["before"]
+            p.data = self.state[p].pop("before")
         self.inner.step()
 
     def step(self, closure):

@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from safetensors.torch import load, save
+from support import idioms
 from support.late import late
 from support.models import Block, adamw, sgd
 from support.oracle import STAGES, matches_oracle
@@ -20,19 +22,23 @@ from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.cpu import CpuTransport
 
 LAYERS = {"linear": lambda width: nn.Linear(width, width), "block": Block, "norm": nn.LayerNorm}
+LAYERS |= {layer.__name__: layer for layer in idioms.READING}
 
 
 class Drawn(nn.Module):
     """`path` lists the layers to call, so some run twice and some never."""
 
-    def __init__(self, width, layers, path, tied):
+    def __init__(self, width, layers, path, tied, decays):
         super().__init__()
+        self.decays = decays
         self.first, self.last, self.path = nn.Linear(3, width), nn.Linear(3, width), path
         self.layers = nn.ModuleList(LAYERS[kind](width) for kind in layers)
         if tied:
             self.last.weight = self.first.weight
 
     def forward(self, x, skip=0):
+        if self.decays and torch.is_grad_enabled():
+            self.first.bias[1:].data.mul_(0.95)
         x = self.first(x)
         for index, checkpointed in self.path[skip:]:
             layer = self.layers[index % len(self.layers)]
@@ -45,8 +51,9 @@ class Loop:
 
     def __init__(self, run, model, make_optimizer):
         self._run = run
-        self._model, self._optimizer = run.prepare(model, make_optimizer(model.parameters()))
         self._params = list(model.parameters())
+        self._not_passed = make_optimizer(self._params[1:2])
+        self._model, self._optimizer = run.prepare(model, make_optimizer([self._params[0], *self._params[2:]]))
 
     def _param(self, number):
         return self._params[number % len(self._params)]
@@ -70,9 +77,10 @@ class Loop:
 
     def step(self, number):
         self._optimizer.step()
+        self._not_passed.step()
 
     def clear(self, number):
-        self._optimizer.zero_grad(set_to_none=bool(number % 2))
+        self._model.zero_grad(set_to_none=bool(number % 2))
 
     def clip(self, number):
         return nn.utils.clip_grad_norm_(self._params, 0.3, [1.0, 2.0, float("inf")][number % 3])
@@ -87,6 +95,14 @@ class Loop:
     def edit_gathered(self, number):
         with zeroshard.gathered(self._param(number)), torch.no_grad():
             self._param(number).add_(0.05)
+
+    def edit_state_dict(self, number):
+        for values in list(self._model.state_dict().values())[number % 3 :: 3]:
+            (values.data if number % 2 else values).mul_(0.9)
+        return self._param(number).norm()
+
+    def serialise(self, number):
+        return load(save({"weight": self._param(number).detach().cpu()}))
 
     def freeze(self, number):
         param = self._params[2 + number % (len(self._params) - 2)]
@@ -112,6 +128,7 @@ models = st.fixed_dictionaries(
         "layers": st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
         "path": st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=4),
         "tied": st.booleans(),
+        "decays": st.booleans(),
     }
 )
 names = [name for name in vars(Loop) if not name.startswith("_")]

@@ -16,8 +16,10 @@ from zeroshard.engine.bucket import Bucket
 def test_an_engine_whose_stream_does_not_wait_for_a_gather_fails():
     def hasty():
         run = ShardedRun(stage=2)
+        model, optimizer = prepared(run, LanguageModel())
+        train(run, model, optimizer, steps=2)
         with mock.patch.object(Bucket, "_wait_for"):
-            train(run, *prepared(run, LanguageModel()), steps=2)
+            train(run, model, optimizer, steps=1)
 
     with Job(2) as job, pytest.raises(AssertionError, match="a race on the device"):
         job.run(hasty)

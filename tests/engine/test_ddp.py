@@ -8,6 +8,7 @@ import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, mlp, sgd
 from support.oracle import LEAVES, Run
 from torch import nn
+from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _MixedPrecision
@@ -127,3 +128,113 @@ def test_arguments_that_cannot_be_honoured_are_refused_and_the_model_still_train
         return steps(run, DistributedDataParallel(model), sgd(model.parameters()))
 
     same_as_ddp(loop)
+
+
+def wrapped(when, model, prepare):
+    return prepare(DistributedDataParallel(model)) if when == "before" else DistributedDataParallel(prepare(model))
+
+
+def test_a_wrapper_made_before_prepare_goes_on_sharing_buffers():
+    def loop(run, prepare):
+        wrapper = wrapped("before", nn.Sequential(nn.BatchNorm1d(5), mlp()).to(run.device), prepare)
+        return steps(run, wrapper, sgd(wrapper.parameters())), wrapper.eval()(run.randn(2, 5))
+
+    same_as_ddp(loop)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("stage", "make_optimizer", "when"), [(2, adamw, "before"), (3, sgd, "after"), (0, sgd, "after")]
+)
+def test_join_covers_uneven_data(stage, make_optimizer, when):
+    def loop(run, prepare):
+        wrapper = wrapped(when, nn.Sequential(nn.BatchNorm1d(5), mlp()).to(run.device), prepare)
+        optimizer = make_optimizer(wrapper.parameters())
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+        with wrapper.join():
+            for _ in range([2, 4, 1][run.rank]):
+                with wrapper.no_sync():
+                    loss_of(run, wrapper).backward()
+                steps(run, wrapper, optimizer, count=1)
+                schedule.step()
+        return dict(wrapper.state_dict())
+
+    same_as_ddp(loop, stage)
+
+
+def test_join_can_throw_and_refuses_what_it_cannot_do():
+    run = Run()
+    wrapper = DistributedDataParallel(zeroshard.prepare(mlp().to(run.device))[0])
+    with pytest.raises(RuntimeError, match="exhausted inputs"), wrapper.join(throw_on_early_termination=True):
+        steps(run, wrapper, sgd(wrapper.parameters()), count=1 + run.rank)
+    with pytest.raises(zeroshard.ZeroshardError, match="Leave the argument out"), wrapper.join(False):
+        pass
+    with pytest.raises(zeroshard.ZeroshardError, match=r"with model\.join"):
+        Join([wrapper])
+
+
+def with_an_own_head(run):
+    model = mlp().to(run.device)
+    nn.init.constant_(model[4].weight, 0.1 * (1 + run.rank))
+    return model
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("make_optimizer", [sgd, adamw])
+def test_ignored_parameters_stay_each_ranks_own(when, make_optimizer):
+    def loop(run, prepare):
+        model = with_an_own_head(run)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["4.weight"])
+        wrapper = wrapped(when, model, prepare)
+        optimizer = make_optimizer(wrapper.parameters())
+        for _ in range(3):
+            loss_of(run, wrapper).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(wrapper.state_dict())
+
+    same_as_ddp(loop)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_ignored_parameters_are_checkpointed_as_each_ranks_own_and_not_clipped_with_the_rest(tmp_path):
+    def start():
+        run = Run()
+        model = with_an_own_head(run)
+        return run, *zeroshard.prepare(model, adamw(model.parameters()), stage=3, ignore=[model[4]])
+
+    def go_on(run, model, optimizer):
+        for _ in range(2):
+            loss_of(run, model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+
+    run, model, optimizer = start()
+    go_on(run, model, optimizer)
+    zeroshard.save(tmp_path, model, optimizer)
+    expected = go_on(Run(), model, optimizer)
+    assert type(model[4].weight) is nn.Parameter
+
+    run, model, optimizer = start()
+    zeroshard.load(tmp_path, model, optimizer)
+    torch.testing.assert_close(go_on(Run(), model, optimizer), expected, rtol=0, atol=0)
+
+    loss_of(run, model).backward()
+    with pytest.raises(zeroshard.ZeroshardError, match="Clip the two sets apart"):
+        optimizer.clip_grad_norm(0.01)
+    with pytest.raises(zeroshard.ZeroshardError, match="different values"):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        zeroshard.save(tmp_path, model, optimizer)  # an accelerator's numbers are compared only later
+
+
+def test_a_checkpoint_that_holds_an_ignored_parameter_once_gives_it_to_every_rank(tmp_path):
+    run = Run()
+    shared, optimizer = zeroshard.prepare(model := mlp().to(run.device), adamw(model.parameters()))
+    steps(run, shared, optimizer)
+    zeroshard.save(tmp_path, shared, optimizer)
+    model = with_an_own_head(run)
+    model, own = zeroshard.prepare(model, adamw(model.parameters()), ignore=model[4])
+    zeroshard.load(tmp_path, model, own)
+    torch.testing.assert_close(model.state_dict(), shared.state_dict())
+    torch.testing.assert_close(own.state_dict()["state"], optimizer.state_dict()["state"])

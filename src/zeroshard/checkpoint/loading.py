@@ -52,6 +52,7 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
             training = TrainingState(model, optimizer, LOADING)
             content = manifest.read(folder)
             reader = stack.enter_context(Reader(folder, _our_part(content, group, folder)))
+            training.count_ignored_as_own(shared=reader.parameters)
             _check_parameters(training, reader)
             optimizers.check(training, reader)
         if group.agree([content["save"], len(training.optimizers)], if_alike) is None:
@@ -82,6 +83,11 @@ def _our_part(content: dict[str, Any], group: CheckpointGroup, folder: Path) -> 
 
 def _check_parameters(training: TrainingState, reader: Reader) -> None:
     _check_names(training.parameters, reader.parameters, reader)
+    if training.own_names and reader.size != training.context.session.size:
+        raise ZeroshardError(
+            f"{min(training.own_names.values())} is ignored, and so each rank's own, but {reader.folder} was saved by "
+            f"{reader.size} ranks. Load it on as many."
+        )
     for name, param in training.parameters.items():
         stored = reader.parameters[name]
         first = training.names[param]
@@ -236,7 +242,7 @@ class _Load:
                 for fill in self._in_place:
                     fill.run(self.reader)
                 for stored, param in self._whole:
-                    param.copy_(self.reader.whole(stored))
+                    param.detach().copy_(self.reader.whole(stored))
                 for optimizer in self.training.optimizers:
                     state.shard(optimizer)
                 for bucket in (bucket for engine in engines for bucket in engine.buckets):

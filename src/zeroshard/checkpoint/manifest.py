@@ -125,9 +125,11 @@ def _check(content: dict[str, Any]) -> None:
             owner = tensors.get(part["parameters"].get(stored.parameter))
             if owner is None or owner.shape != stored.shape:
                 raise Malformed(f"{stored.key} is not shaped as a parameter named {stored.parameter}")
+        own = part.get("own parameters", [])
+        expect(own, [str], "own parameters")
         for optimizer in part["optimizers"]:
             held = {name for group in optimizer["groups"] for name in group["params"]}
-            if strangers := (held - part["parameters"].keys()) | (optimizer["state"].keys() - held):
+            if strangers := (held - {*part["parameters"], *own}) | (optimizer["state"].keys() - held):
                 raise Malformed(f"its optimizer has the unknown parameter {min(strangers)}")
 
 

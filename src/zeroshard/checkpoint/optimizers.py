@@ -44,7 +44,9 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
         }
         entry["groups"].append({"params": held, "settings": settings})
         for position, name in zip(group["params"], held, strict=True):
-            if position in states:
+            if name not in training.parameters:
+                states.pop(position, None)  # see `own_state`
+            elif position in states:
                 put = functools.partial(collection.put, p=state_of(training.parameters[name]), parameter=name)
                 entry["state"][name] = tree.encode(states.pop(position), (title, name), put)
     entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
@@ -52,13 +54,22 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
     return entry
 
 
+def own_state(training: TrainingState) -> list[dict[str, Any]]:
+    """For each optimizer, the state of the parameters that are this rank's own, by name."""
+    return [
+        {name: optimizer.state[param] for param, name in training.own_names.items() if param in optimizer.state}
+        for optimizer in training.optimizers
+    ]
+
+
 def _names(training: TrainingState, optimizer: PreparedOptimizer) -> list[list[str]]:
-    if any(param not in training.names for group in optimizer.param_groups for param in group["params"]):
+    names = training.names | training.own_names
+    if any(param not in names for group in optimizer.param_groups for param in group["params"]):
         raise ZeroshardError(
             f"The {type(optimizer).__name__} has parameters that are not in this model. For an optimizer over several "
             'models, pass them together, as in nn.ModuleDict({"a": a, "b": b}).'
         )
-    return [[training.names[param] for param in group["params"]] for group in optimizer.param_groups]
+    return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
 
 
 def check(training: TrainingState, reader: Reader) -> None:
@@ -107,6 +118,7 @@ def read(training: TrainingState, number: int, reader: Reader, get: Callable[[St
     packed = {key: reader.shared(value) for key, value in entry["other"].items()}
     packed["state"] = dict(reader.shared(entry["other state"]))
     packed["param_groups"] = []
+    own = reader.own(training.context.session.rank, "optimizers")[number] if training.own_names else {}
     position = 0
     for group, saved, held in zip(optimizer.param_groups, entry["groups"], _names(training, optimizer), strict=True):
         settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
@@ -114,7 +126,11 @@ def read(training: TrainingState, number: int, reader: Reader, get: Callable[[St
         for name in held:
             if name in entry["state"]:
                 state = reader.shared(entry["state"][name], get)
-                packed["state"][position] = _placed(state, training.parameters[name], reader.parameters[name], settings)
+                saved_dtype = reader.parameters[name].dtype
+                packed["state"][position] = _placed(state, training.parameters[name], saved_dtype, settings)
+            elif name in own:
+                param = training.rest[name]
+                packed["state"][position] = _placed(own[name], param, param.dtype, settings)
             position += 1
     return packed
 
@@ -123,13 +139,13 @@ def _beside(value: Any, current: Any) -> Any:
     return value.to(current.device) if torch.is_tensor(value) and torch.is_tensor(current) else value
 
 
-def _placed(state: Any, param: torch.Tensor, saved: Stored, settings: dict[str, Any]) -> Any:
+def _placed(state: Any, param: torch.Tensor, saved_dtype: torch.dtype, settings: dict[str, Any]) -> Any:
     """Whole tensors go where torch would put them: beside the parameter, except for a count of steps."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, ShardedTensor):
             return tensor
-        return tensor.to(param.device, param.dtype if tensor.dtype == saved.dtype else tensor.dtype)
+        return tensor.to(param.device, param.dtype if tensor.dtype == saved_dtype else tensor.dtype)
 
     placed = _compat.tree_map_only(torch.Tensor, place, state)
     if isinstance(state, dict) and torch.is_tensor(step := state.get("step")):

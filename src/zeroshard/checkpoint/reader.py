@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from zeroshard.checkpoint import files, manifest, tree
+from zeroshard.checkpoint.files import damaged
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import RankReader
@@ -68,9 +69,11 @@ class Reader:
         return _decode(encoded, self.tensors, get or self.whole, self.folder / manifest.NAME)
 
     def own(self, rank: int, section: str) -> Any:
-        """Decode a rank's "model", "random" or "extra"."""
+        """Decode a rank's "model", "random", "extra" or, if it has ignored parameters, "optimizers"."""
         file = self.file(rank)
         tensors = self.own_tensors(rank)
+        if section not in file.notes:
+            raise damaged(file.path, f"it lacks {section!r}")
         encoded = file.notes[section]
         encoded = {"dict": [list(pair) for pair in encoded.items()]} if section == "model" else encoded
         return _decode(encoded, tensors, self.whole, file.path)

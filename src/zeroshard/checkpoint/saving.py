@@ -83,6 +83,7 @@ class _Save:
 
     def collect(self, folder: Path, training: TrainingState, extra: Any) -> None:
         """List what there is to write. Whatever cannot be saved is refused here, before any file is touched."""
+        training.count_ignored_as_own()
         rank = self.group.session.rank
         shared = Collection(rank, writer=0)
         own = Collection(rank, writer=rank, prefix="rank/")
@@ -107,6 +108,9 @@ class _Save:
             "extra": tree.encode(extra, ("extra",), own.put),
             "tensors": own.table,
         }
+        if training.own_names:
+            self._description["own parameters"] = list(training.own_names.values())
+            self._own["optimizers"] = tree.encode(optimizers.own_state(training), ("optimizers",), own.put)
         self.folder = folder
         self._pieces = shared.pieces + own.pieces
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from zeroshard.engine.engine import Engine, engine_of, engines
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim.step import PreparedOptimizer
@@ -38,7 +39,7 @@ class TrainingState:
         for engine in self.engines:
             if not all(state_of(p.param) for p in engine.param_states):
                 raise ZeroshardError(f"{caller} cannot run within zeroshard.gathered(). Call it afterwards.")
-            engine.state_dicts.refuse_edits()
+        self.context.session.shared(HandedOut).look()
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
         named = {self._name(key): value for key, value in self._state.items()}
@@ -52,6 +53,15 @@ class TrainingState:
                 self.names[param] = self._name(key)
                 self.parameters[self.names[param]] = param
         self.optimizers = _listed(optimizer, caller)
+        self.own_names: dict[torch.Tensor, str] = {}  # of the parameters that count as each rank's own
+
+    def count_ignored_as_own(self, shared: Container[str] = ()) -> None:
+        """Move ignored parameters to `rest`, but for those that a checkpoint holds once for all ranks."""
+        for name, param in list(self.parameters.items()):
+            if name not in shared and any(param in engine.ignored for engine in self.engines):
+                self.own_names.setdefault(param, name)
+                self.rest[name] = self.parameters.pop(name).detach()
+                self.names.pop(param, None)
 
     def _name(self, key: str) -> str:
         steps = key.split(".")

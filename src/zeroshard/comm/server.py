@@ -94,6 +94,7 @@ class RemoteServer(Server):
     def _request_values(self, key: Key, parts: dict[int, tuple[int, torch.Tensor]]) -> Future[None]:
         if not parts:
             return super()._request_values(key, parts)
+        self.session.refuse_forks(READING)
         receipts = []
         for peer, (start, into) in parts.items():
             ticket = next(self._tickets) % READ_TAGS
@@ -112,6 +113,7 @@ class RemoteServer(Server):
     def _request_norms(self, keys: list[Key], peers: list[int], order: float) -> dict[int, Future[list[float]]]:
         answers: dict[int, Future[list[float]]] = {}
         for peer in peers:
+            self.session.refuse_forks(READING)
             ticket = next(self._tickets)
             answers[peer] = Future()
             self._answers[ticket] = answers[peer]

@@ -17,7 +17,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import math
 import time
@@ -263,7 +262,7 @@ class Tape:
     def _launch_next(self, keep: bool) -> None:
         entry = self._remaining[0]
         model = self._model(entry)
-        with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+        with _compat.unobserved():
             if not entry.is_gather:
                 self._advance()  # first, since sending may wait for a peer, which must see that this rank is ahead
                 model.send_reductions(-entry.number)

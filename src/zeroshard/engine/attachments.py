@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+from zeroshard import _compat
 
 
 class Attachment:
@@ -69,3 +72,22 @@ def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Cal
     earlier = module.__dict__.get(name)
     module.__dict__[name] = method
     undo.callback(lambda: module.__dict__.update({name: earlier}) if earlier else module.__dict__.pop(name, None))
+
+
+def leave_hooks_out_of_copies(undo: contextlib.ExitStack, module: nn.Module) -> None:
+    """An inert hook would do for a copy, but TorchScript tries to compile each."""
+    if "__getstate__" in vars(module):
+        return
+    own = (functools.partial, (type(module).__getstate__, module))
+    attach(undo, module, "__getstate__", Attachment(functools.partial(_state_without_hooks, module), own))
+
+
+def _state_without_hooks(module: nn.Module) -> Any:
+    state = type(module).__getstate__(module)
+    if not isinstance(state, dict):
+        return state
+    state = {name: value for name, value in state.items() if name != "__getstate__"}
+    for name in state.keys() & _compat.HOOK_TABLES:
+        users = ((key, hook) for key, hook in state[name].items() if not isinstance(hook, Attachment))
+        state[name] = collections.OrderedDict(users)
+    return state

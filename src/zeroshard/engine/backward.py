@@ -75,6 +75,7 @@ class Backward:
         self.session = session
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()  # by serial
         self.state = BackwardState.IDLE
+        self.passes = 0
         self.end_of_pass: Callable[[], _EndOfPass | None] = lambda: None  # a weak reference
         self._reached: dict[int, Engine] = {}
         self._checked: set[int] = set()  # the models among those that have brought a gradient
@@ -97,8 +98,11 @@ class Backward:
             return None
         engine = p.engine
         backward = engine.backward
-        with _compat.no_torch_function(), torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE:
+        no_grad = torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE
+        with _compat.no_torch_function(), no_grad, _compat.unobserved():
             grad = grads[0] if p.param.requires_grad else None
+            if grad is not None and _compat.is_zero_tensor(grad):
+                grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             if _compat.accumulation_hooks(p.param):
                 hooks.adapt_accumulation_hooks(p)
             if not engine.syncing or engine.serial not in backward._checked or backward.end_of_pass() is None:
@@ -124,6 +128,8 @@ class Backward:
             refuse_graph_capture(engine.context.device, "a backward pass")
             if self.state is BackwardState.RUNNING:
                 self._finish_failed()
+            if self.session.join is not None:
+                self.session.join.before_backward(scaler.backward_scale())
             self._begin(scaler.backward_scale())
             callback = _EndOfPass(self)
             self.end_of_pass = weakref.ref(callback)
@@ -132,6 +138,7 @@ class Backward:
 
     def _begin(self, loss_scale: float) -> None:
         self._transition(BackwardState.RUNNING)
+        self.passes += 1
         self._loss_scale = loss_scale
         self._checked = set()
 
@@ -164,7 +171,7 @@ class Backward:
         self._transition(BackwardState.IDLE)
 
         used: list[ParamState] = []
-        with _compat.no_torch_function(), torch.no_grad():
+        with _compat.no_torch_function(), torch.no_grad(), _compat.unobserved():
             reached = self._flush()
             numbers = self.session.shared(DeviceNumbers)
             by_model = {str(serial): engine.reducer.report() for serial, engine in reached.items()}
@@ -219,9 +226,9 @@ class Backward:
             )
         return self.engines[serial]
 
-    def average_local(self, engines: list[Engine]) -> None:
+    def average_local(self, engines: list[Engine], loss_scale: float = 1.0) -> None:
         """Average the gradients that are still each rank's own, as a pass that adds none. See `finish`."""
-        self._begin(loss_scale=1.0)
+        self._begin(loss_scale)
         for engine in engines:
             self._reach(engine)
         self.finish(run_hooks=False)

@@ -17,7 +17,7 @@ import bisect
 import contextlib
 import enum
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,8 @@ from zeroshard import _compat, states
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.server import READING
 from zeroshard.engine.interop import hooks, layers
-from zeroshard.engine.interop.views import UnshardedView, write_back
+from zeroshard.engine.interop.unversioned import UnversionedWrites
+from zeroshard.engine.interop.views import UnshardedView, mark_kept, write_back
 from zeroshard.engine.param import ParamState
 from zeroshard.layout import Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
@@ -85,6 +86,8 @@ class Bucket:
 
         self.state = BucketState.UNSHARDED if resident else BucketState.SHARDED
         self.unsharded = context.tiers.pool.keep(self.numel, compute_dtype) if resident else None
+        self.edits = 0  # how often its masters have changed
+        self.after_refresh: Callable[[Sequence[Shard]], None] = lambda masters: None
         self.pins = 0  # running units that need it unsharded
         self.bound_in_backward = False  # whether it was last bound for a checkpoint's replay
         self._gathering: Work | None = None
@@ -215,6 +218,7 @@ class Bucket:
 
         Every rank calls this, once it has written its masters and `part_to_update`.
         """
+        self.edits += 1
         if not self.resident:
             self._upload(self.master)
             self.context.transport.masters_changed(self.master, all_of_them=True)
@@ -236,6 +240,7 @@ class Bucket:
 
     def refresh(self, masters: Sequence[Shard]) -> None:
         """These masters have changed. Every rank calls this, and on the CPU it may block for the new values."""
+        self.edits += 1
         for master in [self.master] if len(masters) == len(self.param_masters) else masters:
             if self._copies is not None:
                 self._copies.cast(master)
@@ -245,6 +250,7 @@ class Bucket:
                 self._reshard_or_read(master)
             elif (work := self._share(master, own_part_is_written=False)) is not None:
                 self._wait_for(work)
+        self.after_refresh(masters)
 
     def _share(self, master: Shard, own_part_is_written: bool) -> Work | None:
         """Start to bring a resident buffer up to date with a master, or with all of them."""
@@ -303,7 +309,16 @@ class ParamViews:
         self._made_from: torch.Tensor | None = None
         self._made_for: list[tuple[ParamState, bool, bool]] = []  # each, if it trains, and if it has hooks
         self._edit_counts: dict[ParamState, int] = {}  # their version counters, when they were last written back
+        self._unversioned = UnversionedWrites()
         self._references_when_bound = 0
+        reference = weakref.WeakMethod(self._accept)  # a bucket never refers to a parameter
+        bucket.after_refresh = lambda masters: (accept := reference()) and accept(masters)
+
+    def _accept(self, masters: Sequence[Shard]) -> None:
+        """These masters have changed, and the views with them. That is nothing to write back."""
+        for p in list(self._unversioned.fingerprints):
+            if p.master in masters:
+                self._unversioned.accept(p, self.tensors[p])
 
     def to_bind(self) -> list[Attribute]:
         """Not all: a parameter may have been replaced, as `functional_call` does, or be plain within `gathered`."""
@@ -327,6 +342,7 @@ class ParamViews:
                 self._made_from = unsharded
                 self._made_for = made_for
         self._edit_counts = {p: _compat.version_of(p.version_probe) for p in self.tensors}
+        self._unversioned.begin(self.tensors, any(attribute.owner.training for attribute in attributes[:1]))
         self._bound = attributes
         self.bucket.mark_bound()
         for owner, name, p in attributes:
@@ -351,12 +367,15 @@ class ParamViews:
             self.write_back(self.param_states)
         finally:
             self._edit_counts = {}
+            self._unversioned.fingerprints = {}
 
     def drop(self) -> None:
         """Let go of the unsharded buffer, so that the bucket can be resharded."""
         self.unbind()
+        references = list(map(weakref.ref, self.tensors.values()))
         self.tensors = {}
         self._made_from = None
+        mark_kept(references)
 
     def version_probe_at(self, offset: int) -> torch.Tensor:
         """The probe of the parameter that lies at this offset of the unsharded buffer's storage."""
@@ -371,15 +390,21 @@ class ParamViews:
         assert self.bucket.unsharded is not None
         return _compat.references_to(self.bucket.unsharded, self.tensors.values()) > self._references_when_bound
 
-    def write_back(self, param_states: Iterable[ParamState]) -> None:
+    def write_back(self, param_states: Sequence[ParamState]) -> None:
         """Carry to the masters what forward has changed in these views."""
+        unversioned = self._unversioned
+        changed = unversioned.changed(self.tensors, param_states) if unversioned.fingerprints else ()
         for p in param_states:
             edit_count = _compat.version_of(p.version_probe)
             if self._edit_counts.get(p, edit_count) != edit_count:
-                self._edit_counts[p] = edit_count
                 self._made_from = None  # the edit may have changed the view's shape or its graph
-                with _compat.no_torch_function():
-                    write_back(p, self.tensors[p])
+            elif p in changed:
+                unversioned.remember(p)
+            else:
+                continue
+            self._edit_counts[p] = edit_count
+            with _compat.no_torch_function(), _compat.unobserved():
+                write_back(p, self.tensors[p])
 
     @contextlib.contextmanager
     def editing_parameter(self, p: ParamState) -> Iterator[None]:
@@ -422,7 +447,7 @@ class _RouteGradsToParams(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, views: list[torch.Tensor], *params: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.params = params
+        ctx.routes_to = params
         return tuple(views)
 
     @staticmethod
@@ -430,9 +455,9 @@ class _RouteGradsToParams(torch.autograd.Function):
         """Gradients pass on unchanged, to each parameter's accumulation node. See `Backward.on_gradient`."""
         passed = list(grads)
         with _compat.no_torch_function():
-            for param in ctx.params:
+            for param in ctx.routes_to:
                 if _compat.gradient_hooks(param):
                     hooks.adapt_gradient_hooks(param)
             for index in ctx.may_be_sparse:
-                passed[index] = layers.dense_if_seen(ctx.params[index], grads[index])
+                passed[index] = layers.dense_if_seen(ctx.routes_to[index], grads[index])
         return None, *passed

@@ -21,8 +21,9 @@ from zeroshard.engine.cleared import ClearedGradients
 from zeroshard.engine.forward import ForwardHooks, Pass, Prefetcher, Unit
 from zeroshard.engine.interop import ddp, norm_layers, recompute
 from zeroshard.engine.interop.direct_use import PreparedParameter
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
-from zeroshard.engine.interop.views import UnshardedView
+from zeroshard.engine.interop.views import UnshardedView, as_saved, parameter_for
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.reducer import Reducer
@@ -31,6 +32,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.sharded import ShardedTensor
 
 engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
 _forward_of = ddp.forward_of  # models that earlier releases pickled look for it here
@@ -51,6 +53,7 @@ class Engine:
             self.scaler = DynamicGradScaler()
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self.ignored = plan.ignored
         self.syncing = True  # false within no_sync()
         self.undo = contextlib.ExitStack()  # release() closes it, which takes every hook off the model
 
@@ -126,10 +129,12 @@ class Engine:
             self.timer,
             self.autocast_dtype,
             reshards=self.config.stage == 3,
-            before_forward=self.state_dicts.refuse_edits,
             before_training=self._before_training,
         )
         _patches.allow_in_compiled_code(UnshardedView)
+        _patches.allow_in_compiled_code(ShardedTensor)  # it looks at a parameter's `.data`
+        _patches.convert_new_parameters(parameter_for)
+        _patches.convert_saved_tensors(as_saved)
         forward.install(units, self.undo)
         return forward
 
@@ -147,7 +152,7 @@ class Engine:
         if self.config.recompute:
             recompute.install(roots[-1], self.config.units, self.config.recompute == "offload", self.undo)
         for wrapper in wrappers:
-            ddp.bypass(wrapper, self.undo)
+            ddp.bypass(wrapper, self, self.undo)
             self.wrappers.add(wrapper)
         for module in dict.fromkeys([*roots, *wrappers]):
             no_sync = attachments.Attachment(self.no_sync, plain=(functools.partial, (contextlib.nullcontext,)))
@@ -169,7 +174,7 @@ class Engine:
         """Refuse a trainable parameter that was added since `prepare`: each rank would train a copy of its own."""
         if self._registrations == _patches.registrations():
             return
-        own = {id(p.param) for p in self.param_states}  # these are plain within gathered()
+        own = {*map(id, self.ignored), *(id(p.param) for p in self.param_states)}  # ours are plain within gathered()
         for name, param in self.model.named_parameters():
             if id(param) not in own and isinstance(param, nn.Parameter) and param.requires_grad and not state_of(param):
                 raise ZeroshardError(
@@ -189,7 +194,7 @@ class Engine:
         return self.reducer.sent
 
     def send_reductions(self, count: int) -> None:
-        with _compat.no_torch_function(), torch.no_grad():
+        with _compat.no_torch_function(), torch.no_grad(), _compat.unobserved():
             self.backward.include(self)
             self.reducer.send(count)
 
@@ -215,7 +220,7 @@ class Engine:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""
         self.forward.finish_interrupted()
         self.forward.unbind_all()
-        self.state_dicts.refuse_edits()
+        self.context.session.shared(HandedOut).look(for_the_last_time=True)
 
     def dissolve(self) -> None:
         """After `release`: free the shards now, and not whenever Python next collects cycles."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -15,17 +16,19 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.engine import attachments
 from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.outputs import upcast_outputs
 from zeroshard.engine.interop.upcast import Traced, TracedView, UpcastTracer
-from zeroshard.engine.interop.views import UnshardedView
+from zeroshard.engine.interop.views import KeptView, UnshardedView
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.timing import StepTimer
+from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.tensor.context import ShardContext
 
 _HORIZON = 16  # uses of buckets that the prefetcher looks ahead
 _LONGEST_TRACE = 64  # times the number of buckets
-_PLAIN_TYPES = (torch.Tensor, UnshardedView, Traced, TracedView)
+_PLAIN_TYPES = (torch.Tensor, UnshardedView, KeptView, Traced, TracedView)
 
 
 class Unit(NamedTuple):
@@ -45,6 +48,14 @@ class _Entered(NamedTuple):
     context: AbstractContextManager[Any]
 
 
+class _ThreadState(threading.local):
+    """Several threads may evaluate a model at once. They share the bound views."""
+
+    def __init__(self) -> None:
+        self.running: list[Unit] = []  # outermost first
+        self.entered: list[_Entered] = []
+
+
 class ForwardHooks:
     """Binds a bucket's views when a unit first needs them. They stay until it is resharded or forward ends.
 
@@ -60,7 +71,6 @@ class ForwardHooks:
         timer: StepTimer,
         autocast_dtype: torch.dtype | None,
         reshards: bool,
-        before_forward: Callable[[], None],
         before_training: Callable[[], None],
     ) -> None:
         self.context = context
@@ -68,15 +78,20 @@ class ForwardHooks:
         self.prefetcher = prefetcher
         self.autocast_dtype = autocast_dtype
         self.reshards = reshards  # at stage 3
-        self.running: list[Unit] = []  # outermost first
         self.tracer = None if autocast_dtype is None else UpcastTracer(context.device)
         self._timer = timer
-        self._before_forward = before_forward
         self._before_training = before_training
-        self._entered: list[_Entered] = []
+        self._thread = _ThreadState()
+        self._threads_running = 0
+        self._lock = threading.RLock()
         self._bound: dict[ParamViews, None] = {}
         self._latest: ParamViews | None = None
         self._passes = 0
+
+    @property
+    def running(self) -> list[Unit]:
+        """The units that this thread is within, outermost first."""
+        return self._thread.running
 
     def install(self, units: Sequence[Unit], undo: contextlib.ExitStack) -> None:
         """Hook the units' modules, until `undo` closes."""
@@ -87,6 +102,7 @@ class ForwardHooks:
             after = attachments.hook(functools.partial(post_forward, unit))
             undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
+            attachments.leave_hooks_out_of_copies(undo, unit.module)
             for p in unit.param_states:
                 p.unit = unit.module
         for owner in {attribute.owner for views in self.views.values() for attribute in views.attributes}:
@@ -96,38 +112,46 @@ class ForwardHooks:
 
     def pre_forward(self, unit: Unit, module: nn.Module, args: object) -> None:
         """Before a unit computes: turn autocast on, unshard its buckets, and bind their views."""
-        if self.running and self.running[0] is unit:
+        running = self._thread.running
+        if running and running[0] is unit:
             self.finish_interrupted(entering=unit)
-        outermost = not self.running
-        if outermost and not _compat.in_backward():
-            self._begin_pass(unit)
+        outermost = not running
+        with self._lock:
+            if outermost:
+                if not self._threads_running and not _compat.in_backward():
+                    self._begin_pass(unit)
+                self._threads_running += 1
+            running.append(unit)
+            for views in unit.views:
+                views.bucket.pin()
 
-        self.running.append(unit)
-        for views in unit.views:
-            views.bucket.pin()
-        if _compat.profiling():
-            self._enter(_compat.span("unit", unit.name))
-        if self.autocast_dtype is not None:
-            self._enter(autocast_if_off(self.context.device, self.autocast_dtype))
-        if outermost and self.reshards:
-            self._enter(weight_saving_hooks(self.prefetcher))
+            if _compat.profiling():
+                self._enter(_compat.span("unit", unit.name))
+            if outermost and self.autocast_dtype is not None:  # within it, the model may turn autocast off
+                self._enter(autocast_if_off(self.context.device, self.autocast_dtype))
+            if outermost and self.reshards:
+                self._enter(weight_saving_hooks(self.prefetcher))
 
-        for views in unit.views:
-            if views is not self._latest or views.bucket.state is not BucketState.BOUND:
-                self.bind(views)
-        if self.tracer is not None and not unit.is_root:
-            self.tracer.enter(unit.module, unit.param_states, unit.views)
+            for views in unit.views:
+                if views is not self._latest or views.bucket.state is not BucketState.BOUND:
+                    self.bind(views)
+            if self.tracer is not None and not unit.is_root:
+                self.tracer.enter(unit.module, unit.param_states, unit.views)
 
     def _begin_pass(self, unit: Unit) -> None:
         refuse_graph_capture(self.context.device, "a forward pass")
+        if torch.jit.is_tracing():
+            raise ZeroshardError(
+                "torch.jit.trace would record the gathering of sharded weights. Trace a copy.deepcopy of the model."
+            )
         self._timer.begin_forward()
         self.context.session.finish_failed_backward()
+        self.context.session.shared(HandedOut).look(for_the_last_time=True)
         training = torch.is_grad_enabled()
         self.context.transport.begin_forward(training)
         if training:
             self._before_training()
         if unit.is_root:
-            self._before_forward()
             self._passes += 1
         if self.tracer is not None:
             self.tracer.begin_pass(self._passes + self.context.session.steps)
@@ -136,21 +160,21 @@ class ForwardHooks:
     def _enter(self, context: AbstractContextManager[Any] | None) -> None:
         if context is not None:
             context.__enter__()
-            self._entered.append(_Entered(len(self.running), context))
+            self._thread.entered.append(_Entered(len(self.running), context))
 
     def bind(self, views: ParamViews, even_if_replaced: bool = False) -> None:
         """Unshard a bucket and bind its views. That is skipped if the modules hold none of its parameters now."""
-        was_bound = views.bucket.state is BucketState.BOUND
-        attributes = [] if was_bound else views.to_bind()
-        if was_bound or attributes or even_if_replaced:
-            with _compat.outside_transforms() if _compat.in_transform() else contextlib.nullcontext():
+        with self._lock, _compat.unobserved():
+            was_bound = views.bucket.state is BucketState.BOUND
+            attributes = [] if was_bound else views.to_bind()
+            if was_bound or attributes or even_if_replaced:
                 unsharded = self.prefetcher.unshard(views.bucket)
                 if not was_bound:
                     self._bound[views] = None
                     views.bind(attributes, unsharded)
                     if self.tracer is not None:
                         self.tracer.trace(views)
-        self._latest = views
+            self._latest = views
 
     def post_forward(self, unit: Unit, module: nn.Module, args: object, output: object) -> object:
         """After a unit has returned or raised. If it turned autocast on, this gives its output in fp32."""
@@ -161,11 +185,12 @@ class ForwardHooks:
             return None  # an earlier hook raised before `pre_forward` ran
 
         turned_autocast_on = self.autocast_dtype is not None and any(
-            entered.depth == depth and type(entered.context) is torch.autocast for entered in self._entered
+            entered.depth == depth and type(entered.context) is torch.autocast for entered in self._thread.entered
         )
-        self._leave_units(remaining=depth - 1)
-        if not self.running:
-            self._end_pass(unit)
+        with self._lock:
+            self._leave_units(remaining=depth - 1)
+            if not self._threads_running:
+                self._end_pass(unit)
         if self.autocast_dtype is not None and turned_autocast_on:
             return upcast_outputs(output, self.autocast_dtype)
         return None
@@ -175,10 +200,11 @@ class ForwardHooks:
             unit = self.running.pop()
             for views in unit.views:
                 views.bucket.unpin()
-        while self._entered and self._entered[-1].depth > remaining:
-            self._entered.pop().context.__exit__(None, None, None)
+        while self._thread.entered and self._thread.entered[-1].depth > remaining:
+            self._thread.entered.pop().context.__exit__(None, None, None)
         if not remaining:
-            self.unbind_all()
+            self._threads_running -= 1
+            self.unbind_if_idle()
         elif self.reshards:
             # Ranks must agree on each edit, and they may reshard at different moments. So do not wait for that.
             for views in unit.views:
@@ -192,6 +218,11 @@ class ForwardHooks:
             if unit.is_root and not torch.is_grad_enabled():
                 self.prefetcher.end(Pass.INFERENCE)
             self._timer.end_forward()
+
+    def unbind_if_idle(self) -> None:
+        with self._lock:
+            if not self._threads_running:
+                self.unbind_all()
 
     def unbind_all(self) -> None:
         """Give the modules their parameters back."""
@@ -400,6 +431,7 @@ def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_te
             )
         if place is None:
             return tensor
-        return prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
+        with _compat.unobserved():
+            return prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -52,13 +52,18 @@ def _from_staging(bucket: Bucket, param_states: list[ParamState]) -> None:
     bucket.fill(flat)
 
 
-def broadcast_rest(model: nn.Module, context: ShardContext) -> None:
+def broadcast_rest(model: nn.Module, context: ShardContext, ignored: set[torch.Tensor]) -> None:
     """The buffers, and the parameters that stay whole."""
     if context.session.size == 1:
         return
     by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in (*model.buffers(), *(param for param in model.parameters() if state_of(param) is None)):
-        if tensor.layout == torch.strided and tensor.numel() and type(tensor.data) is torch.Tensor:
+        if (
+            tensor not in ignored
+            and tensor.layout == torch.strided
+            and tensor.numel()
+            and type(tensor.data) is torch.Tensor
+        ):
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
     for tensors in by_dtype.values():
         flat = torch.cat([tensor.data.reshape(-1).to(context.device) for tensor in tensors])

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import itertools
+import operator
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from zeroshard import _compat, layout
 from zeroshard.config import Config
+from zeroshard.engine.interop.ignored import ignored_tensors, tensors_named_by
 from zeroshard.engine.staging import StagedParameter
 from zeroshard.errors import ZeroshardError
 from zeroshard.estimate import BucketShape
@@ -51,6 +56,7 @@ class PlannedUnit(NamedTuple):
 class ShardingPlan:
     buckets: list[list[PlannedParam]]
     units: list[PlannedUnit]
+    ignored: set[torch.Tensor]  # parameters and buffers that stay each rank's own
 
     def shapes(self) -> list[BucketShape]:
         """What an estimate of memory needs to know."""
@@ -67,13 +73,21 @@ class ShardingPlan:
 def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> ShardingPlan:
     """Every rank gets the same plan from the same model. No other rank is involved."""
     autocast_dtype = COMPUTE_DTYPES[config.precision]
-    in_fp32 = _kept_in_fp32(model, device)
+    ignored = ignored_tensors(model, config.ignore)
+    for name, param in model.named_parameters():
+        if param in ignored and isinstance(param, ShardedTensor):
+            raise ZeroshardError(
+                f"{name} is to be ignored, but it is sharded already and has the first rank's values. Build it outside "
+                "sharded_init()."
+            )
+    in_fp32 = _kept_in_fp32(model, device) | _asked_for_in_fp32(model, config.keep_fp32)
     params = [
         PlannedParam(name, param, *_dtypes(param, autocast_dtype, param in in_fp32))
         for name, param in model.named_parameters()
-        if _shardable(name, param)
+        if param not in ignored and _shardable(name, param)
     ]
     _refuse_shared_memory(params)
+    _refuse_aliases(model, params)
 
     modules: dict[str, nn.Module] = {}
     indices = {planned.param: index for index, planned in enumerate(params)}
@@ -86,7 +100,7 @@ def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> Sha
     search = layout.search if device.type == "cpu" else layout.by_blocks
     cuts, buckets = search(root, weights, message_bytes(device))
     units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
-    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units)
+    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units, ignored)
 
 
 def message_bytes(device: torch.device) -> int:
@@ -118,6 +132,18 @@ def _kept_in_fp32(model: nn.Module, device: torch.device) -> set[nn.Parameter]:
             if is_small and name not in narrow:
                 kept.add(param)
     return kept
+
+
+def _asked_for_in_fp32(model: nn.Module, wanted: Sequence[Any] | None) -> set[torch.Tensor]:
+    """The parameters that `keep_fp32` names or, without it, that a transformers model marks."""
+    kept: set[torch.Tensor] = set()
+    if wanted is None:
+        for module in model.modules():
+            if patterns := _compat.marked_for_fp32(module):
+                marked = re.compile("|".join(rf"(^|\.){pattern}($|\.)" for pattern in patterns))
+                kept |= {param for name, param in module.named_parameters() if marked.search(name)}
+        return kept
+    return tensors_named_by("keep_fp32", model, wanted)
 
 
 def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_fp32: bool) -> tuple[torch.dtype, torch.dtype]:
@@ -163,6 +189,31 @@ def _refuse_shared_memory(params: list[PlannedParam]) -> None:
                 f"{first} and {second} are two parameters over the same memory, which sharding would part. "
                 "Tie them as one (`b.weight = a.weight`), or clone one."
             )
+
+
+def _refuse_aliases(model: nn.Module, params: list[PlannedParam]) -> None:
+    """A tensor of the model that shares a trainable parameter's memory would stop following it."""
+    spans = sorted(
+        (each.param.data_ptr(), each.param.nbytes, each.name)
+        for each in params
+        if each.param.requires_grad and _has_memory(each.param)
+    )
+    for prefix, module in model.named_modules():
+        # A hook, such as spectral_norm's, sets its attribute anew for each call.
+        attributes = {} if _compat.has_forward_pre_hooks(module) else vars(module)
+        for name, tensor in (*module._buffers.items(), *attributes.items()):
+            if type(tensor) is torch.Tensor and _has_memory(tensor):
+                place = bisect.bisect_right(spans, tensor.data_ptr(), key=operator.itemgetter(0)) - 1
+                if place >= 0 and tensor.data_ptr() < spans[place][0] + spans[place][1]:
+                    raise ZeroshardError(
+                        f"{f'{prefix}.{name}'.lstrip('.')} shares its memory with {spans[place][2]}, and would not "
+                        "follow it once that is sharded. Take the view within forward, or clone it."
+                    )
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    is_plain = not isinstance(tensor, ShardedTensor) and tensor.layout == torch.strided
+    return is_plain and not tensor.is_meta and tensor.numel() > 0
 
 
 def _node(

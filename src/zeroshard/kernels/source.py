@@ -123,7 +123,7 @@ def adam(rows: int, runs: Any, settings: Any) -> None:
             square = _singles(runs[run + 4] + 4 * start)
             for i in range(size):
                 weight = master[i]
-                g = grad[i] * factor + l2 * weight
+                g = grad[i] * factor + (l2 * weight if l2 != 0 else l2)  # a weight may be infinite
                 m = mean[i] + (g - mean[i]) * fresh1
                 v = square[i] * beta2 + g * g * fresh2
                 mean[i] = m

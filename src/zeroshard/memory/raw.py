@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from zeroshard import _compat
+
 _ALL_BYTES = ctypes.c_ubyte * 2**46  # one type for any length: ctypes takes long to make another
 _WEIGHT_FILE = r"(?:\.safetensors|/blobs/\w+)$"  # the second is how the Hugging Face cache names them
 
@@ -92,6 +94,14 @@ def _libc() -> ctypes.CDLL:
 def checksum(tensor: torch.Tensor) -> int:
     values = tensor.detach().contiguous().cpu()
     return zlib.crc32(bytes_of(values)) if values.numel() else 0
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of a dense tensor's bits as integers, on its own device. Nearly any edit changes it."""
+    with _compat.no_torch_function():
+        flat = torch.as_strided(tensor.detach(), (tensor.numel(),), (1,)).data
+        words = flat.view(torch.int32 if tensor.dtype.itemsize % 4 == 0 else torch.int16)
+        return words.sum(dtype=words.dtype).long()  # which wraps around, and makes no wider copy
 
 
 def forget_mapped(files: str = _WEIGHT_FILE) -> None:

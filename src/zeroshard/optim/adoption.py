@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
+import types
+from typing import Any
 
 from torch.optim import Optimizer
 
 from zeroshard import _compat, _patches
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
+from zeroshard.errors import ZeroshardError
 from zeroshard.optim import state
 from zeroshard.optim.step import PreparedOptimizer
 
@@ -21,15 +25,47 @@ def adopt(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, PreparedOptimizer):
         _compat.drop_schedulers_wrapper(optimizer)  # which would bypass our step
         optimizer.__class__ = _prepared_class(type(optimizer))  # type: ignore[arg-type]
+        _take_over_wrapper(optimizer)
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines = engines
     for engine in engines:
         engine.optimizers.add(optimizer)
 
 
-def adopt_later_optimizers() -> None:
-    """From now on, adopt each optimizer that is given a prepared parameter."""
+def _take_over_wrapper(optimizer: Any) -> None:
+    """A `step` that the user has put on the instance calls the old class's. It runs within ours from now on."""
+    wrapper = vars(optimizer).get("step")
+    if wrapper is not None:
+        optimizer._wrapped_step = wrapper
+        optimizer.step = types.MethodType(_compat.unhooked_step(type(optimizer)), optimizer)  # it runs the hooks
+
+
+def adopt_every_optimizer() -> None:
+    """Adopt each optimizer that has a prepared parameter, and from now on each that is given one.
+
+    Nothing leads from a parameter to its optimizers, so those that exist are found among Python's objects.
+    """
+    for found in gc.get_objects():
+        if issubclass(type(found), Optimizer) and _compat.is_initialised(found) and _can_step_shards(found):
+            adopt(found)
     _patches.call_after_add_param_group(_adopt_for_newest_group)
+    _patches.call_before_each_step(_refuse_strangers)
+
+
+def _can_step_shards(optimizer: Optimizer) -> bool:
+    return not hasattr(optimizer, "consolidate_state_dict")
+
+
+def _refuse_strangers(optimizer: Optimizer, *_: object) -> None:
+    """`gc.freeze()` hides objects, and an optimizer can be made without its constructor."""
+    if isinstance(optimizer, PreparedOptimizer) or not _compat.is_initialised(optimizer):
+        return
+    p = next((p for group, p in state.param_states_of(optimizer)), None)
+    if p is not None and p.bucket.context.region is None:
+        raise ZeroshardError(
+            f"This {type(optimizer).__name__} steps {p.name}, but prepare() could not take it over, so it would "
+            "neither clip nor skip an overflow. Pass it to prepare(), or build it afterwards."
+        )
 
 
 def disown(optimizer: Optimizer, engine: Engine) -> None:
@@ -37,9 +73,11 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines.remove(engine)
     if not optimizer._engines:
-        optimizer.step_was_skipped = False  # lets go of the device's flag
+        optimizer.step_was_skipped  # noqa: B018 (settles the last step)
         optimizer.__class__ = optimizer._unprepared  # type: ignore[assignment]
         _compat.restore_step_hooks(optimizer)
+        if "_wrapped_step" in vars(optimizer):
+            vars(optimizer)["step"] = vars(optimizer).pop("_wrapped_step")
 
 
 def _adopt_for_newest_group(optimizer: Optimizer) -> None:
@@ -49,4 +87,8 @@ def _adopt_for_newest_group(optimizer: Optimizer) -> None:
 
 @functools.cache
 def _prepared_class(cls: type) -> type:
-    return type(cls.__name__, (PreparedOptimizer, cls), {"_unprepared": cls, "__module__": cls.__module__})
+    """A subclass of `cls` alone. With a second base, Python may refuse to give an instance the new class."""
+    skipped = ("__dict__", "__weakref__", "__doc__", "__annotations__")
+    added = {name: value for name, value in vars(PreparedOptimizer).items() if name not in skipped}
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls,), added | {"_unprepared": cls, "__module__": cls.__module__})

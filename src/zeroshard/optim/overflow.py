@@ -27,6 +27,12 @@ def overflowed(param_states: Sequence[ParamState]) -> bool:
     return bool(finite) and not torch.stack(finite).all().item()
 
 
+def in_plain(params: Sequence[torch.Tensor]) -> bool:
+    """Whether a gradient of these plain parameters has a non-finite value."""
+    grads = [param.grad.to_dense() for param in params if param.grad is not None]
+    return bool(grads) and not torch.stack([grad.isfinite().all() for grad in grads]).all().item()
+
+
 def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
     """Whether an accelerator can decide by itself. Every rank gets the same answer."""
     contexts = {p.bucket.context for p in param_states}

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
 from zeroshard.tensor.storage import ShardedStorage
 
@@ -56,6 +57,11 @@ def _shard_within(state: Any, p: ParamState) -> None:
         elif not isinstance(value, torch.Tensor):
             _shard_within(value, p)
         elif wants_sharding(key, value, p):
+            if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise ZeroshardError(
+                    f"The optimizer keeps {key} of {p.name} as a {type(value).__name__}, which cannot be sharded. Use "
+                    "an optimizer with plain state, such as torch.optim.AdamW."
+                )
             is_narrower = value.is_floating_point() and value.dtype.itemsize < p.bucket.dtype.itemsize
             dtype = p.bucket.dtype if p.master_is_wider and is_narrower else value.dtype
             state[key] = sharded(value, p, str(key), dtype)

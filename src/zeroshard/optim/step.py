@@ -32,14 +32,22 @@ from zeroshard.tensor.context import SpmdRegion
 from zeroshard.tensor.digest import Digest, DigestVote
 
 STEPPING = "optimizer.step()"
+_TOO_MANY_SKIPS = 50  # more than a loss scale needs to come down from 2**32
 Closure = Callable[[], Any]
 
 
-class PreparedOptimizer(Optimizer):
+class _ByMark(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return hasattr(type(instance), "_unprepared")
+
+
+class PreparedOptimizer(Optimizer, metaclass=_ByMark):
     """What a prepared optimizer adds to its own class, of which it stays an instance. See adoption.py."""
 
     _unprepared: type[Optimizer]
     _engines: list[Engine]  # keeps them alive
+    _wrapped_step: Callable[..., Any] | None = None  # the user's own, from before `prepare`
+    _skips_in_a_row = 0
     _has_scaled_a_loss = False
     _has_warned = False
     _skipped: bool | OverflowFlag = False
@@ -51,13 +59,20 @@ class PreparedOptimizer(Optimizer):
         On an accelerator, asking may block until the device has reached that step.
         """
         if isinstance(self._skipped, OverflowFlag):
-            self._skipped = self._skipped.read()
-        return self._skipped
+            self.step_was_skipped = self._skipped.read()
+        return self._skipped is True
 
     @step_was_skipped.setter
     def step_was_skipped(self, skipped: bool) -> None:
-        self.step_was_skipped  # noqa: B018 (settles the last step)
         self._skipped = skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if self._skips_in_a_row == _TOO_MANY_SKIPS:
+            warnings.warn(
+                f"The last {_TOO_MANY_SKIPS} steps were all skipped, since a gradient was not finite in each, so the "
+                "model is not training. Look for a NaN in the loss or the data, with torch.autograd.detect_anomaly().",
+                ZeroshardWarning,
+                stacklevel=2,
+            )
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -96,6 +111,7 @@ class PreparedOptimizer(Optimizer):
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip this optimizer's gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm."""
+        _refuse_to_clip(_ignored_params(self))
         return _clip(list(prepared_params(self)), float(max_norm), float(norm_type))
 
     @_compat.hooked_step
@@ -104,17 +120,20 @@ class PreparedOptimizer(Optimizer):
         _compat.mark_stepped(self)
         if self._engines[0].context.region is not None:  # within the step of an optimizer that wraps this one
             return _own_step(self, closure, args, kwargs)
+        self.step_was_skipped  # noqa: B018 (settles the last step)
         step = Step(self, closure, args, kwargs)
         step.run()
-        self.step_was_skipped = step.skipped
-        if step.flag is not None:
+        if step.flag is None:
+            self.step_was_skipped = step.skipped
+        else:
             self._skipped = step.flag
         if isinstance(self._scaler, DynamicGradScaler):
             self._warn_if_unscaled()
             overflowed = functools.partial(bool, step.skipped) if step.flag is None else step.flag.read
-            self._scaler._observe(self, overflowed)
+            self._scaler._observe(self, overflowed, self._engines[0].backward.passes)
         return step.loss
 
+    @_compat.never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._unprepared.zero_grad(self, *args, **kwargs)
         for engine in self._engines:
@@ -209,6 +228,7 @@ class Step:
         self.args = args
         self.kwargs = kwargs
         self.groups = prepared_params(optimizer)
+        self.ignored = _ignored_params(optimizer)
         self.engines = list(dict.fromkeys(p.engine for p in self.groups))
         self.context = self.engines[0].context
         self.with_grads: list[ParamState] = []
@@ -228,10 +248,19 @@ class Step:
     def run(self) -> None:
         """Agree, check for overflow and clip. Then run the first of `UPDATES` that applies."""
         refuse_graph_capture(self.context.device, STEPPING)
+        if _compat.in_autograd_node() and self.engines[0].syncing:
+            raise ZeroshardError(
+                f"{STEPPING} was called within backward, before the ranks have averaged the gradients. Step "
+                "afterwards, or from a register_post_accumulate_grad_hook, which runs once they have."
+            )
+        if self.engines[0].config.max_grad_norm is not None:
+            _refuse_to_clip(self.ignored)
         if self.closure is not None and _calls_closure_once(self.optimizer):
             with torch.enable_grad():
                 self.loss = self.closure()
             self.closure = None
+        if self.context.session.join is not None:
+            self.context.session.join.before_step(self.optimizer)
         began = time.perf_counter()
         try:
             self._enter_region(grads_are_ready=self.closure is None)
@@ -293,10 +322,10 @@ class Step:
         has_local_grads = GradState.LOCAL in grad_states or GradState.SHARDED_PLUS_LOCAL in grad_states
         overflowed = False
         if grads_are_ready and self._checks_overflow and not has_local_grads:
-            if overflow.can_stay_on_device(self.with_grads) and self.is_stock_adam():
+            if not self.ignored and overflow.can_stay_on_device(self.with_grads) and self.is_stock_adam():
                 self.flag = OverflowFlag(self.with_grads)
             else:
-                overflowed = overflow.overflowed(self.with_grads)
+                overflowed = overflow.overflowed(self.with_grads) or overflow.in_plain(self.ignored)
         session = self.context.session
         slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
         settings = _digest_settings(self.optimizer)
@@ -321,13 +350,17 @@ class Step:
     # The updates
 
     def is_stock_adam(self) -> bool:
-        return self.closure is None and adam.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
+        is_plain = self.closure is None and self.optimizer._wrapped_step is None
+        return is_plain and adam.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
 
     def run_fused_adam(self) -> None:
         """One pass over each shard. Each bucket's all-gather starts as soon as the bucket is updated."""
         with _compat.no_torch_function(), torch.no_grad():
             adam.update(self.optimizer, {p: self.groups[p] for p in self.with_grads}, self.flag)
             torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
+        if self.ignored:
+            with _holding_only(self.optimizer, self.ignored):
+                _own_step(self.optimizer, None, self.args, self.kwargs)
 
     def run_optimizers_own_code(self) -> None:
         """Any optimizer works on sharded tensors within a region. See Note [SPMD regions]."""
@@ -384,11 +417,11 @@ def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
                 p = state_of(param)
                 if p is not None:
                     groups[p] = group
-                elif param.requires_grad:
+                elif param.requires_grad and not _is_ignored(optimizer, param):
                     raise ZeroshardError(
                         f"Group {number} of the optimizer has a parameter of shape {tuple(param.shape)} that is in no "
                         "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
-                        "or give it an optimizer of its own."
+                        "name it in `ignore`, or give it an optimizer of its own."
                     )
     if len({engine.context.session for engine in {p.engine for p in groups}}) != 1:
         raise ZeroshardError(
@@ -397,13 +430,43 @@ def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
     return groups
 
 
+def _is_ignored(optimizer: Any, param: torch.Tensor) -> bool:
+    return any(param in engine.ignored for engine in optimizer._engines)
+
+
+def _ignored_params(optimizer: PreparedOptimizer) -> list[torch.Tensor]:
+    """Those of the optimizer's that train as each rank's own."""
+    if not any(engine.ignored for engine in optimizer._engines):
+        return []
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return [param for param in params if _is_ignored(optimizer, param) and param.requires_grad]
+
+
+def _refuse_to_clip(ignored: Sequence[torch.Tensor]) -> None:
+    if ignored:
+        raise ZeroshardError(
+            "The optimizer has ignored parameters, whose gradients differ by rank, so each rank would clip the shared "
+            "ones by its own factor. Clip the two sets apart with clip_grad_norm_, or give them an optimizer each."
+        )
+
+
+@contextlib.contextmanager
+def _holding_only(optimizer: Optimizer, params: Sequence[torch.Tensor]) -> Iterator[None]:
+    wanted = set(params)
+    with contextlib.ExitStack() as undo:
+        for group in optimizer.param_groups:
+            undo.callback(group.__setitem__, "params", group["params"])
+            group["params"] = [param for param in group["params"] if param in wanted]
+        yield
+
+
 def _own_step(
     optimizer: PreparedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    step = _compat.unhooked_step(optimizer._unprepared)
+    step = optimizer._wrapped_step or functools.partial(_compat.unhooked_step(optimizer._unprepared), optimizer)
     if closure is None:
-        return step(optimizer, *args, **kwargs)  # it may take no closure
-    return step(optimizer, closure, *args, **kwargs)
+        return step(*args, **kwargs)  # it may take no closure
+    return step(closure, *args, **kwargs)
 
 
 def _calls_closure_once(optimizer: PreparedOptimizer) -> bool:

@@ -15,13 +15,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
+
 from zeroshard import kernels
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.transport import Transport
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard, finish_norm, merge_norms, partial_norms
-from zeroshard.tensor.digest import Digest
+from zeroshard.tensor.digest import DeviceNumbers, Digest
 
 
 class Publishable(Protocol):
@@ -82,6 +84,15 @@ class ShardContext:
                 survivor = reference()
                 if survivor is not None:
                     survivor.publish()
+
+    def note_operands(self, operands: Sequence[object]) -> None:
+        """Within a region: each shard is about to meet these plain values, so all ranks must have the same.
+
+        A whole tensor on an accelerator is left out, since reading it would stall the device.
+        """
+        if self.region is not None and self.mesh.shard_size > 1:
+            self.region.digest.add(each for each in operands if not isinstance(each, torch.Tensor) or each.is_cpu)
+            self.session.shared(DeviceNumbers).note(self.region.operation, operands)
 
     def norms(self, shards: Sequence[Shard], order: float) -> list[float]:
         """The norms of these shards' whole tensors. It blocks. Outside a region, one rank alone may call it."""

@@ -39,7 +39,10 @@ def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
                 "edit it. Run the last backward pass outside no_sync()."
             )
         storage.unsynced = None
-    return _rule(op)(call)
+    if call.storages_written:
+        return _rule(op)(call)
+    with call.sharded[0]._sharded_storage.context.session.reading():
+        return _rule(op)(call)
 
 
 @functools.cache

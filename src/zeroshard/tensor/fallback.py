@@ -107,7 +107,7 @@ def _note_gather(storage: ShardedStorage) -> None:
             f"{file}:{line} gathers the whole of {storage.name} on every step. The result is right, but it is "
             "faster to use the weight inside the model's forward, where it is gathered anyway; or to use norms and "
             "in-place operations between sharded tensors, such as `p.add_(p.grad, alpha=x)`, which gather nothing. "
-            "For a moving average, prepare() the copy too.",
+            "For a moving average, prepare() the copy too. If forward needs it in fp32, name it in `keep_fp32`.",
             ZeroshardWarning,
             file,
             line,

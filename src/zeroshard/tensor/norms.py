@@ -18,8 +18,9 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
     """The norm of each whole tensor, with one exchange for the whole list. A gradient's 2-norm needs none."""
     results: list[torch.Tensor | float] = [0.0] * len(tensors)
     unknown: dict[ShardContext, list[tuple[int, ShardedTensor]]] = {}
-    for context in {tensor._sharded_storage.context for tensor in tensors if isinstance(tensor, ShardedTensor)}:
-        context.session.finish_failed_backward()
+    storages = [tensor._sharded_storage for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    for context in {storage.context for storage in storages}:
+        context.session.before_use(storage.shard for storage in storages)
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, ShardedTensor):
             results[index] = torch.linalg.vector_norm(tensor, order) if tensor.numel() else 0.0

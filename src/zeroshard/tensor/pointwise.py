@@ -60,6 +60,8 @@ class Local:
         anchor = written[0] if written else max(call.sharded, key=torch.Tensor.numel, default=None)
         if not isinstance(anchor, ShardedTensor) or not covers(anchor):
             return None
+        if not anchor.ndim and len(written) < len(call.written):
+            return None  # a scalar parameter's state stays whole, so every rank must compute it
         if not written and (anchor._sharded_storage.context.region is None or call.written):
             return None
         if call.kwargs.get("device", anchor.device) not in (anchor.device, None) or not _keeps_format(call):
@@ -106,6 +108,8 @@ class Local:
 
 def run_one(local: Local) -> Any:
     call = local.call
+    if not call.written:
+        local.anchor._sharded_storage.context.note_operands(local.operands)
     with editing(call.storages_written, call.name, local.operands):
         args, kwargs = local.arguments()
         result = call.op(*args, **kwargs)
@@ -117,6 +121,8 @@ def run_many(call: Call, locals_: list[Local]) -> Any:
     """A `_foreach_` call, given the local form of each of its columns."""
     results: list[torch.Tensor] = []
     operands = [operand for local in locals_ for operand in local.operands]
+    if not call.written:
+        locals_[0].anchor._sharded_storage.context.note_operands(operands)
     with editing(call.storages_written, call.name, operands):
         for batch in _batches(locals_):
             args, kwargs = call.joined([local.arguments() for local in batch])

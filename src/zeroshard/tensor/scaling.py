@@ -25,24 +25,29 @@ def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
     shards = [storage.shard for storage in storages]
     # Reading a number off an accelerator would stall it. Offloaded gradients have had to wait for it anyway.
     offloaded = Kind.GRADIENTS in storages[0].context.tiers.default
-    if isinstance(number, torch.Tensor) and not number.is_cpu and not offloaded:
+    join = storages[0].context.session.join
+    has_followers = join is not None and join.has_followers and storages[0].context.region is None
+    if isinstance(number, torch.Tensor) and not number.is_cpu and not offloaded and not has_followers:
         if not is_accelerator(number.device):
             return False
         with editing(storages, verb, [number]):
             wide = any(shard.buffer.dtype == torch.float64 for shard in shards)
-            factor = number.detach().to(torch.float64 if wide else torch.float32, copy=True)
-            _scale_on_device(shards, factor.reciprocal_() if divide else factor)
+            copy = number.detach().to(torch.float64 if wide else torch.float32, copy=True)
+            _scale_on_device(shards, copy.reciprocal_() if divide else copy)
         return True
 
     value = float(number)
     if divide and value == 0:
         return False
-    with editing(storages, verb, [value]):
-        if value != 1:
+    factor = 1 / value if divide else value
+    if has_followers:
+        join.before_scaling(storages, factor, verb)
+    with editing(storages, verb, [factor]):
+        if factor != 1:
             known = [shard.norm for shard in shards]
             for shard in shards:
-                shard.scale(1 / value if divide else value)
-            keep_norms(shards, known, 1 / value if divide else value)
+                shard.scale(factor)
+            keep_norms(shards, known, factor)
     return True
 
 

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from zeroshard import _compat, _patches
+from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
+from zeroshard.memory.shard import Shard
 from zeroshard.tensor.storage import ShardedStorage, editing
 
 _NO_ADDRESS = 1 << 62
@@ -24,6 +26,7 @@ class ShardedTensor(torch.Tensor):
 
     _sharded_storage: ShardedStorage
     _entire = False  # a short cut: whether it is known to be its whole storage, in its parameter's layout
+    _in_memory: tuple[object, torch.Tensor] | None = None  # see `untyped_storage`
     rules: ClassVar[Callable[[_compat.Op, tuple[Any, ...], dict[str, Any]], Any]]  # see __init__.py
     __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
 
@@ -64,8 +67,9 @@ class ShardedTensor(torch.Tensor):
         """torch's own would also discard a parameter's accumulation node, through which its gradient enters."""
         if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
             return super().set_(*args, **kwargs)  # raises, with the fix
-        self.data = args[0]
-        torch.autograd.graph.increment_version(self)
+        if args[0] is not self:  # as when a parametrization is registered
+            self.data = args[0]
+            torch.autograd.graph.increment_version(self)
         return self
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -81,8 +85,23 @@ class ShardedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return whole(self).tolist()
 
+    def untyped_storage(self) -> Any:
+        """A library that saves a detached tensor asks for this first. From then on the tensor has a copy in memory."""
+        if isinstance(self, ShardedParameter) or self.requires_grad:
+            return super().untyped_storage()
+        version = self._sharded_storage.context.session.version, _compat.version_of(self)
+        if self._in_memory is None or self._in_memory[0] != version:
+            self._in_memory = version, whole(self)
+        return self._in_memory[1].untyped_storage()
+
     def data_ptr(self) -> int:
-        """Equal for tied tensors and distinct for others, which is what libraries ask it for. It is no address."""
+        """Equal for tied tensors and distinct for others, which is what libraries ask it for.
+
+        It is no address, unless the tensor's storage has been asked for.
+        """
+        if self._in_memory is not None:
+            self.untyped_storage()
+            return self._in_memory[1].data_ptr()
         with _compat.no_torch_function():
             return _NO_ADDRESS + (id(self._sharded_storage) << 8) + int(self.storage_offset()) * self.element_size()
 
@@ -239,6 +258,31 @@ def flatten_like(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return (values if like.is_contiguous() else values.permute(memory_order(like.stride()))).reshape(-1)
 
 
+def refuse_as_data(target: torch.Tensor, values: torch.Tensor) -> None:
+    if isinstance(values, ShardedTensor) and not isinstance(target, ShardedTensor):
+        raise ZeroshardError(
+            f"A plain tensor cannot share memory with {values._sharded_storage.name}, which is sharded, so it cannot "
+            "take it as its `.data`. Use `.copy_()` whenever it should follow, or assign a `.clone()`."
+        )
+
+
+class _Ties:
+    """`a.data = b.data` within one model only copies. That is right if `b` is rebound next, as in a swap."""
+
+    def __init__(self, session: Session) -> None:
+        self.pending: dict[Shard, tuple[str, str]] = {}  # the names of `a` and `b`, by `b`'s shard
+        session.call_before_agreeing(self._refuse)
+
+    def _refuse(self) -> None:
+        if self.pending:
+            _, (target, source) = self.pending.popitem()
+            self.pending.clear()
+            raise ZeroshardError(
+                f"{target} was given the `.data` of {source}, but both are sharded, so it only took the values. Tie "
+                "them before prepare(), as in `b.weight = a.weight`, or use `.copy_()` to say that a copy will do."
+            )
+
+
 def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
     """`tensor.data = values`: the tensor takes the values, and its earlier aliases keep the old ones."""
     old = tensor._sharded_storage
@@ -250,6 +294,9 @@ def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
         )
     if isinstance(values, ShardedTensor) and values._sharded_storage is old and values.stride() == tensor.stride():
         return
+    ties = old.context.session.shared(_Ties).pending
+    ties.pop(old.shard, None)
+    source = values._sharded_storage if isinstance(values, ShardedTensor) else None
     if tensor.numel() != old.numel:
         raise ZeroshardError(f"A view of {old.name} cannot be rebound with `.data =`. Use `.copy_()` to write to it.")
     flat = flatten_like(whole(values) if isinstance(values, ShardedTensor) else values, tensor)
@@ -263,3 +310,6 @@ def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
         aliased.materialize()
     with editing([new], "assignment to .data", [flat]):
         new.scatter(0, flat)
+    is_other_weight = source is not None and source.bucket is not None and source.shard is not new.shard
+    if source is not None and is_other_weight and new.bucket is not None and source.context is new.context:
+        ties[source.shard] = new.name, source.name

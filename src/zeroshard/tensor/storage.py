@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from zeroshard import _compat
 from zeroshard.comm.server import READING
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.layout import Split
@@ -102,7 +103,7 @@ class ShardedStorage:
             return self.materialized
         if self.context.mesh.shard_size == 1:
             return self.shard.read()
-        if self.bucket is not None and self.context.region is None:
+        if self.bucket is not None and self.context.region is None and self.context.session.on_the_loops_thread():
             return self.bucket.current(self.shard)
         return None
 
@@ -111,8 +112,11 @@ class ShardedStorage:
 
         It blocks. Outside a region, one rank alone may call it.
         """
-        self.context.session.finish_failed_backward()
-        device = device or self.context.device
+        self.context.session.before_use([self.shard])
+        with self.context.session.reading(), _compat.unobserved():
+            return self._gather(start, stop, copy, device or self.context.device)
+
+    def _gather(self, start: int, stop: int, copy: bool, device: torch.device) -> torch.Tensor:
         whole = self.at_hand()
         if whole is not None:
             values = whole[start:stop]
@@ -169,7 +173,7 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
     if storages:
         refuse_graph_capture(storages[0].context.device, f"an in-place {verb}")
     for session in dict.fromkeys(storage.context.session for storage in storages):
-        session.finish_failed_backward()
+        session.before_use(storage.shard for storage in storages)
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
 
     for context in {storage.context for storage in storages}:
@@ -179,7 +183,7 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
     with contextlib.ExitStack() as mutations:
         for session, context in contexts.items():
             if context.region is not None:
-                context.region.digest.add(operand for operand in operands if not isinstance(operand, torch.Tensor))
+                context.note_operands(operands)
             else:
                 operation = f"an in-place {verb} of {storages[0].name}"
                 merged = mutations.enter_context(session.mutation(operation, Digest(operands).vote()))

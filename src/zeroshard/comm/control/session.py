@@ -11,16 +11,18 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from zeroshard import streams
+from zeroshard import _compat, streams
+from zeroshard.comm.control.threads import Gate
 from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
 from zeroshard.comm.control.worker import Worker
 from zeroshard.errors import ZeroshardError
@@ -68,6 +70,8 @@ class Session(abc.ABC):
         self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
         self.in_flight: set[Work] = set()
         self.passes: Passes | None = None
+        self.join: Any = None  # within DistributedDataParallel.join(); see Note [Joining]
+        self.look_for_edits: Callable[[Iterable[Shard]], None] | None = None  # in copies of them that the user holds
         self.spoiled = False  # whether collectives were aborted, so that the shards on the device may hold anything
         self.closed = threading.Event()
         self.backends: list[Any] = []  # further process groups, which end with the session
@@ -76,6 +80,9 @@ class Session(abc.ABC):
         self._shared: dict[object, Any] = {}
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # each is kept alive by its thread
         self._serial = 0
+        self._process = os.getpid()
+        self._loop_thread = threading.get_ident()
+        self._gate = Gate()
 
     # What depends on whether there are other processes
 
@@ -163,19 +170,38 @@ class Session(abc.ABC):
 
         Every rank enters it. Entering blocks until all have come, and no read is in flight.
         """
+        if not _compat.in_backward():
+            self._loop_thread = threading.get_ident()
         self.finish_failed_backward()
-        for work in list(self.in_flight):
-            work.wait(operation)
-        merged = self.vote(operation, vote)
-        if self.passes is not None:
-            self.passes.before_mutation()
-        self.finish_transfers(operation)
-        try:
-            yield merged
-        finally:
-            self.written = self.serving.mark()
-            self.version += 1
-            self._version_changed()
+        with self._gate.mutating():
+            for work in list(self.in_flight):
+                work.wait(operation)
+            merged = self.vote(operation, vote)
+            if self.passes is not None:
+                self.passes.before_mutation()
+            self.finish_transfers(operation)
+            try:
+                yield merged
+            finally:
+                self.written = self.serving.mark()
+                self.version += 1
+                self._version_changed()
+
+    def on_the_loops_thread(self) -> bool:
+        """Whether this is the thread that last changed shards, or autograd's."""
+        return threading.get_ident() == self._loop_thread or _compat.in_backward()
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """For any thread of the user's: within it, no shard changes."""
+        return contextlib.nullcontext() if self.on_the_loops_thread() else self._gate.reading()
+
+    def refuse_forks(self, operation: str) -> None:
+        """A forked process has our connections, and none of the threads that serve them."""
+        if os.getpid() != self._process:
+            raise ZeroshardError(
+                f"{operation} needs the other ranks, but this is a forked process, such as a DataLoader's worker. Give "
+                "it a copy.deepcopy of the module, made beforehand, or use num_workers=0."
+            )
 
     def finish_transfers(self, operation: str) -> None:
         """Before shards change: wait for the transfers that read them, which may be only queued on a device."""
@@ -215,8 +241,15 @@ class Session(abc.ABC):
         """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
         if self.spoiled:
             raise self.fail("A collective was aborted.")  # the first failure is the one that is named
-        for callback in self._before_agreeing:
-            callback()
+        if self.on_the_loops_thread():
+            for callback in self._before_agreeing:
+                callback()
+
+    def before_use(self, shards: Iterable[Shard]) -> None:
+        """These are about to be read or edited. Bring them up to date, which may block."""
+        if self.look_for_edits is not None:
+            self.look_for_edits(shards)
+        self.finish_failed_backward()
 
     def end_pass(self) -> None:
         """This rank is leaving forward or backward. Launch what other ranks still count on."""

@@ -76,6 +76,7 @@ class TreeSession(Session):
     # Agreeing
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
+        self.refuse_forks(operation)
         self.finish_failed_backward()
         self.end_pass()
         ballot = self._exchange(operation, payload, merge)
@@ -160,6 +161,7 @@ class TreeSession(Session):
 
     def wait(self, future: Future[Result], operation: str, peers: Sequence[int] = (), alone: bool = False) -> Result:
         if not future.done():
+            self.refuse_forks(operation)
             future.add_done_callback(self.watchdog.notify)
             self.watchdog.until(future.done, operation, peers, alone=alone)
         error = future.exception()

@@ -1,6 +1,6 @@
 """DistributedDataParallel round a prepared model. The engine averages the gradients, so DDP must not.
 
-A wrapper from before `prepare` is switched off. One that is made afterwards, as Accelerate, Trainer and Fabric make it,
+A wrapper from before `prepare` only goes on sharing buffers. One that is made afterwards, as the frameworks make it,
 never sees the prepared parameters, and treats buffers and any other parameters as it always does.
 """
 
@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zeroshard import _compat, _patches
 from zeroshard.engine import attachments
+from zeroshard.engine.interop import join
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 
@@ -41,15 +42,69 @@ def disarm_wrappers(model: nn.Module) -> None:
             _compat.disarm_ddp(module)
 
 
-def bypass(wrapper: DistributedDataParallel, undo: contextlib.ExitStack) -> None:
+def bypass(wrapper: DistributedDataParallel, engine: Engine, undo: contextlib.ExitStack) -> None:
     """Have a disarmed wrapper call its module directly, until `undo` closes."""
-    forward = attachments.Attachment(functools.partial(_call_module, wrapper), plain=(forward_of, (wrapper.module,)))
-    attachments.attach(undo, wrapper, "forward", forward)
+    call = functools.partial(_call_module, wrapper, engine)
+    attachments.attach(undo, wrapper, "forward", attachments.Attachment(call, plain=(forward_of, (wrapper.module,))))
+    for name, method in _joining_methods(wrapper).items():
+        attachments.attach(undo, wrapper, name, method)
+    ignored = {name for name, buffer in wrapper.module.named_buffers() if buffer in engine.ignored}
+    wrapper.parameters_to_ignore = {*wrapper.parameters_to_ignore, *ignored}
 
 
-def _call_module(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+def _call_module(wrapper: DistributedDataParallel, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _compat.ddp_inputs(wrapper, args, kwargs)
-    return wrapper.module(*args, **kwargs)
+    joined = engine.context.session.join
+    if joined is None:
+        _compat.ddp_share_buffers(wrapper, before_forward=True)
+    else:
+        joined.before_forward(_compat.ddp_would_share_buffers(wrapper))
+    output = wrapper.module(*args, **kwargs)
+    _compat.ddp_share_buffers(wrapper, before_forward=False)
+    wrapper.require_forward_param_sync = torch.is_grad_enabled() and engine.syncing
+    return output
+
+
+def _joining_methods(wrapper: DistributedDataParallel) -> dict[str, attachments.Attachment]:
+    def method(function: Callable[..., Any], own: Callable[..., Any]) -> attachments.Attachment:
+        return attachments.Attachment(functools.partial(function, wrapper), (functools.partial, (own, wrapper)))
+
+    return {
+        "join": method(_join, DistributedDataParallel.join),
+        "join_hook": method(_refuse_join_hook, DistributedDataParallel.join_hook),
+    }
+
+
+@contextlib.contextmanager
+def _join(
+    wrapper: DistributedDataParallel,
+    divide_by_initial_world_size: bool = True,
+    enable: bool = True,
+    throw_on_early_termination: bool = False,
+) -> Iterator[None]:
+    """See Note [Joining]."""
+    engines = _engines_in(wrapper.module)
+    with contextlib.ExitStack() as stack:
+        if not engines:
+            options = divide_by_initial_world_size, enable, throw_on_early_termination
+            stack.enter_context(DistributedDataParallel.join(wrapper, *options))
+        elif enable:
+            join.refuse_options(divide_by_initial_world_size)
+            ignored = {tensor for engine in engines for tensor in engine.ignored}
+            for name, param in _reduced_parameters(wrapper.module):
+                if param.requires_grad and state_of(param) is None and param not in ignored:
+                    raise ZeroshardError(f"join() needs every parameter prepared, and {name} is not. Prepare it too.")
+            bypass(wrapper, engines[0], stack)
+            stack.enter_context(join.Join(wrapper, engines[0], throw_on_early_termination).running())
+        yield
+
+
+def _refuse_join_hook(wrapper: DistributedDataParallel, **options: Any) -> Any:
+    if not _engines_in(wrapper.module):
+        return DistributedDataParallel.join_hook(wrapper, **options)
+    raise ZeroshardError(
+        "torch's Join context cannot update the shards of a rank that has run out of data. Use `with model.join():`."
+    )
 
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
@@ -77,6 +132,7 @@ def _construct(
     _check_ranks(wrapper)
     plain_no_sync = functools.partial, (DistributedDataParallel.no_sync, wrapper)
     vars(wrapper)["no_sync"] = attachments.Attachment(functools.partial(_no_sync, wrapper), plain_no_sync)
+    vars(wrapper).update(_joining_methods(wrapper))
     for engine in engines:
         engine.wrappers.add(wrapper)
 
@@ -95,15 +151,19 @@ def _engines_in(module: nn.Module) -> list[Engine]:
 @contextlib.contextmanager
 def _hiding_prepared_parameters(module: nn.Module) -> Iterator[None]:
     """DDP refuses a module with nothing to train, so it is also shown one element that never gets a gradient."""
+    ignored = {tensor for engine in _engines_in(module) for tensor in engine.ignored}
     with contextlib.ExitStack() as undo:
         trained = None
         for owner in module.modules():
             for name, param in list(owner._parameters.items()):
-                if param is not None and state_of(param) is not None:
+                if param is not None and (state_of(param) is not None or param in ignored):
                     undo.callback(owner._parameters.__setitem__, name, param)
                     owner._parameters[name] = None
                     if param.requires_grad:
                         trained = param
+        own_buffers = [name for name, buffer in module.named_buffers() if buffer in ignored]
+        if own_buffers:
+            _compat.ddp_ignore(module, own_buffers)
         if trained is not None and not any(param.requires_grad for _, param in _reduced_parameters(module)):
             undo.callback(module._parameters.pop, _PLACEHOLDER)
             module._parameters[_PLACEHOLDER] = nn.Parameter(torch.zeros(1, device=trained.device))

@@ -17,6 +17,7 @@ from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
 from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
 from zeroshard.engine.interop.upcast import Traced
+from zeroshard.engine.interop.views import UnshardedView, equal_to_itself
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -28,7 +29,14 @@ class PreparedParameter(ShardedParameter):
 
     _param_state: weakref.ref[ParamState]
 
+    __hash__ = ShardedParameter.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        is_own_view = isinstance(other, UnshardedView) and other._param() is self
+        return equal_to_itself(other) if is_own_view else super().__eq__(other)  # type: ignore[arg-type]
+
     @classmethod
+    @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         with _compat.no_torch_function():
             name = name_of(func)
@@ -91,7 +99,7 @@ def _call_with_views(
         for views in needed:
             views.bucket.unpin()
         if not forward.running:
-            forward.unbind_all()
+            forward.unbind_if_idle()
 
 
 def _in_parameters_dtypes(

@@ -13,14 +13,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from zeroshard import _compat
 from zeroshard.engine import attachments
 
-_STATISTICS = 1 << 16  # elements: a larger buffer is taken for a constant, such as a mask
+_STATISTICS = 1 << 16  # elements: a larger buffer is copied only while it may be one that forward changes
+_Changes = dict[tuple[nn.Module, str, bool], bool]  # whether forward changes a buffer, in training or not
 
 
 def install(model: nn.Module, units: Sequence[type] | None, offload: bool, undo: contextlib.ExitStack) -> None:
     for block in dict.fromkeys(_blocks(model, tuple(units or ()), top=True)):
-        forward = functools.partial(_forward, block, block.forward, offload)
+        forward = functools.partial(_forward, block, block.forward, offload, {})
         attachments.attach(undo, block, "forward", attachments.Attachment(forward, attachments.own_forward(block)))
 
 
@@ -46,22 +48,25 @@ def _holds_a_stack(module: nn.Module) -> bool:
     return alike and next(module[0].children(), None) is not None  # type: ignore[index]
 
 
-def _forward(block: nn.Module, forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    block: nn.Module, forward: Callable[..., Any], offload: bool, changes: _Changes, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The replay must find what the first run found, and change nothing: a batch norm's statistics, a cache of keys.
     values = [*args, *kwargs.values()]
     places = [at for at, value in enumerate(values) if isinstance(value, torch.Tensor)]
     first = [[None if at in places else value for at, value in enumerate(values)]]
-    before = _copy_objects(first[0])
+    objects = _copy_objects(first[0])
     names = list(kwargs)
     count = len(args)
-    buffers = [
-        (owner, name, buffer.clone())
+    originals = {
+        (owner, name, owner.training): (buffer, _compat.version_of(buffer))
         for owner in block.modules()
         for name, buffer in owner._buffers.items()
-        if buffer is not None and buffer.numel() <= _STATISTICS
-    ]
+        if buffer is not None and (buffer.numel() <= _STATISTICS or changes.get((owner, name, owner.training), True))
+    }
+    buffers = [(owner, name, buffer.clone()) for (owner, name, _), (buffer, _) in originals.items()]
 
     def run(*tensors: torch.Tensor) -> Any:
         with contextlib.ExitStack() as undo:
@@ -69,7 +74,7 @@ def _forward(block: nn.Module, forward: Callable[..., Any], offload: bool, *args
                 for owner, name, buffer in buffers:
                     undo.callback(owner._buffers.__setitem__, name, owner._buffers[name])
                     owner._buffers[name] = buffer.clone()
-            arguments = first.pop() if first else _copy_objects(before)
+            arguments = first.pop() if first else _copy_objects(objects)
             for at, tensor in zip(places, tensors, strict=True):
                 arguments[at] = tensor
             return forward(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
@@ -80,7 +85,12 @@ def _forward(block: nn.Module, forward: Callable[..., Any], offload: bool, *args
     if offload and on_accelerator:
         keeping = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=on_accelerator[0])
     with keeping:
-        return checkpoint(run, *tensors, use_reentrant=False)
+        output = checkpoint(run, *tensors, use_reentrant=False)
+    for (key, (buffer, version)), (owner, name, before) in zip(originals.items(), list(buffers), strict=True):
+        if buffer.numel() > _STATISTICS and key not in changes:
+            is_same = owner._buffers[name] is buffer and _compat.version_of(buffer) == version
+            changes[key] = not (is_same and torch.equal(buffer, before))
+    return output
 
 
 class _SharingTensors(TorchFunctionMode):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
-from zeroshard.errors import ZeroshardError
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
 
@@ -23,7 +23,7 @@ def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None
 
 
 class StateDicts:
-    """The tensors are copies, where plain PyTorch gives aliases. So an edit of one is noticed, and refused."""
+    """The tensors are copies, where plain PyTorch gives aliases. See handed_out.py for an edit of one."""
 
     def __init__(
         self, roots: Sequence[nn.Module], context: ShardContext, nbytes: int, undo: contextlib.ExitStack
@@ -32,12 +32,13 @@ class StateDicts:
         self._nbytes = nbytes  # of the whole model
         self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
         self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
-        self._handed_out: dict[str, torch.Tensor] = {}  # probes of their version counters, by name
+        self._handed_out = context.session.shared(HandedOut)
+        undo.callback(self._handed_out.forget, context)
         for module in dict.fromkeys(module for root in roots for module in root.modules()):
             if module in roots or module._parameters:
                 gather = self._gather_all if module in roots else self._gather_own
                 undo.enter_context(_compat.on_state_dict(module, attachments.hook(gather)))
-                undo.enter_context(module.register_load_state_dict_post_hook(attachments.hook(self._loaded)))
+                attachments.leave_hooks_out_of_copies(undo, module)
             if module._parameters:
                 undo.enter_context(_compat.before_loading_own_tensors(module, attachments.hook(_copy_in)))
         if context.mesh.shard_size > 1:
@@ -63,26 +64,31 @@ class StateDicts:
             if tied_key != key and earlier() is not None and state.get(tied_key) is earlier():
                 state[key] = state[tied_key].detach()
                 continue
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), self._without_carrying_edits(state):
                 state[key] = whole(tensor, self._device_for(state))
-                self._handed_out[tensor._sharded_storage.name] = _compat.version_probe(state[key])
+                if not tensor.is_inference():
+                    self._handed_out.add(tensor, state[key])
             self._last[place] = self._latest = key, weakref.ref(state[key])
 
-    def _device_for(self, state: dict[str, Any]) -> torch.device:
-        """torch calls a hook for each module. The first to add to this dict decides for all."""
+    def _is_begun(self, state: dict[str, Any]) -> bool:
+        """torch calls a hook for each module. This says whether an earlier one has added to the dict."""
         key, reference = self._latest
-        if key in state and state[key] is reference():
-            return state[key].device
+        return key in state and state[key] is reference()
+
+    @contextlib.contextmanager
+    def _without_carrying_edits(self, state: dict[str, Any]) -> Iterator[None]:
+        """Once for each dict is enough."""
+        if not self._is_begun(state):
+            self._handed_out.look()
+        earlier = self._handed_out.paused
+        self._handed_out.paused = True
+        try:
+            yield
+        finally:
+            self._handed_out.paused = earlier
+
+    def _device_for(self, state: dict[str, Any]) -> torch.device:
+        """The first tensor decides for all."""
+        if self._is_begun(state):
+            return state[self._latest[0]].device
         return self._context.tiers.device_for_whole(self._nbytes)
-
-    def _loaded(self, module: nn.Module, incompatible: Any) -> None:
-        self._handed_out.clear()
-
-    def refuse_edits(self) -> None:
-        edited = next((name for name, probe in self._handed_out.items() if _compat.version_of(probe)), None)
-        if edited is not None:
-            self._handed_out.clear()
-            raise ZeroshardError(
-                f"state_dict()'s tensor for {edited} was edited in place, but it is a copy, so the model did not "
-                "change. Pass the dict to load_state_dict(), edit the parameter itself, or clone the tensor first."
-            )

@@ -17,7 +17,7 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
-from zeroshard.engine.interop.views import UnshardedView
+from zeroshard.engine.interop.views import UnshardedView, widened
 from zeroshard.engine.param import ParamState
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -59,7 +59,7 @@ class UpcastTracer:
         self._device = device.type
         self._clock = 0
         self._first_use: dict[_Use, int] = {}
-        self._needs_fp32: set[ParamState] = set()
+        self.needs_fp32: set[ParamState] = set()
         self._marked: list[weakref.ref[torch.Tensor]] = []
         self._entered: set[nn.Module] = set()
         self.trusted: set[_Use] = set()
@@ -71,7 +71,7 @@ class UpcastTracer:
         self._clock = clock
         for use, first in list(self._first_use.items()):
             p, _ = use
-            if clock >= first + _PASSES and p not in self._needs_fp32:
+            if clock >= first + _PASSES and p not in self.needs_fp32:
                 self.trusted.add(use)
                 del self._first_use[use]
 
@@ -124,7 +124,7 @@ class UpcastTracer:
             self._first_use.setdefault(use, self._clock)
 
         def run_upcast(change: Callable[[Any], Any]) -> Any:
-            self._needs_fp32 |= param_states
+            self.needs_fp32 |= param_states
             new_args, new_kwargs = _compat.tree_map_only(Traced, change, (args, kwargs))
             return func(*new_args, **new_kwargs)
 
@@ -136,22 +136,22 @@ class UpcastTracer:
         narrow = traced[0].dtype
         meets_narrow = any(tensor.dtype == narrow and not isinstance(tensor, Traced) for tensor in tensors)
         if not torch.is_autocast_enabled(self._device) and not meets_narrow:
-            return run_upcast(torch.Tensor.float)
+            return run_upcast(widened)
         if all(tensor.layout == torch.strided for tensor in tensors):  # a sparse product would fail only in backward
             try:
                 result = func(*args, **kwargs)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, ValueError):
+            except (RuntimeError, TypeError, ValueError):
                 pass  # if the dtypes were not the cause, it raises again below
             else:
                 if len(traced) == len(tensors) and type(result) is torch.Tensor and result.dtype == narrow:
                     self._mark(result, Traced, uses)
                 return result
-        self._needs_fp32 |= param_states
+        self.needs_fp32 |= param_states
 
         def upcast(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.float() if tensor.dtype == narrow and all(tensor is not w for w in written) else tensor
+            return widened(tensor) if tensor.dtype == narrow and all(tensor is not w for w in written) else tensor
 
         args, kwargs = _compat.tree_map_only(torch.Tensor, upcast, (args, kwargs))
         with torch.autocast(self._device, enabled=False):
