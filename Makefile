@@ -18,7 +18,7 @@ TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
 TESTS_sim-hosts := tensor comm device
 
-.PHONY: train train-sim test test-paths lint bench bench-sim gpu gpu-sim deepspeed
+.PHONY: train train-sim test test-paths soak lint bench bench-sim gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -36,6 +36,10 @@ test-paths: $(addprefix test-path-,$(PATHS))
 test-path-%: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src
 	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(addprefix tests/,$(TESTS_$*)) $(ARGS)
+
+soak: $(INSTALLED)-dev
+	@$(BUILD_SIMULATOR)
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

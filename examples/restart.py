@@ -3,13 +3,14 @@
     torchrun --nproc-per-node 2 --max-restarts 1 examples/restart.py runs/restart --die-at 25
 
 With `--die-at`, the last rank kills itself at that step of the first attempt. The digest printed at the end is the
-same without it.
+same without it. On SIGTERM, SIGUSR1 or Ctrl-C the job saves and exits, and the same command goes on from there.
 """
 
 import argparse
 import hashlib
 import os
 import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -43,6 +44,7 @@ if (checkpoint / "zeroshard.json").exists():  # it appears only once a save is w
     if rank == 0:
         print(f"resumed after step {done}", flush=True)
 
+stop = zeroshard.StopSignal()
 for step in range(done + 1, arguments.steps + 1):
     if (step, rank, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) == (arguments.die_at, last_rank, "0"):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -51,8 +53,12 @@ for step in range(done + 1, arguments.steps + 1):
     optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
-    if step % arguments.save_every == 0:
+    if step % arguments.save_every == 0 or stop.requested:
         zeroshard.save(checkpoint, model, optimizer, extra={"steps": step, "scheduler": scheduler.state_dict()})
+    if stop.requested:
+        if rank == 0:
+            print(f"stopped after step {step}", flush=True)
+        sys.exit()
 
 zeroshard.export(arguments.folder / "weights.safetensors", model)
 if rank == 0:

@@ -13,7 +13,8 @@ PACKAGE = Path(zeroshard.__file__).parent
 FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 # Lowest first, as docs/architecture.md lists them. A module may import from its own layer and from those before it.
 LAYERS = [
-    {"errors", "states", "sizes", "layout", "randomness", "_compat", "_patches", "hardware", "streams", "scaler"},
+    {"errors", "states", "sizes", "layout", "randomness", "_compat", "_patches", "hardware", "streams", "scaler"}
+    | {"forks", "signals", "stopping"},
     {"config", "configfile", "estimate"},
     {"kernels"},
     {"memory"},

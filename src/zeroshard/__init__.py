@@ -11,12 +11,14 @@ from zeroshard.preparing import prepare
 from zeroshard.report import memory_report
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.step_reports import step_report
+from zeroshard.stopping import StopSignal
 from zeroshard.unsharding import gathered, release
 
 __all__ = [
     "Config",
     "DynamicGradScaler",
     "HybridAdam",
+    "StopSignal",
     "ZeroshardError",
     "ZeroshardWarning",
     "export",

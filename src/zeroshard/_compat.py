@@ -257,6 +257,24 @@ def groups() -> dict[dist.ProcessGroup, dict[int, int]]:
     return {group: ranks for group, ranks in known.items() if isinstance(group, dist.ProcessGroup)}
 
 
+def ranks_of(group: dist.ProcessGroup) -> dict[int, int] | None:
+    """Each member's rank in the group, by its rank in the world. None for a group that torch has not registered."""
+    return dist.distributed_c10d._world.pg_group_ranks.get(group)
+
+
+def source_rank(work: Any) -> int:
+    """Of a finished receive from any rank."""
+    return work._source_rank()
+
+
+def own_connection(store: dist.Store) -> dist.Store:
+    """The store, for a thread that blocks in it. A TCP client serves one thread at a time."""
+    innermost: Any = store
+    while isinstance(innermost, dist.PrefixStore):
+        innermost = innermost.underlying_store
+    return store.clone() if isinstance(innermost, dist.TCPStore) else store  # type: ignore[attr-defined]
+
+
 def sequence_number(backend: Backend) -> int:
     """How many collectives this rank has issued on the backend."""
     try:

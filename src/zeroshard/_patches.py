@@ -2,6 +2,7 @@
 
 Importing zeroshard makes none of them. Those that last are made by the first `prepare` or `sharded_init`. All that an
 import leaves behind is the exit handler of checkpoint/background.py, which acts only if a background save has failed.
+signals.py and forks.py say what is done about signal handlers and forks.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -23,6 +25,17 @@ from torch.utils import _foreach_utils
 from torch.utils._mode_utils import no_dispatch
 
 _registrations = 0
+# The methods of a process group that communicate, in any version of torch, by the function that users call.
+_GROUP_METHODS = {
+    "all_gather": ("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
+    "all_gather_into_tensor": ("_allgather_base", "allgather_into_tensor_coalesced"),
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    "reduce_scatter": ("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    "reduce_scatter_tensor": ("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    **{name: (name,) for name in ("barrier", "monitored_barrier", "broadcast", "gather", "reduce", "scatter")},
+    **{name: (name,) for name in ("send", "recv", "recv_anysource")},
+}
 
 
 @functools.cache
@@ -137,10 +150,87 @@ def wrap_ddp_constructor(around: Callable[..., None]) -> None:
 
 
 @functools.cache
+def wrap_process_groups(around: Callable[..., Any]) -> None:
+    """Run each of a group's calls within `around(group, name, args)`, whose value the result is passed through.
+
+    To tell a rank that is stuck in a collective of the user's from one that is slow. torch reports neither.
+    """
+
+    def wrap(name: str, attribute: str) -> None:
+        method = getattr(dist.ProcessGroup, attribute)
+
+        def calling(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            with around(self, name, args) as remember:
+                return remember(method(self, *args, **kwargs))
+
+        # By this name pybind tells, for a subclass in Python, that the call does not need passing back to Python.
+        calling.__code__ = calling.__code__.replace(co_name=attribute)
+        setattr(dist.ProcessGroup, attribute, torch.compiler.disable(calling))
+
+    for name, attributes in _GROUP_METHODS.items():
+        for attribute in attributes:
+            if hasattr(dist.ProcessGroup, attribute):
+                wrap(name, attribute)
+
+
+@functools.cache
+def wrap_waits(around: Callable[[object, Callable[[], Any]], Any], pass_on: Callable[[object, Any], None]) -> object:
+    """Have `around(awaited, wait)` make each wait for a work, a future or a functional collective, for the same reason.
+
+    `pass_on(source, future)` hears of each future that is made from a work or from another future.
+    """
+
+    def wrap_wait(cls: Any) -> None:
+        method = cls.wait
+        cls.wait = torch.compiler.disable(lambda self, *args, **kw: around(self, lambda: method(self, *args, **kw)))
+
+    def wrap_maker(cls: Any, name: str) -> None:
+        method = getattr(cls, name)
+
+        def making(self: object, *args: Any) -> Any:
+            future = method(self, *args)
+            pass_on(self, future)
+            return future
+
+        setattr(cls, name, torch.compiler.disable(making))
+
+    wrap_wait(dist.Work)
+    wrap_wait(torch._C.Future)
+    wrap_maker(dist.Work, "get_future")
+    wrap_maker(torch._C.Future, "then")
+
+    op = torch.ops._c10d_functional.wait_tensor.default
+    kernel = torch.library.get_kernel(op, "CPU")
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    waiting = torch.compiler.disable(lambda keys, tensor: around(None, lambda: kernel.call_boxed(keys, tensor)))
+    library.impl(op, waiting, "CPU", with_keyset=True)
+    return library  # the kernel stays for as long as the cache holds this
+
+
+@functools.cache
+def wrap_new_group(around: Callable[[Callable[[], Any], Sequence[int], str], Any]) -> None:
+    """Have `around(make, ranks, backend)` make each subgroup that this rank is in, for the same reason."""
+    make = dist.distributed_c10d._new_process_group_helper
+
+    @functools.wraps(make)
+    def making(size: int, rank: int | None, ranks: Sequence[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(make, size, rank, ranks, backend, *args, **kwargs)
+        return around(call, ranks, str(backend)) if ranks and rank is not None else call()
+
+    dist.distributed_c10d._new_process_group_helper = making  # type: ignore[assignment]
+
+
+@functools.cache
 def call_at_exit(callback: Callable[[int], None], pid: int) -> None:
     """A rank that has finished its script must go on serving its shards. `callback` gets the `pid` that it was for."""
     atexit.register(callback, pid)
-    multiprocessing.util.Finalize(None, callback, (pid,), exitpriority=100)  # its children skip atexit
+    call_at_workers_exit(callback, pid, priority=100)
+
+
+@functools.cache
+def call_at_workers_exit(callback: Callable[[int], None], pid: int, priority: int) -> None:
+    """A process that multiprocessing has forked skips atexit. Its callbacks run from the highest priority down."""
+    multiprocessing.util.Finalize(None, callback, (pid,), exitpriority=priority)
 
 
 @contextlib.contextmanager

@@ -59,6 +59,22 @@ def prepare(
     device = startup.chosen_device(config, options) or _device_of(model, staging)
     ddp_group = model.process_group if isinstance(model, DistributedDataParallel) else None
     connection = startup.join(config, options, device, ddp_group)
+    with connection.session.uninterrupted(PREPARING):
+        job = _prepare(model, optimizer, config, options, device, connection)
+    _warn_if_slow(device, job.config.precision)
+    _warn_if_without_masters(job)
+    _warn_if_left_on_the_cpu(device, job.config)
+    return model, job.optimizer
+
+
+def _prepare(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    config: ConfigSource,
+    options: dict[str, Any],
+    device: torch.device,
+    connection: Connection,
+) -> _Job:
     session = connection.session
 
     # Nothing changes until every rank has passed every check.
@@ -66,6 +82,7 @@ def prepare(
         job = _validate(model, optimizer, resolve(config, options), device, connection)
         description = validation.describe(model, job.optimizer, job.config, device.type)
     _agree(description, session)
+    staging = staging_of(model)
     job, tiers = _place(job, connection, staging)
 
     moves = staging is not None or any(param.device != device for param in model.parameters() if not param.is_meta)
@@ -80,10 +97,7 @@ def prepare(
     context.preload_cpu_kernels()
     tiers.pool.clear()
     raw.trim()
-    _warn_if_slow(device, job.config.precision)
-    _warn_if_without_masters(job)
-    _warn_if_left_on_the_cpu(device, job.config)
-    return model, job.optimizer
+    return job
 
 
 def _device_of(model: object, staging: Staging | None) -> torch.device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from typing import Any
 
@@ -15,11 +16,14 @@ from zeroshard.comm.connect import Connection
 from zeroshard.comm.cpu import CpuTransport
 from zeroshard.comm.transport import Mesh, Transport
 from zeroshard.config import Config
+from zeroshard.engine.engine import engines
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.pool import Pool
 from zeroshard.tensor.sharded import ShardedTensor, refuse_as_data
 
 ConfigSource = Config | str | os.PathLike[str] | None
+_MANY_MODELS = 4
+_LARGE_MODELS = 1 << 20  # bytes
 
 
 def chosen_device(config: ConfigSource, options: dict[str, Any]) -> torch.device | None:
@@ -43,7 +47,19 @@ def join(
     if hardware.is_accelerator(device):
         torch.accelerator.set_device_index(device)
     connect.start_process_group(device)
-    return connect.join(group or _compat.world(), Config.timeout)
+    _collect_dropped_models()
+    timeout = _unchecked_option("timeout", config, options)
+    is_valid = isinstance(timeout, int | float) and timeout > 0
+    return connect.join(group or _compat.world(), timeout if is_valid else Config.timeout)
+
+
+def _collect_dropped_models() -> None:
+    """A model and its engine refer to each other, and Python seldom looks for cycles among old objects."""
+    earlier = [engine for reference in list(engines.values()) if (engine := reference()) is not None]
+    is_worth_it = len(earlier) >= _MANY_MODELS or sum(engine.nbytes for engine in earlier) >= _LARGE_MODELS
+    del earlier
+    if is_worth_it:
+        gc.collect()
 
 
 def mesh_for(config: Config, connection: Connection) -> Mesh:

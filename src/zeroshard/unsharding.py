@@ -12,7 +12,7 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.comm import connect
 from zeroshard.comm.control.votes import AnyRank
-from zeroshard.engine.engine import engine_of
+from zeroshard.engine.engine import Engine, engine_of
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
@@ -73,10 +73,15 @@ def _refuse_backward(name: str, grads: object) -> None:
 def release(model: nn.Module) -> None:
     """Undo `prepare`: the model and its optimizers are plain and whole again. Every rank calls this, and it blocks."""
     engine = engine_of(model, "release()")
-    context = engine.context
-    session = engine.context.session
     if not all(state_of(p.param) for p in engine.param_states):
         raise ZeroshardError("release() cannot run within zeroshard.gathered(). Call it afterwards.")
+    with engine.context.session.uninterrupted(_RELEASING):
+        _release(engine)
+
+
+def _release(engine: Engine) -> None:
+    context = engine.context
+    session = context.session
     with session.mutation(_RELEASING):
         pass
     engine.undo.close()

@@ -88,9 +88,9 @@ def test_a_rank_waits_where_it_can_never_match(fault, operation):
 @cpu_only("on a device, wait() holds up the stream and not the host")
 def test_a_rank_that_waits_for_its_own_asynchronous_collective_is_named_and_freed():
     with Job(2) as job:
-        first, (_, error) = job.outcomes(with_a_fault, wait_for_a_collective, 3)
-    assert_named([first], "rank 1 is in a collective at test_faults.py:")
-    assert "RuntimeError" in error
+        outcomes = job.outcomes(with_a_fault, wait_for_a_collective, 3)
+    assert all(ok for ok, _ in outcomes), outcomes
+    assert_named(outcomes, "rank 1 is in torch.distributed.all_reduce() at test_faults.py:")
 
 
 @pytest.mark.parametrize("stage", [2, 3])

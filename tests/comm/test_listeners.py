@@ -47,7 +47,7 @@ def test_a_frame_between_two_lines_is_placed_at_its_function():
 
 @pytest.mark.ranks(2)
 def test_a_rank_that_cannot_say_where_it_is_still_answers():
-    with mock.patch.object(stack, "users_collective", side_effect=TypeError("no line")):
+    with mock.patch.object(stack, "line_of_thread", side_effect=TypeError("no line")):
         matches_oracle(with_a_busy_rank, stage=2)
 
 

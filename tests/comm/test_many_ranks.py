@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from zeroshard import _compat
 from zeroshard.comm.control import watchdog
 from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.tree import TreeSession
@@ -32,7 +31,6 @@ def sessions_of(size):
     with (
         mock.patch.object(watchdog, "Mailbox", Mailbox),
         mock.patch.object(dist, "get_process_group_ranks", lambda _: list(range(size))),
-        mock.patch.object(_compat, "collectives_issued", lambda _: 0),
     ):
         sessions = [TreeSession(group, None, None, timeout=120) for group in groups]
     for session in sessions:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
+from zeroshard import _patches
 from zeroshard.checkpoint.group import CheckpointGroup, explained
 from zeroshard.errors import ZeroshardError
 
@@ -40,6 +41,9 @@ class BackgroundSave:
         self._thread = threading.Thread(target=self._run, name="zeroshard-save")  # no daemon: exit waits for it
         self._thread.start()
         _unheard.append(self)
+        # A rank leaves the others at priority 100.
+        _patches.call_at_workers_exit(_finish_writing, self._process, priority=110)
+        _patches.call_at_workers_exit(_fail_if_unheard, self._process, priority=-100)
 
     def _run(self) -> None:
         for step, future in ((self._work.write, self._written), (self._work.commit, self._committed)):
@@ -66,9 +70,10 @@ class BackgroundSave:
         # After release() or the loss of a rank there are no agreements, and each rank tells only what it knows.
         together = self._group.all_or_none if self._group.usable else contextlib.nullcontext
         try:
-            for future in (self._written, self._committed):
-                with together():
-                    future.result()
+            with self._group.session.uninterrupted(self._group.operation):
+                for future in (self._written, self._committed):
+                    with together():
+                        future.result()
         except ZeroshardError as error:
             self._work.cancel()
             self._thread.join()
@@ -89,8 +94,14 @@ def finish_earlier(group: CheckpointGroup) -> None:
             earlier.wait()
 
 
+def _finish_writing(process: int) -> None:
+    for save in list(_unheard):
+        if save._process == process:
+            save._thread.join()
+
+
 @atexit.register  # on import, so that it runs after the handlers that let the other ranks go
-def _fail_if_unheard() -> None:
+def _fail_if_unheard(process: int | None = None) -> None:
     """A job whose last checkpoint was not written must not report success, and no exception sets the status now."""
     if any(save._failure and save._process == os.getpid() for save in _unheard):
         with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from zeroshard import forks
 from zeroshard.errors import ZeroshardError
 
 StrPath = str | os.PathLike[str]
@@ -111,7 +112,6 @@ def locked(folder: Path, patience: float) -> Iterator[None]:
                     f"Another job, or another group of ranks, is writing to {folder}. Give each a folder of its own."
                 )
             time.sleep(0.05)
-        stack.callback(_try_lock, descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked worker may share it
         yield
 
 
@@ -125,8 +125,8 @@ def _try_lock(descriptor: int, operation: int) -> bool:
 
 @contextlib.contextmanager
 def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = forks.keep_private(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))  # a child would keep its lock
     try:
         yield descriptor
     finally:
-        os.close(descriptor)
+        forks.close(descriptor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,18 +52,17 @@ class CheckpointGroup:
             with explained(self.operation):
                 yield
 
-    def has_died(self, rank: int) -> bool:
-        """Whether a rank, as the world numbers it, is known to be dead. For any thread; ask again to learn more."""
+    def has_died(self, rank: int) -> bool | None:
+        """Whether a rank, as the world numbers it, is known to be dead. For any thread; ask again to learn more.
+
+        None if there is no way to ask it.
+        """
         for session in self._sessions:
-            if not isinstance(session, TreeSession) or rank not in session.world_ranks:
-                continue
-            peer = session.world_ranks.index(rank)
-            if peer in session.watchdog.left:
-                continue
-            if peer in session.watchdog.gone:
-                return True
-            session.mailbox.send(peer, "probe", {})  # only a send shows that a connection has closed
-        return False
+            if isinstance(session, TreeSession) and rank in session.world_ranks and not session.closed.is_set():
+                peer = session.world_ranks.index(rank)
+                session.watchdog.look_around(self.operation, time.monotonic(), [peer])
+                return peer in session.watchdog.gone
+        return None
 
 
 def world_size() -> int:

@@ -44,7 +44,14 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
     The number of ranks, the stage and the precision may differ from the save's. Without an optimizer, only the model
     is restored. With `random_state=False`, the random generators are left as they are.
     """
-    group = CheckpointGroup(engines_of(model, LOADING)[0].context, LOADING)
+    context = engines_of(model, LOADING)[0].context
+    with context.session.uninterrupted(LOADING):
+        return _load(CheckpointGroup(context, LOADING), path, model, optimizer, random_state)
+
+
+def _load(
+    group: CheckpointGroup, path: files.StrPath, model: nn.Module, optimizer: Optimizers, random_state: bool
+) -> Any:
     finish_earlier(group)
     with contextlib.ExitStack() as stack, torch.no_grad(), torch.inference_mode(False):
         with group.all_or_none():
@@ -239,13 +246,16 @@ class _Load:
         engines = self.training.engines
         with session.mutation(LOADING), _compat.no_torch_function():
             try:
+                buckets = [bucket for engine in engines for bucket in engine.buckets]
+                for bucket in buckets:
+                    bucket.before_edit()
                 for fill in self._in_place:
                     fill.run(self.reader)
                 for stored, param in self._whole:
                     param.detach().copy_(self.reader.whole(stored))
                 for optimizer in self.training.optimizers:
                     state.shard(optimizer)
-                for bucket in (bucket for engine in engines for bucket in engine.buckets):
+                for bucket in buckets:
                     bucket.refresh_all()
             except BaseException as error:
                 failure = session.fail(

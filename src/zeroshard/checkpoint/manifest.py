@@ -8,9 +8,10 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+import xxhash
 
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
@@ -21,7 +22,9 @@ NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"
 VERSION = 1
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
-_LONGEST = 1 << 28  # bytes
+_LONGEST = 1 << 28  # bytes. A job of a thousand ranks writes a few million
+_LONGEST_UNCHECKED = 1 << 23  # JSON can take 25 times its size in memory, so more is parsed only if it is intact
+_LAST_FIELD = b',"checksum":"'
 _MOST_DIMENSIONS = 64
 
 TENSORS = {str: {"dtype": str, "shape": [int], "order": [int], "parameter": str, "pieces": [(int, int, int)]}}
@@ -79,6 +82,16 @@ def checksum_of(content: dict[str, Any]) -> str:
     return files.checksum(json.dumps(content, separators=(",", ":")).encode())
 
 
+def _is_as_written(file: BinaryIO) -> bool:
+    """Whether the file ends with the checksum of the rest, as `dump` leaves it. It is read piece by piece."""
+    length = os.fstat(file.fileno()).st_size - len(_LAST_FIELD) - files.CHECKSUM_DIGITS - len(b'"}')
+    digest = xxhash.xxh3_64()
+    for start in range(0, length, _LONGEST_UNCHECKED):
+        digest.update(file.read(min(_LONGEST_UNCHECKED, length - start)))
+    digest.update(b"}")
+    return file.read() == _LAST_FIELD + digest.hexdigest().encode() + b'"}'
+
+
 def read(folder: Path) -> dict[str, Any]:
     """The folder's manifest, checked in every way that needs no other file."""
     path = folder / NAME
@@ -90,7 +103,12 @@ def read(folder: Path) -> dict[str, Any]:
             )
         with files.open_regular(path) as file:
             if os.fstat(file.fileno()).st_size > _LONGEST:
-                raise files.damaged(path, "it is far too long for a manifest")
+                raise files.damaged(path, f"it is far too long for a manifest, which has {_LONGEST >> 20} MiB at most")
+            if os.fstat(file.fileno()).st_size > _LONGEST_UNCHECKED and not _is_as_written(file):
+                raise files.damaged(
+                    path, f"a manifest of over {_LONGEST_UNCHECKED >> 20} MiB must be byte for byte as it was written"
+                )
+            file.seek(0)
             text = file.read()
     with blaming(path):
         content = parse(text)

@@ -20,6 +20,7 @@ from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
 from zeroshard.comm.control.votes import if_alike
+from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
@@ -46,6 +47,13 @@ def save(
     random state and `extra`. With `background`, it returns once the shards are copied, with something to `wait()` on.
     """
     engine = engines_of(model, SAVING)[0]
+    with engine.context.session.uninterrupted(SAVING):
+        return _save(engine, path, model, optimizer, extra, background)
+
+
+def _save(
+    engine: Engine, path: files.StrPath, model: nn.Module, optimizer: Optimizers, extra: Any, background: bool
+) -> BackgroundSave | None:
     group = CheckpointGroup(engine.context, SAVING)
     group.session.shared(DeviceNumbers).compare_now()
     finish_earlier(group)
@@ -164,9 +172,14 @@ class _Save:
 
     def commit(self) -> None:
         if self._pending_commit is not None:
-            self._pending_commit.await_files(lambda rank, still: self.group.has_died(rank) or still > self.timeout)
+            self._pending_commit.await_files(self._is_lost)
             self._pending_commit.commit(self._descriptions)
             self._pending_commit.close()
+
+    def _is_lost(self, rank: int, seconds_without_growth: float) -> bool:
+        """A slow disk is no death. But after release() no rank can be asked, and then the file is all there is."""
+        has_died = self.group.has_died(rank)
+        return seconds_without_growth > self.timeout if has_died is None else has_died
 
     def cancel(self) -> None:
         if self._pending_commit is not None:

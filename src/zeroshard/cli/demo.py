@@ -27,7 +27,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 if the hardware computes in it, else fp32"
     )
     parser.add_argument("--text", type=Path, metavar="FILE", help="text to learn (default: Python's own reference)")
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write a checkpoint as it goes, and at the end")
+    parser.add_argument(
+        "--save", type=Path, metavar="FOLDER", help="write a checkpoint as it goes, at the end, and on Ctrl-C"
+    )
     parser.add_argument("--resume", type=Path, metavar="FOLDER", help="go on from a checkpoint, up to --steps in all")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.set_defaults(run=run)

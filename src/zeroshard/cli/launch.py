@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from zeroshard import configfile
-from zeroshard.cli.launch_job import LOOPBACK, Job, run_job
+from zeroshard.cli.launch_job import GRACE, LOOPBACK, Job, run_job
 from zeroshard.errors import ZeroshardError
 
 _SHARED_PORT = 29500  # torchrun's
@@ -30,6 +30,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--host-rank", type=int, metavar="I", help="this host's number, from 0")
     parser.add_argument("--address", help="where the other hosts reach host 0")
     parser.add_argument("--port", type=int, help=f"(default: a free one on one host, else {_SHARED_PORT})")
+    parser.add_argument(
+        "--grace",
+        type=float,
+        default=GRACE,
+        metavar="SECONDS",
+        help="the ranks' time to save and exit after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(run=run)
@@ -42,6 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.module and not Path(command[0]).exists():
         raise ZeroshardError(f"There is no script {command[0]}. Check the path, or add -m to run a module.")
 
+    if not 0 <= arguments.grace < 1e8:
+        raise ZeroshardError(f"--grace {arguments.grace:g} is no time to wait. Give a number of seconds from 0 up.")
+
     launch = configfile.Launch()
     file = configfile.handed_on() if arguments.config is None else configfile.read(arguments.config)
     if file is not None:
@@ -52,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if launch.cpu else str(launch.devices)
     given = {name: getattr(arguments, name) for name in ("ranks", "hosts", "host_rank", "address", "port")}
     launch = dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
-    return run_job(place(launch), command, module=arguments.module)
+    return run_job(place(launch), command, module=arguments.module, grace=arguments.grace)
 
 
 def place(launch: configfile.Launch) -> Job:

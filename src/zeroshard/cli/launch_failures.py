@@ -31,6 +31,11 @@ class Failure:
     summary: str = ""
     stopped: bool = False  # by torchrun, because another rank failed
 
+    def is_due_to(self, number: int) -> bool:
+        """Whether this is only how a rank ends when all are sent that signal."""
+        is_ctrl_c = number == signal.SIGINT and "KeyboardInterrupt" in self.summary
+        return self.stopped or self.status == 128 + number or is_ctrl_c or bool(_ECHO.search(self.summary))
+
 
 def collect(ended: Mapping[int, ProcessFailure], folder: Path) -> list[Failure]:
     """This host's failures, the cause first."""

@@ -23,8 +23,9 @@ from zeroshard.cli import launch_failures, launch_rank
 from zeroshard.errors import ZeroshardError
 
 LOOPBACK = "127.0.0.1"
-# torchrun passes on the signals that end a job. These do not: schedulers send them to ask for a checkpoint.
-_NOTICES = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+GRACE = 600  # seconds
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers send them to ask for a checkpoint
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,42 @@ class Job:
         return f"[{self.address}]:{self.port}" if bare_ipv6 else f"{self.address}:{self.port}"
 
 
-def run_job(job: Job, command: Sequence[str], *, module: bool) -> int:
+class _Stopping:
+    """Passes a signal to stop on to the ranks, and gives them time. torchrun would kill them after 30 seconds."""
+
+    def __init__(self, folder: Path, grace: float) -> None:
+        self.signal: signal.Signals | None = None
+        self._folder = folder
+        self._grace = grace
+        self._ranks: list[int] = []
+
+    def begin(self, number: int, _: object) -> None:
+        self._ranks += _pass_on(number, self._folder)
+        if not self._ranks:
+            raise SignalException("No rank is running.", signal.Signals(number))
+        if self.signal is None:
+            self.signal = signal.Signals(number)
+            signal.signal(signal.SIGALRM, self._time_is_up)
+            signal.setitimer(signal.ITIMER_REAL, max(self._grace, 0.001))
+
+    def _time_is_up(self, *_: object) -> None:
+        assert self.signal is not None
+        print(f"zeroshard: ranks still ran {self._grace:g} seconds after the signal. See --grace.", file=sys.stderr)
+        self._kill(signal.SIGKILL)
+        raise SignalException("The ranks' time is up.", self.signal)
+
+    def end(self) -> None:
+        """End what the ranks have left behind, such as their data loaders' workers."""
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._kill(signal.SIGTERM)
+
+    def _kill(self, number: int) -> None:
+        for rank in self._ranks:
+            with contextlib.suppress(OSError):
+                os.killpg(rank, number)
+
+
+def run_job(job: Job, command: Sequence[str], *, module: bool, grace: float = GRACE) -> int:
     """Run the ranks to their end, and return the status that the shell should see."""
     if job.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
@@ -51,24 +87,32 @@ def run_job(job: Job, command: Sequence[str], *, module: bool) -> int:
         folder = Path(name)
         for notice in _NOTICES:
             signal.signal(notice, lambda number, _: _pass_on(number, folder))
+        stopping = _Stopping(folder, grace)
+        for stop in _STOPS:
+            signal.signal(stop, stopping.begin)
         # By its path and not with -m, which would import torch before the script could set its environment.
         arguments = ["-u", launch_rank.__file__, name, "module" if module else "script", *command]
         try:
             elastic_launch(_torchrun_config(job, folder), sys.executable)(*arguments)
         except ChildFailedError as error:
             failures = launch_failures.collect(error.failures, folder)
-            print(launch_failures.describe(failures), file=sys.stderr)
-            return failures[0].status
+            if stopping.signal is None or not all(each.is_due_to(stopping.signal) for each in failures):
+                print(launch_failures.describe(failures), file=sys.stderr)
+                return failures[0].status
         except SignalException as error:
-            print(f"zeroshard: stopped by {error.sigval.name}", file=sys.stderr)
-            return 128 + error.sigval
+            stopping.signal = error.sigval
         except (DistError, RendezvousError, TimeoutError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ZeroshardError(
                 f"The job could not meet at {job.endpoint}: {cause}. Check that the port is free, and that every host "
                 "runs the same command with its own --host-rank."
             ) from None
-    return 0
+        finally:
+            stopping.end()
+    if stopping.signal is None:
+        return 0
+    print(f"zeroshard: stopped by {stopping.signal.name}", file=sys.stderr)
+    return 128 + stopping.signal
 
 
 def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:
@@ -84,12 +128,16 @@ def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:
         rdzv_configs={"rank": job.host_rank} if static else {},
         local_addr=job.address if job.address == LOOPBACK else None,
         max_restarts=0,
+        signals_to_handle="SIGHUP,SIGQUIT",
         monitor_interval=launch_failures.POLL_SECONDS,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder / "torchrun")),
     )
 
 
-def _pass_on(number: int, folder: Path) -> None:
-    for marker in folder.glob(f"*{launch_rank.RUNNING}"):
+def _pass_on(number: int, folder: Path) -> list[int]:
+    """Returns the processes of the ranks that are running."""
+    ranks = [int(marker.stem) for marker in folder.glob(f"*{launch_rank.RUNNING}")]
+    for rank in ranks:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(int(marker.stem), number)
+            os.kill(rank, number)
+    return ranks

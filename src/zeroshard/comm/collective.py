@@ -56,17 +56,20 @@ class CollectiveTransport(Transport):
 
     def begin_forward(self, training: bool) -> None:
         if self._tape is not None:
-            self._tape.begin_forward(training)
+            with self.session.uninterrupted("forward"):
+                self._tape.begin_forward(training)
 
     def note_use(self, master: Shard) -> None:
-        if self._tape is not None and self._gathers_by_tape:
-            self._tape.note_use(self.model, master.key.serial)
+        if self._tape is not None and self._gathers_by_tape and self.session.on_the_loops_thread():
+            with self.session.uninterrupted("an all-gather"):
+                self._tape.note_use(self.model, master.key.serial)
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
         if self._tape is None or not self._gathers_by_tape:
             unsharded, work = self._launcher.all_gather(master)
             return Gather(unsharded, work and work.tracked())
-        gather = self._tape.gather(self.model, master.key.serial)
+        # Only the loop's thread launches, or the order would differ by rank.
+        gather = self._tape.gather(self.model, master.key.serial) if self.session.on_the_loops_thread() else None
         if gather is not None:
             assert isinstance(gather.work, Transfer)
             arrived = False

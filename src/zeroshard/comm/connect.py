@@ -6,8 +6,6 @@ import collections
 import contextlib
 import os
 import sys
-import time
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +14,13 @@ import torch.distributed as dist
 
 from zeroshard import _compat, _patches
 from zeroshard.comm import shm
-from zeroshard.comm.control.session import LocalSession, Session
+from zeroshard.comm.control import waits
+from zeroshard.comm.control.session import PREPARING, LocalSession, Session
 from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.joining import Joining
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
-from zeroshard.errors import ZeroshardError, ZeroshardWarning
-
-_LONG_WAIT = 60.0  # seconds
-_LIVENESS_TAG = 2**31 - 2
+from zeroshard.errors import ZeroshardError
 
 
 @dataclass(eq=False)
@@ -67,8 +64,11 @@ def join(group: dist.ProcessGroup, timeout: float) -> Connection:
     if connection is not None and not connection.session.usable:
         leave(connection, linger=False)
     if group not in _connections:
-        _connections[group] = _new_connection(group, timeout)
+        _connections[group] = connection = _new_connection(group, timeout)
         _patches.call_at_exit(_on_exit, os.getpid())
+        if isinstance(connection.session, TreeSession):
+            with connection.session.uninterrupted(PREPARING), connection.session.failing_together(PREPARING):
+                connection.p2p.shm = shm.connect(connection.session)
     return _connections[group]
 
 
@@ -88,61 +88,21 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
         local = LocalSession(group, store)
         return Connection(local, P2P(None), Server(local), [])
 
-    _await_everyone(group, store)
-    devices = _compat.gloo_devices(group)
-    control = _compat.new_gloo(dist.PrefixStore("control", store), group.rank(), group.size(), devices)
-    data = _compat.new_gloo(dist.PrefixStore("data", store), group.rank(), group.size(), devices)
-    session = TreeSession(group, store, control, timeout)
+    waits.observe()
+    for_backends = _compat.own_connection(store)
+
+    def connect() -> tuple[list[Any], list[_compat.Backend]]:
+        devices = _compat.gloo_devices(group)
+        stores = [dist.PrefixStore(purpose, for_backends) for purpose in ("control", "data")]
+        return devices, [_compat.new_gloo(each, group.rank(), group.size(), devices) for each in stores]
+
+    devices, (control, data) = Joining(group, store, timeout).run(connect)
+    session = TreeSession(group, for_backends, control, timeout)
     session.backends.append(data)
     p2p = P2P(data)
     server = RemoteServer(session, p2p)
-    session.mailbox.open()  # only now that every handler is there
-    p2p.shm = shm.connect(session)
+    session.watchdog.open()
     return Connection(session, p2p, server, devices)
-
-
-def _await_everyone(group: dist.ProcessGroup, store: dist.Store) -> None:
-    """Making a group blocks until all ranks come, and cannot be interrupted. So first see that they have."""
-    names = dist.get_process_group_ranks(group)
-    start = time.monotonic()
-    gloo = _compat.gloo_backend(group)
-    probes = []
-    check_at = start + 1.0
-    warned = False
-    try:
-        store.set(f"here/{group.rank()}", "")
-        arrived = store.add("count", 1)
-        while arrived < group.size():
-            time.sleep(min(0.2, 0.001 + (time.monotonic() - start) / 10))
-            arrived = store.add("count", 0)
-            if arrived == group.size() or time.monotonic() < check_at:
-                continue
-            check_at = time.monotonic() + 2.0
-            absent = next((peer for peer in range(group.size()) if not store.check([f"here/{peer}"])), None)
-            if absent is None:
-                continue
-            if gloo is not None:
-                try:  # a receive is refused at once on a closed connection, and otherwise just stays posted
-                    probes.append(gloo.recv([torch.empty(1, device="cpu")], absent, _LIVENESS_TAG))
-                except RuntimeError as error:
-                    raise ZeroshardError(
-                        f"rank {names[absent]} has died or exited without calling zeroshard.prepare(), which every "
-                        "rank must call. Look in its output for the cause."
-                    ) from error
-            if not warned and time.monotonic() - start > _LONG_WAIT:
-                warned = True
-                message = f"Still waiting for rank {names[absent]} to call zeroshard.prepare(), as every rank must."
-                warnings.warn(message, ZeroshardWarning, stacklevel=2)
-            if time.monotonic() - start > store.timeout.total_seconds():  # type: ignore[attr-defined]
-                raise ZeroshardError(
-                    f"rank {names[absent]} did not call zeroshard.prepare() within the process group's time limit. "
-                    "Call it on every rank."
-                )
-    except dist.DistError as error:
-        raise ZeroshardError(
-            f"rank {names[0]}, or the launcher that holds the job's store, died before all ranks called "
-            "zeroshard.prepare(). Look in its output for the cause."
-        ) from error
 
 
 def _on_exit(pid: int) -> None:
@@ -152,7 +112,9 @@ def _on_exit(pid: int) -> None:
     crashed = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for connection in list(_connections.values()):
         session = connection.session
-        if crashed:
+        if crashed and isinstance(session, TreeSession) and session.watchdog.gone:
+            session.watchdog.error("its script")  # that death came first, and may be the cause of this one
+        elif crashed:
             session.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}")
         elif isinstance(session, TreeSession):
             session.announce_leaving()  # on every group, before lingering on any

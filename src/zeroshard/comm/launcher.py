@@ -12,6 +12,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,7 @@ import torch.distributed as dist
 
 from zeroshard import _compat, streams
 from zeroshard.comm.connect import Connection
+from zeroshard.comm.control import worker
 from zeroshard.comm.control.monitor import Monitor
 from zeroshard.comm.control.session import PREPARING, Session, Work
 from zeroshard.comm.control.tree import TreeSession
@@ -117,30 +119,39 @@ class Launcher:
         if _compat.nccl_backend(session.group, self._device):
             backend = _compat.new_nccl(store, rank, len(ranks))
         elif kind == "gloo":
-            backend = _compat.new_gloo(store, rank, len(ranks), connection.gloo_devices)
+            make = functools.partial(_compat.new_gloo, store, rank, len(ranks), connection.gloo_devices)
+            backend = session.wait(worker.run_apart("connect", make), PREPARING)
         else:
             raise ZeroshardError(f"The process group moves {self._device.type} tensors with {kind}. Use NCCL or gloo.")
         session.backends.append(backend)
         return backend
 
     def _warm_up(self, ranks: range, all_to_all: bool) -> None:
-        """NCCL connects at the first use of each algorithm, and blocks until all ranks come. Do that now."""
-        if not isinstance(self.session, TreeSession):
-            return
-        backend = self._communicators[ranks]
-        with self.session.mutation(PREPARING):
-            whole, other = (torch.zeros(len(ranks), device=self._device) for _ in range(2))
-            backend.allreduce([whole]).wait()
-            _compat.all_gather(backend, whole, other[:1]).wait()
-            _compat.reduce_scatter(backend, other[:1], whole).wait()
-            try:
-                if all_to_all:
-                    _compat.all_to_all(backend, other, whole).wait()
-            except RuntimeError as error:
-                if "not support" not in str(error):
-                    raise
-                self.has_all_to_all = False
-            other.tolist()
+        """NCCL connects at the first use of each algorithm, and blocks until all ranks come. Do that now.
+
+        Nothing can interrupt it, so another thread makes the calls, and this one watches for a death meanwhile.
+        """
+        if isinstance(self.session, TreeSession):
+            use = functools.partial(self._use_each_algorithm, self._communicators[ranks], len(ranks), all_to_all)
+            with self.session.mutation(PREPARING):
+                self.session.wait(worker.run_apart("connect", use), PREPARING)
+
+    def _use_each_algorithm(self, backend: _compat.Backend, size: int, all_to_all: bool) -> None:
+        assert self._device is not None
+        if is_accelerator(self._device):
+            torch.accelerator.set_device_index(self._device)
+        whole, other = (torch.zeros(size, device=self._device) for _ in range(2))
+        backend.allreduce([whole]).wait()
+        _compat.all_gather(backend, whole, other[:1]).wait()
+        _compat.reduce_scatter(backend, other[:1], whole).wait()
+        try:
+            if all_to_all:
+                _compat.all_to_all(backend, other, whole).wait()
+        except RuntimeError as error:
+            if "not support" not in str(error):
+                raise
+            self.has_all_to_all = False
+        other.tolist()
 
     def is_gloo(self, ranks: range) -> bool:
         return isinstance(self._communicators[ranks], dist.ProcessGroupGloo)
@@ -223,6 +234,12 @@ class Launcher:
     def _drop_those_that_are_over(self) -> None:
         while self._abandoned and self.session.poll(self._abandoned[0].is_over, "an all-gather", patience=0):
             self._abandoned.pop(0)
+
+    def let_go_of_transfers(self) -> None:
+        """Free the buffers of those that are over. Any thread may call this."""
+        for transfer in list(self._abandoned):
+            if transfer.is_over():
+                transfer.holds = None
 
     def join_abandoned(self) -> None:
         """After an agreement: make the compute stream wait for those, and for every copy of a shard."""

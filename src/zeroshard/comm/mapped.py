@@ -43,7 +43,7 @@ class MappedMasters:
         own_start = self._end + self._mesh.shard_rank * nbytes
         self._end += -(-nbytes * self._mesh.shard_size // mmap.PAGESIZE) * mmap.PAGESIZE
         os.posix_fallocate(self._descriptor, own_start, nbytes)
-        return raw.mapped(self._descriptor, own_start, nbytes).view(dtype).data
+        return raw.mapped(self._descriptor, own_start, nbytes, self).view(dtype).data
 
     @torch.inference_mode(False)
     def unshard(self, master: Shard, pool: Pool) -> torch.Tensor:
@@ -70,7 +70,8 @@ class MappedMasters:
     def _map(self, master: Shard, start: int, stop: int) -> torch.Tensor:
         dtype = master.buffer.dtype
         offset = self._starts[master.key.serial] + start * dtype.itemsize
-        return raw.mapped(self._descriptor, offset, (stop - start) * dtype.itemsize, private=True).view(dtype).data
+        nbytes = (stop - start) * dtype.itemsize
+        return raw.mapped(self._descriptor, offset, nbytes, self, private=True).view(dtype).data
 
 
 def map_masters(connection: Connection, mesh: Mesh) -> MappedMasters | None:

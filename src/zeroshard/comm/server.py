@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import torch
 
+from zeroshard.comm.control import worker
 from zeroshard.comm.control.session import BackgroundWork, Session, Work
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
@@ -17,6 +20,7 @@ from zeroshard.comm.shm import Finish
 from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
 
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
+_SECONDS_TO_FREE = 0.5
 READING = "a read of sharded weights or gradients"
 
 
@@ -40,13 +44,15 @@ class Server:
             low, high = own
             into[low - start : high - start].copy_(shard.read(low, high))
         remote = {peer: (low, into[low - start : high - start]) for peer, (low, high) in parts.items()}
-        future = self._request_values(shard.key, remote)
-        return BackgroundWork(self.session, future, list(remote), alone=True).tracked()
+        with self.session.uninterrupted(READING):
+            future = self._request_values(shard.key, remote)
+            return BackgroundWork(self.session, future, list(remote), alone=True).tracked()
 
     def norms(self, shards: Sequence[Shard], ranks: Sequence[int], order: float) -> list[float]:
         """Block for the merged partial norms of these shards' tensors. Every rank sums them in rank order."""
         peers = [peer for peer in ranks if peer != self.session.rank]
-        answers = self._request_norms([shard.key for shard in shards], peers, order)
+        with self.session.uninterrupted(READING):
+            answers = self._request_norms([shard.key for shard in shards], peers, order)
         own = partial_norms(shards, order)
         by_rank = [
             self.session.wait(answers[rank], READING, [rank], alone=True) if rank in answers else own for rank in ranks
@@ -60,6 +66,9 @@ class Server:
         if self._caught_up != wanted:
             self.norms([], ranks, 2)
             self._caught_up = wanted
+
+    def model_dropped(self) -> None:
+        """The garbage collector, on whichever thread it runs, is freeing a model."""
 
     def _request_values(self, key: Key, parts: dict[int, tuple[int, torch.Tensor]]) -> Future[None]:
         """`parts` has, for each peer, the first element to ask it for and the tensor to fill."""
@@ -88,6 +97,8 @@ class RemoteServer(Server):
         self._mailbox.on("read", functools.partial(self._serve, self._answer_read))
         self._mailbox.on("norms", functools.partial(self._serve, self._answer_norms))
         self._mailbox.on("answer", self._on_answer)
+        self._unused_by: dict[int, set[int]] = {}
+        self._mailbox.on("unused", self._on_unused)
 
     # Asking
 
@@ -147,3 +158,41 @@ class RemoteServer(Server):
     def _answer_norms(self, peer: int, keys: list[list[int]], order: float, ticket: int) -> None:
         shards = [self.session.published(Key(*key)) for key in keys]
         self._mailbox.send(peer, "answer", ticket, partial_norms(shards, order))
+
+    # A model that all ranks have dropped. No agreement may ever follow to free its shards, so ranks tell each other.
+
+    def model_dropped(self) -> None:
+        _with_dropped_models.add(self)
+        if _after_collecting not in gc.callbacks:
+            gc.callbacks.append(_after_collecting)
+
+    def after_collecting(self) -> None:
+        """By now the tensors of the optimizer's state have gone too. This thread may hold any lock."""
+        if self.session.usable and not self.session.is_forked:
+            worker.is_done_within(self._serving.submit(self._tell_unused), _SECONDS_TO_FREE)
+
+    def _tell_unused(self) -> None:
+        self.session.watchdog.tell_all("unused", list(self.session.unused))
+        with contextlib.suppress(RuntimeError):  # a collective that has failed
+            self.session.let_go_of_transfers()
+        self._free_unused()
+
+    def _on_unused(self, sender: int, serials: list[int]) -> None:
+        self._serving.submit(functools.partial(self._note_unused, sender, serials))
+
+    def _note_unused(self, sender: int, serials: list[int]) -> None:
+        """On the serving thread, and so after the sender's last reads."""
+        self._unused_by[sender] = set(serials)
+        self._free_unused()
+
+    def _free_unused(self) -> None:
+        if len(self._unused_by) == self.session.size - 1:
+            self.session.unpublish(list(self.session.unused.intersection(*self._unused_by.values())))
+
+
+_with_dropped_models: set[RemoteServer] = set()
+
+
+def _after_collecting(phase: str, _: object) -> None:
+    while phase == "stop" and _with_dropped_models:
+        _with_dropped_models.pop().after_collecting()

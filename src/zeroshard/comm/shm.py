@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import secrets
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -17,10 +19,14 @@ from zeroshard.comm.control.mailbox import Mailbox
 from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
+from zeroshard.comm.joining import free_descriptors
+from zeroshard.errors import ZeroshardWarning
 from zeroshard.memory.raw import bytes_of, write_at
 from zeroshard.memory.shared import SharedMemory
 
 Finish = Callable[[], None]
+_DESCRIPTORS_A_PEER = 4
+_DESCRIPTORS_LEFT = 64  # for the user, and for checkpoints
 _INLINE = 1 << 15  # bytes: this little travels in the message itself
 
 
@@ -100,7 +106,21 @@ class ShmChannel:
 
 
 def wanted() -> bool:
+    """Shared memory is a file, and one that only grows, so it cannot be used under any limit on the size of files."""
+    has_no_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    return has_no_limit and _is_allowed()
+
+
+def _is_allowed() -> bool:
     return os.environ.get("ZEROSHARD_SHARED_MEMORY") != "0"
+
+
+def _warn_of(limit: str, session: TreeSession) -> None:
+    if session.rank == 0:
+        message = (
+            f"Under this limit on {limit}, the ranks of a host cannot share memory. They use gloo, which is slower."
+        )
+        warnings.warn(message, ZeroshardWarning, stacklevel=2)
 
 
 class _Address(NamedTuple):
@@ -129,8 +149,13 @@ def connect(session: TreeSession) -> ShmChannel | None:
             mark = memory.allocate(len(token))
             bytes_of(mark)[:] = token
             host = _host()
+    elif _is_allowed():
+        _warn_of("the size of files (ulimit -f)", session)
     hosts = session.collect(PREPARING, host)
     neighbours = [peer for peer, theirs in enumerate(hosts) if host and theirs == host and peer != session.rank]
+    if neighbours and free_descriptors() < _DESCRIPTORS_A_PEER * len(neighbours) + _DESCRIPTORS_LEFT:
+        _warn_of("open files (ulimit -n)", session)
+        neighbours = []
 
     pipes = {peer: os.pipe() for peer in neighbours}
     address = None
@@ -138,7 +163,8 @@ def connect(session: TreeSession) -> ShmChannel | None:
         write_ends = {str(peer): write_end for peer, (_, write_end) in pipes.items()}
         address = _Address(os.getpid(), memory.descriptor, token.hex(), write_ends)
     addresses = session.collect(PREPARING, address)
-    opened = {peer: ends for peer in neighbours if (ends := _open(session.rank, _Address(*addresses[peer])))}
+    willing = [peer for peer in neighbours if addresses[peer] is not None]
+    opened = {peer: ends for peer in willing if (ends := _open(session.rank, _Address(*addresses[peer])))}
     opened_by = session.collect(PREPARING, list(opened))
     mutual = [peer for peer in opened if session.rank in opened_by[peer]]
 

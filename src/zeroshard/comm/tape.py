@@ -310,6 +310,9 @@ class Tape:
     def before_mutation(self) -> None:
         self._launcher.join_abandoned()
 
+    def let_go_of_transfers(self) -> None:
+        self._launcher.let_go_of_transfers()
+
     def forget(self, model: int, serial: int) -> None:
         """The bucket's masters have changed."""
         early = self._early.pop(Entry(model, serial), None)

@@ -1,6 +1,7 @@
 """Runs the demo's ranks under `torch.multiprocessing`, and relays what they say."""
 
 import multiprocessing
+import os
 import signal
 import sys
 import tempfile
@@ -16,9 +17,10 @@ import torch.multiprocessing
 
 from zeroshard import ZeroshardError
 from zeroshard.demo import rank
-from zeroshard.demo.messages import Failed, Finished, Job, Step
+from zeroshard.demo.messages import Failed, Finished, Job, Step, Stopped
 
 Result = TypeVar("Result")
+Message = Step | Finished | Stopped
 # A forked rank need not import torch again. It cannot use a GPU if the command has touched one: see `in_a_child`.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
@@ -42,7 +44,33 @@ def launch(job: Job) -> Iterator[Iterator[tuple[int, Step | Finished]]]:
             started = torch.multiprocessing.start_processes(
                 rank.main, (job, outboxes, folder), job.ranks, join=False, start_method=_START_METHOD
             )
-        yield _relay(started.processes, inboxes)
+        yield _stopping_at_a_signal(job, started.processes, _relay(started.processes, inboxes), cleanup)
+
+
+def _stopping_at_a_signal(
+    job: Job, ranks: Sequence[BaseProcess], messages: Iterator[tuple[int, Message]], cleanup: ExitStack
+) -> Iterator[tuple[int, Step | Finished]]:
+    """Once a job with --save is training, the first signal asks the ranks to save and stop. A second ends it."""
+    caught: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) > 1:
+            sys.exit(128 + number)
+        assert ranks[0].pid is not None
+        os.kill(ranks[0].pid, signal.SIGUSR1)
+
+    is_listening = False
+    for number, message in messages:
+        if isinstance(message, Stopped):
+            advice = f"Go on with --resume {job.save}"
+            print(f"\nzeroshard: stopped and saved after {message.steps} steps. {advice}", file=sys.stderr)
+            sys.exit(128 + (caught[0] if caught else signal.SIGTERM))
+        if job.save and not is_listening:
+            is_listening = True
+            for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                cleanup.callback(signal.signal, stop, signal.signal(stop, pass_on))
+        yield number, message
 
 
 @contextmanager
@@ -64,7 +92,7 @@ def _kill_children(sparing: Sequence[BaseProcess]) -> None:
         child.join()
 
 
-def _relay(processes: Sequence[BaseProcess], inboxes: Sequence[Connection]) -> Iterator[tuple[int, Step | Finished]]:
+def _relay(processes: Sequence[BaseProcess], inboxes: Sequence[Connection]) -> Iterator[tuple[int, Message]]:
     sentinels = [process.sentinel for process in processes]
     running = set(range(len(processes)))
     while running:

@@ -45,5 +45,12 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Stopped:
+    """A signal has come, and the ranks have saved."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
 class Failed:
     reason: str

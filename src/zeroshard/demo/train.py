@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 import zeroshard
-from zeroshard.demo.messages import Finished, Job, RankMemory, Step
+from zeroshard.demo.messages import Finished, Job, RankMemory, Step, Stopped
 from zeroshard.demo.model import GPT
 from zeroshard.demo.text import BATCH_SIZE, CONTEXT, batch
 
@@ -25,7 +25,7 @@ SAMPLE_BYTES = 160
 TEMPERATURE = 0.6
 
 
-def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished]:
+def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished | Stopped]:
     torch.manual_seed(0)
     tokens = torch.frombuffer(bytearray(job.text), dtype=torch.uint8)
     model = GPT(width=128, depth=4, heads=4, context=CONTEXT)
@@ -33,6 +33,7 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
     model, optimizer = zeroshard.prepare(model, adamw, stage=job.stage, precision=job.precision, device=device)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
     first_step = _resume(job, model, optimizer, scheduler)
+    stop = zeroshard.StopSignal() if job.save else None
 
     for step in range(first_step, job.steps):
         started = time.perf_counter()
@@ -48,8 +49,12 @@ def train(job: Job, rank: int, device: torch.device) -> Iterator[Step | Finished
         optimizer.zero_grad()
         scheduler.step()
         yield Step(step, share.item(), time.perf_counter() - started)
-        if job.save and ((step + 1) % SAVE_EVERY == 0 or step + 1 == job.steps):
+        stops = stop is not None and stop.requested and step + 1 < job.steps
+        if job.save and (stops or (step + 1) % SAVE_EVERY == 0 or step + 1 == job.steps):
             zeroshard.save(job.save, model, optimizer, extra={"steps": step + 1, "scheduler": scheduler.state_dict()})
+        if stops:
+            yield Stopped(step + 1)
+            return
 
     timing = zeroshard.step_report(model)
     parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -81,7 +80,6 @@ class Backward:
         self._checked: set[int] = set()  # the models among those that have brought a gradient
         self._loss_scale = 1.0
         self._flushing = False  # whether `finish` is sending what is left before its agreement
-        self._training_thread = threading.get_ident()
         session.call_before_agreeing(self._finish_if_failed)
 
     def _transition(self, state: BackwardState) -> None:
@@ -117,8 +115,9 @@ class Backward:
         """Of this model in this pass. Under no_sync(), where there is no pass to join, any gradient may be."""
         engine.check_parameters()
         if engine.syncing:
-            self._join(engine)
-            self._checked.add(engine.serial)
+            with self.session.uninterrupted(BACKWARD):
+                self._join(engine)
+                self._checked.add(engine.serial)
         if engine.timer.backward_began is None:
             engine.timer.begin_backward()
 
@@ -166,6 +165,13 @@ class Backward:
         3. `second_round` sends what any rank still holds.
         4. `conclude` waits for the sums, sets `param.grad`, and learns the order for the next pass.
         """
+        with self.session.uninterrupted(BACKWARD):
+            with_hooks = self._finish()
+        if run_hooks and with_hooks:
+            hooks.run_accumulation_hooks(with_hooks)
+
+    def _finish(self) -> list[ParamState]:
+        """Returns the parameters whose accumulation hooks are due."""
         completed = self.state is BackwardState.RUNNING
         self.end_of_pass = lambda: None
         self._transition(BackwardState.IDLE)
@@ -193,9 +199,7 @@ class Backward:
                     "Before this backward pass, some ranks had cleared gradients that others had kept. "
                     "Call zero_grad() at the same points on every rank."
                 )
-            with_hooks = [p for p in used if _compat.accumulation_hooks(p.param)]
-        if run_hooks and with_hooks:
-            hooks.run_accumulation_hooks(with_hooks)
+            return [p for p in used if _compat.accumulation_hooks(p.param)]
 
     def _flush(self) -> dict[int, Engine]:
         """Returns the models that the pass has reached."""
@@ -237,9 +241,10 @@ class Backward:
         """A pass that is still running, though the training thread is past it, has raised."""
         if self.state is not BackwardState.RUNNING:
             return
-        if not _compat.in_backward() and threading.get_ident() == self._training_thread:
+        if not _compat.in_backward() and self.session.on_the_loops_thread():
             self._finish_failed()
 
     def _finish_failed(self) -> None:
-        self._transition(BackwardState.FAILED)
-        self.finish()
+        with self.session.uninterrupted(BACKWARD):
+            self._transition(BackwardState.FAILED)
+            self.finish()

@@ -34,6 +34,7 @@ from zeroshard.layout import Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
 from zeroshard.memory.offload import WeightCopies, updates_on_host
 from zeroshard.memory.shard import Key, Shard
+from zeroshard.memory.shared import ForkFlag
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -90,6 +91,7 @@ class Bucket:
         self.after_refresh: Callable[[Sequence[Shard]], None] = lambda masters: None
         self.pins = 0  # running units that need it unsharded
         self.bound_in_backward = False  # whether it was last bound for a checkpoint's replay
+        self.fork_flag: ForkFlag | None = None  # if this rank has forked since the last edit, or is the child
         self._gathering: Work | None = None
 
         self.serial = context.session.serial()
@@ -157,6 +159,8 @@ class Bucket:
         """Return the unsharded buffer. It blocks until that is filled, or on an accelerator until that is queued."""
         self._start_all_gather()
         self._wait()
+        if self.fork_flag is not None:
+            self.check_fork()
         assert self.unsharded is not None
         return self.unsharded
 
@@ -182,28 +186,47 @@ class Bucket:
     def mark_unbound(self) -> None:
         self._transition(BucketState.UNSHARDED)
 
+    def check_fork(self) -> None:
+        """In a forked child: keep the weights of the moment of the fork, or raise. See Note [Forks]."""
+        if self.fork_flag is not None and self.fork_flag.in_child:
+            self.fork_flag.keep(self.unsharded, self.name)
+            if self.resident:
+                self.fork_flag = None
+
     def _start_all_gather(self) -> None:
         if self.state is not BucketState.SHARDED:
             return
-        if self.context.mesh.shard_size == 1 and self._copies is None and not self.gathers_from_host():
-            self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
-        else:
-            with _compat.span("gather", self.name):
-                self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.master)
-        self._transition(BucketState.UNSHARDED if self._gathering is None else BucketState.GATHERING)
+        with self.context.session.uninterrupted("an all-gather"):
+            if self.context.mesh.shard_size == 1 and self._copies is None and not self.gathers_from_host():
+                self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
+            else:
+                with _compat.span("gather", self.name):
+                    self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.master)
+            self._transition(BucketState.UNSHARDED if self._gathering is None else BucketState.GATHERING)
 
     def _wait(self) -> None:
-        if self.state is BucketState.GATHERING:
-            assert self._gathering is not None
-            self._wait_for(self._gathering)
-            self._transition(BucketState.UNSHARDED)
-            self._gathering = None
+        if self.state is not BucketState.GATHERING:
+            return
+        session = self.context.session
+        with session.uninterrupted("an all-gather"), session.gate.lock:
+            if self._gathering is not None:  # unless another thread has waited for it
+                self._wait_for(self._gathering)
+                self._transition(BucketState.UNSHARDED)
+                self._gathering = None
 
     def _wait_for(self, work: Work) -> None:
         with _compat.span("wait", self.name):
             work.wait(f"the gathering of {self.name}")
 
-    # After masters change
+    # Around a change to masters
+
+    def before_edit(self) -> None:
+        """Its masters are about to change, or to be freed."""
+        if self.fork_flag is not None:
+            self.check_fork()
+        if self.fork_flag is not None and not self.fork_flag.in_child:
+            self.fork_flag.set()
+            self.fork_flag = None
 
     def part_to_update(self) -> torch.Tensor | None:
         """Host memory where an update must write the new weights too, in the compute dtype, if there is any."""
@@ -278,9 +301,10 @@ class Bucket:
 
     def current(self, master: Shard) -> torch.Tensor | None:
         """A master's whole tensor, if the unsharded buffer has it in the master's dtype."""
-        if self.state is BucketState.SHARDED or self.compute_dtype != self.dtype:
-            return None
-        return self.unshard().narrow(0, master.split.offset, master.split.numel)
+        with self.context.session.gate.lock:
+            if self.state is BucketState.SHARDED or self.compute_dtype != self.dtype:
+                return None
+            return self.unshard().narrow(0, master.split.offset, master.split.numel)
 
 
 class Attribute(NamedTuple):

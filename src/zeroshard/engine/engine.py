@@ -21,6 +21,7 @@ from zeroshard.engine.cleared import ClearedGradients
 from zeroshard.engine.forward import ForwardHooks, Pass, Prefetcher, Unit
 from zeroshard.engine.interop import ddp, norm_layers, recompute
 from zeroshard.engine.interop.direct_use import PreparedParameter
+from zeroshard.engine.interop.forked import ForkedWeights
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
 from zeroshard.engine.interop.views import UnshardedView, as_saved, parameter_for
@@ -66,6 +67,7 @@ class Engine:
         self.lookahead = _lookahead(self.buckets) if config.overlap else 0.0
         self.timer = StepTimer(context)
         self.cleared = ClearedGradients(context, self.buckets)
+        self._forked = ForkedWeights(context, self.buckets)
         self.backward = context.session.shared(Backward)
         self.backward.engines[self.serial] = self
 
@@ -82,6 +84,7 @@ class Engine:
 
         self._registrations = _patches.registrations()
         weakref.finalize(self, context.tiers.pool.clear).atexit = False
+        weakref.finalize(self, context.server.model_dropped).atexit = False
 
     def _shard_bucket(self, planned: list[PlannedParam]) -> list[ParamState]:
         """Make a bucket, fill it, and turn its parameters into sharded ones."""
@@ -125,7 +128,7 @@ class Engine:
         forward = ForwardHooks(
             self.context,
             views,
-            Prefetcher(views, first_guess, self.config.overlap),
+            Prefetcher(views, first_guess, self.config.overlap, self.context.session.gate),
             self.timer,
             self.autocast_dtype,
             reshards=self.config.stage == 3,
@@ -219,11 +222,13 @@ class Engine:
     def before_step(self) -> None:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""
         self.forward.finish_interrupted()
-        self.forward.unbind_all()
+        self.forward.unbind_for_step()
         self.context.session.shared(HandedOut).look(for_the_last_time=True)
 
     def dissolve(self) -> None:
         """After `release`: free the shards now, and not whenever Python next collects cycles."""
+        for bucket in self.buckets:
+            bucket.before_edit()
         self.context.tiers.pool.clear()
         holders = [*self.param_states, *self.buckets, *self.forward.views.values(), self.forward.prefetcher]
         for holder in (*holders, self.reducer, self):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
+from zeroshard.comm.control.threads import Gate
 from zeroshard.engine import attachments
 from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
 from zeroshard.engine.interop.handed_out import HandedOut
@@ -49,7 +50,7 @@ class _Entered(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    """Several threads may evaluate a model at once. They share the bound views."""
+    """Other threads may evaluate while the loop trains. All share the bound views, and a mutation waits for them."""
 
     def __init__(self) -> None:
         self.running: list[Unit] = []  # outermost first
@@ -82,8 +83,8 @@ class ForwardHooks:
         self._timer = timer
         self._before_training = before_training
         self._thread = _ThreadState()
-        self._threads_running = 0
-        self._lock = threading.RLock()
+        self._threads_running: set[int] = set()
+        self._gate = context.session.gate
         self._bound: dict[ParamViews, None] = {}
         self._latest: ParamViews | None = None
         self._passes = 0
@@ -116,11 +117,11 @@ class ForwardHooks:
         if running and running[0] is unit:
             self.finish_interrupted(entering=unit)
         outermost = not running
-        with self._lock:
+        with self._gate.lock:
             if outermost:
-                if not self._threads_running and not _compat.in_backward():
+                if not _compat.in_backward():
                     self._begin_pass(unit)
-                self._threads_running += 1
+                self._threads_running.add(threading.get_ident())
             running.append(unit)
             for views in unit.views:
                 views.bucket.pin()
@@ -144,27 +145,33 @@ class ForwardHooks:
             raise ZeroshardError(
                 "torch.jit.trace would record the gathering of sharded weights. Trace a copy.deepcopy of the model."
             )
-        self._timer.begin_forward()
-        self.context.session.finish_failed_backward()
-        self.context.session.shared(HandedOut).look(for_the_last_time=True)
+        session = self.context.session
+        session.finish_failed_backward()
         training = torch.is_grad_enabled()
-        self.context.transport.begin_forward(training)
-        if training:
-            self._before_training()
+        if session.on_the_loops_thread():
+            self._timer.begin_forward()
+            session.shared(HandedOut).look(for_the_last_time=True)
+            self.context.transport.begin_forward(training)
+            if training:
+                self._before_training()
+        else:
+            self._enter(session.reading(), depth=1)
+        if self._threads_running - {threading.get_ident()}:
+            return
         if unit.is_root:
             self._passes += 1
         if self.tracer is not None:
             self.tracer.begin_pass(self._passes + self.context.session.steps)
         self.prefetcher.begin(Pass.TRAINING if training else Pass.INFERENCE)
 
-    def _enter(self, context: AbstractContextManager[Any] | None) -> None:
+    def _enter(self, context: AbstractContextManager[Any] | None, depth: int = 0) -> None:
         if context is not None:
             context.__enter__()
-            self._thread.entered.append(_Entered(len(self.running), context))
+            self._thread.entered.append(_Entered(depth or len(self.running), context))
 
     def bind(self, views: ParamViews, even_if_replaced: bool = False) -> None:
         """Unshard a bucket and bind its views. That is skipped if the modules hold none of its parameters now."""
-        with self._lock, _compat.unobserved():
+        with self._gate.lock, _compat.unobserved():
             was_bound = views.bucket.state is BucketState.BOUND
             attributes = [] if was_bound else views.to_bind()
             if was_bound or attributes or even_if_replaced:
@@ -187,9 +194,9 @@ class ForwardHooks:
         turned_autocast_on = self.autocast_dtype is not None and any(
             entered.depth == depth and type(entered.context) is torch.autocast for entered in self._thread.entered
         )
-        with self._lock:
+        with self._gate.lock:
             self._leave_units(remaining=depth - 1)
-            if not self._threads_running:
+            if not self.running:
                 self._end_pass(unit)
         if self.autocast_dtype is not None and turned_autocast_on:
             return upcast_outputs(output, self.autocast_dtype)
@@ -203,7 +210,7 @@ class ForwardHooks:
         while self._thread.entered and self._thread.entered[-1].depth > remaining:
             self._thread.entered.pop().context.__exit__(None, None, None)
         if not remaining:
-            self._threads_running -= 1
+            self._threads_running.discard(threading.get_ident())
             self.unbind_if_idle()
         elif self.reshards:
             # Ranks must agree on each edit, and they may reshard at different moments. So do not wait for that.
@@ -211,18 +218,33 @@ class ForwardHooks:
                 views.write_back(unit.param_states)
 
     def _end_pass(self, unit: Unit) -> None:
-        if self.tracer is not None:
+        is_last = not self._threads_running
+        if is_last and self.tracer is not None:
             self.tracer.end_pass()
-        if not _compat.in_backward():
+        if _compat.in_backward():
+            return
+        if self.context.session.on_the_loops_thread():
             self.context.session.end_pass()
-            if unit.is_root and not torch.is_grad_enabled():
-                self.prefetcher.end(Pass.INFERENCE)
             self._timer.end_forward()
+        if is_last and unit.is_root and not torch.is_grad_enabled():
+            self.prefetcher.end(Pass.INFERENCE)
 
     def unbind_if_idle(self) -> None:
-        with self._lock:
+        with self._gate.lock:
             if not self._threads_running:
                 self.unbind_all()
+            elif self.context.session.on_the_loops_thread():  # its edits must not be left to another thread
+                for views in list(self._bound):
+                    views.write_back(views.param_states)
+
+    def unbind_for_step(self) -> None:
+        """Another thread's pass keeps its views. The step waits for its end."""
+        with self._gate.lock:
+            if self.running:
+                self.unbind_all()
+            else:
+                self._threads_running.discard(threading.get_ident())  # if a signal came as its pass began
+                self.unbind_if_idle()
 
     def unbind_all(self) -> None:
         """Give the modules their parameters back."""
@@ -273,8 +295,11 @@ class Prefetcher:
     costs a wait and never a wrong result, so ranks need not agree on any of this.
     """
 
-    def __init__(self, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool) -> None:
+    def __init__(
+        self, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool, gate: Gate
+    ) -> None:
         self.views = views
+        self._gate = gate
         self._prefetch = prefetch
         self._prefetch_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
         self._longest_trace = _LONGEST_TRACE * len(views)
@@ -315,6 +340,10 @@ class Prefetcher:
             bucket.context.tiers.observe(in_forward=not _compat.in_backward())
         if bucket.resident:
             return bucket.unshard()
+        with self._gate.lock:
+            return self._unshard(bucket)
+
+    def _unshard(self, bucket: Bucket) -> torch.Tensor:
         if not self._trace or self._trace[-1] is not bucket:
             self._trace.append(bucket)
             self._advance(bucket)
@@ -379,15 +408,17 @@ class Prefetcher:
         return expected[self._cursor : self._cursor + _HORIZON]
 
     def _reshard_all_but(self, kept: set[Bucket]) -> None:
-        for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
-            views = self.views[bucket]
-            if views.in_use():
-                continue
-            storage = self._held.pop(bucket)
-            if storage is not None and self._by_storage.get(storage) is bucket:
-                del self._by_storage[storage]
-            views.drop()
-            bucket.reshard()
+        with self._gate.lock:
+            for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
+                views = self.views[bucket]
+                if views.in_use():
+                    continue
+                with bucket.context.session.uninterrupted("forward"):
+                    storage = self._held.pop(bucket)
+                    if storage is not None and self._by_storage.get(storage) is bucket:
+                        del self._by_storage[storage]
+                    views.drop()
+                    bucket.reshard()
 
 
 class _Place(NamedTuple):

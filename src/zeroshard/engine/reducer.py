@@ -237,12 +237,13 @@ class Reducer:
                 grad._sharded_storage.unsynced = None
 
     def _request_next(self) -> None:
-        grads = self._order[self._due]
-        self._due += 1
-        grads.due = True
-        if grads.ready:
-            self._waiting_bytes -= grads.bucket.nbytes
-        self.context.transport.request_reductions(self._due)
+        with self.context.session.uninterrupted(BACKWARD):
+            grads = self._order[self._due]
+            self._due += 1
+            grads.due = True
+            if grads.ready:
+                self._waiting_bytes -= grads.bucket.nbytes
+            self.context.transport.request_reductions(self._due)
 
     def send(self, count: int) -> None:
         """Send the order's buckets, ready or not, until so many are sent. The transport says when."""

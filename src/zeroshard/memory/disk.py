@@ -23,13 +23,14 @@ class Disk:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = os.fspath(folder)
+        self._process = os.getpid()
         with self._explained("create a file"):
             os.makedirs(self.folder, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self.folder, prefix="zeroshard-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False  # a finished rank still serves from it
         self._end = self._claimed = 0
         self._free: dict[int, list[int]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def claim(self, nbytes: int) -> None:
         """Make sure of room for this many bytes in all."""
@@ -73,6 +74,11 @@ class Disk:
 
     @contextlib.contextmanager
     def _explained(self, action: str) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise ZeroshardError(
+                "This is a forked process, and the shards in offload_dir are its parent's. Give it a copy.deepcopy of "
+                "the module, made before the fork."
+            )
         try:
             yield
         except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, forks
 
 _SMALL = 1 << 15  # bytes: the heap reuses blocks like these well enough
 _SIMILAR = 4  # a small request must not tie up a huge block, or the next huge one would need another
@@ -24,7 +24,8 @@ class Pool:
         self.device = device
         self._allocate = allocate or (lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=device))
         self._blocks: list[tuple[torch.Tensor, int]] = []  # smallest first, each with its users when free
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler or the garbage collector may come within it
+        forks.call_in_child(self, lambda pool: vars(pool).update(_lock=threading.RLock(), _blocks=[]))
 
     @property
     def nbytes(self) -> int:

@@ -14,9 +14,11 @@ from pathlib import Path
 
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, forks
 
 _ALL_BYTES = ctypes.c_ubyte * 2**46  # one type for any length: ctypes takes long to make another
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FIXED = 0x10
 _WEIGHT_FILE = r"(?:\.safetensors|/blobs/\w+)$"  # the second is how the Hugging Face cache names them
 
 
@@ -51,27 +53,41 @@ def mapped(
     descriptor: int,
     offset: int,
     nbytes: int,
+    owner: object,
     private: bool = False,
     before_unmapping: Callable[[int], None] = lambda address: None,
 ) -> torch.Tensor:
     """Bytes of a file, mapped until the last tensor over them is freed. Edits of `private` ones stay in this process.
 
+    The descriptor must stay open while its `owner` lives.
     Python's `mmap` would keep a descriptor open for each mapping, and a process may have only a thousand.
     """
     skipped = offset % mmap.PAGESIZE
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
     size = skipped + nbytes
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset - skipped)
+    address = _libc().mmap(None, size, _READ_WRITE, flags, descriptor, offset - skipped)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
-    def unmap() -> None:
+    def make_private(_: object) -> None:
+        _libc().mmap(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, offset - skipped)
+
+    def unmap(owner: object) -> None:
         before_unmapping(address)
         _libc().munmap(address, size)
 
     memory = _bytes_at(address + skipped, nbytes)  # lives exactly as long as the storage
-    weakref.finalize(memory, unmap).atexit = False
+    weakref.finalize(memory, unmap, owner).atexit = False
+    if not private:
+        forks.call_in_child(unmap, make_private)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def copy_pages(tensor: torch.Tensor) -> None:
+    """Write to each page of a contiguous host tensor, so that a private mapping no longer follows its file."""
+    memory = bytes_of(tensor)
+    for part in (memory[:: mmap.PAGESIZE], memory[-1:]):
+        part[:] = bytes(part)
 
 
 def advise(address: int, nbytes: int, advice: int) -> None:

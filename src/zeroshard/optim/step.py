@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from zeroshard import _compat, scaler, states
+from zeroshard import _compat, scaler, signals, states, stopping
 from zeroshard.comm.control.votes import if_alike
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
@@ -120,6 +120,10 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         _compat.mark_stepped(self)
         if self._engines[0].context.region is not None:  # within the step of an optimizer that wraps this one
             return _own_step(self, closure, args, kwargs)
+        with self._engines[0].context.session.uninterrupted(STEPPING):
+            return self._step_all_ranks(closure, args, kwargs)
+
+    def _step_all_ranks(self, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.step_was_skipped  # noqa: B018 (settles the last step)
         step = Step(self, closure, args, kwargs)
         step.run()
@@ -173,7 +177,7 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
                 "In fp16, `loss.backward()` applies no loss scale, so small gradients become zero. "
                 "Use `optimizer.backward(loss)` instead.",
                 ZeroshardWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def __reduce_ex__(self, protocol: object) -> Any:
@@ -202,6 +206,7 @@ class _StepVote(NamedTuple):
     which_grads: int | None  # a checksum of which parameters have a gradient; None once two ranks differ
     settings: list[float] | None  # a digest of the learning rates and so on; None once two ranks differ
     slowest: list[float]  # the most seconds that a rank has worked since the last step, and that rank
+    signals: list[int]  # that a StopSignal has caught on any rank
 
     def merge(self, other: _StepVote) -> _StepVote:
         return _StepVote(
@@ -210,7 +215,12 @@ class _StepVote(NamedTuple):
             if_alike(self.which_grads, other.which_grads),
             DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
             max(self.slowest, other.slowest),
+            _union(self.signals, other.signals),
         )
+
+
+def _union(ours: list[int], theirs: list[int]) -> list[int]:
+    return sorted({*ours, *theirs})
 
 
 class _Overflow(Exception):
@@ -256,7 +266,7 @@ class Step:
         if self.engines[0].config.max_grad_norm is not None:
             _refuse_to_clip(self.ignored)
         if self.closure is not None and _calls_closure_once(self.optimizer):
-            with torch.enable_grad():
+            with torch.enable_grad(), signals.allowed():
                 self.loss = self.closure()
             self.closure = None
         if self.context.session.join is not None:
@@ -282,6 +292,12 @@ class Step:
         """Raises _Overflow on every rank if any has a non-finite gradient."""
         vote = self._agree(grads_are_ready)
         self._slowest_rank = int(vote.slowest[1])
+        caught = vote.signals
+        if self.context.model_parallel is not None and stopping.is_listening():
+            caught = self.context.model_parallel.agree(STEPPING, caught, _union)
+        stopping.agree(caught)
+        for bucket in {p.bucket for p in self.with_grads}:
+            bucket.before_edit()
         with self.context.session.failing_together(STEPPING):
             for engine in self.engines:
                 engine.context.tiers.rebalance()
@@ -329,7 +345,7 @@ class Step:
         session = self.context.session
         slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
         settings = _digest_settings(self.optimizer)
-        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), settings, slowest)
+        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), settings, slowest, stopping.caught())
 
     @contextlib.contextmanager
     def _failing_for_good(self) -> Iterator[None]:
@@ -377,7 +393,8 @@ class Step:
         assert self.closure is not None
         self._leave_region()
         self._transition(StepState.IN_CLOSURE)
-        self.loss = self.closure()
+        with signals.allowed():
+            self.loss = self.closure()
         self._transition(StepState.AGREEING)
         self._enter_region(grads_are_ready=True)
         return self.loss

@@ -28,6 +28,12 @@ class MastersBucket(Protocol):
     def current(self, master: Shard) -> torch.Tensor | None:
         """The whole tensor in the master's dtype, if it is at hand."""
 
+    def check_fork(self) -> None:
+        """Its masters are about to be read. Raise if this is a forked process that has lost them."""
+
+    def before_edit(self) -> None:
+        """Its masters are about to change."""
+
     def refresh(self, masters: Sequence[Shard]) -> None:
         """These masters have changed. Every rank calls this."""
 
@@ -102,6 +108,8 @@ class ShardedStorage:
         if self.materialized is not None:
             return self.materialized
         if self.context.mesh.shard_size == 1:
+            if self.bucket is not None:
+                self.bucket.check_fork()
             return self.shard.read()
         if self.bucket is not None and self.context.region is None and self.context.session.on_the_loops_thread():
             return self.bucket.current(self.shard)
@@ -172,8 +180,22 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
     storages = [storage for storage in storages if storage.materialized is None]
     if storages:
         refuse_graph_capture(storages[0].context.device, f"an in-place {verb}")
-    for session in dict.fromkeys(storage.context.session for storage in storages):
-        session.before_use(storage.shard for storage in storages)
+    with contextlib.ExitStack() as whole_edit:
+        for session, context in {storage.context.session: storage.context for storage in storages}.items():
+            session.before_use(storage.shard for storage in storages)
+            if context.region is None:  # neither a signal nor another thread comes before the buckets have followed
+                whole_edit.enter_context(session.uninterrupted(f"an in-place {verb}"))
+                whole_edit.enter_context(session.gate.mutating())
+        with _agreeing(storages, verb, operands):
+            for storage in storages:
+                if storage.bucket is not None:
+                    storage.bucket.before_edit()
+            yield
+        _refresh_buckets(storages)
+
+
+@contextlib.contextmanager
+def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[object]) -> Iterator[None]:
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
 
     for context in {storage.context for storage in storages}:
@@ -191,6 +213,8 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
                 session.shared(DeviceNumbers).note(operation, operands)
         yield
 
+
+def _refresh_buckets(storages: Sequence[ShardedStorage]) -> None:
     changed: dict[MastersBucket, dict[Shard, None]] = {}
     for storage in storages:
         if storage.bucket is not None and storage.context.region is not None:

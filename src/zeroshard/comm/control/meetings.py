@@ -88,14 +88,8 @@ class Meetings:
                 self._on_decided(self._session.rank, offer.round, merged)
                 return True
         self._mailbox.send(self._session.parent, "offer", offer.round, offer.key, merged)
-        try:
-            if wait(decided):
-                return True
-        except KeyboardInterrupt:
-            self._call_off(offer.round, operation)
-            if offer.round in self._outcomes:
-                self._session.fail(f"{self._session.name(self._session.rank)} was interrupted in {operation}.")
-            raise
+        if wait(decided):
+            return True
         self._call_off(offer.round, operation)
         return False
 

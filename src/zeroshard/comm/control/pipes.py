@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from zeroshard import forks
 from zeroshard.comm.control.worker import Worker
 
 _HEADER = struct.Struct("<II")  # the lengths of the body and of the blob
@@ -40,6 +41,8 @@ class Pipes:
         for peer, descriptor in incoming.items():
             self._selector.register(descriptor, selectors.EVENT_READ, (peer, bytearray()))
         self.outgoing = outgoing
+        for descriptor in (*incoming.values(), *outgoing.values(), self._stopper):
+            forks.keep_private(descriptor)
         self._listener.start()
 
     def send(self, peer: int, body: bytes, blob: bytes) -> None:
@@ -74,7 +77,7 @@ class Pipes:
                 arrived = os.read(key.fd, _READ)
                 if not arrived:
                     self._selector.unregister(key.fd)
-                    os.close(key.fd)
+                    forks.close(key.fd)
                     self._on_closed(peer)
                 unread += arrived
                 while len(unread) >= _HEADER.size:
@@ -95,5 +98,5 @@ class Pipes:
             self.outgoing = {}
         for descriptor in (*outgoing.values(), *self._selector.get_map(), self._stopper):
             with contextlib.suppress(OSError):
-                os.close(descriptor)  # type: ignore[arg-type]
+                forks.close(descriptor)  # type: ignore[arg-type]
         self._selector.close()

@@ -21,7 +21,7 @@ from typing import Any, Protocol, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat, streams
+from zeroshard import _compat, signals, streams
 from zeroshard.comm.control.threads import Gate
 from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
 from zeroshard.comm.control.worker import Worker
@@ -42,6 +42,9 @@ class Passes(Protocol):
 
     def before_mutation(self) -> None:
         """Every rank has launched them all. Make the compute stream wait for those that read shards."""
+
+    def let_go_of_transfers(self) -> None:
+        """Drop those that are over and that nobody will use. Any thread may call this."""
 
 
 class Session(abc.ABC):
@@ -82,7 +85,7 @@ class Session(abc.ABC):
         self._serial = 0
         self._process = os.getpid()
         self._loop_thread = threading.get_ident()
-        self._gate = Gate()
+        self.gate = Gate()
 
     # What depends on whether there are other processes
 
@@ -132,6 +135,14 @@ class Session(abc.ABC):
     def unpublish(self, serials: Sequence[int]) -> None:  # noqa: B027
         """Within a mutation: free these shards now, though their owners still live."""
 
+    def let_go_of_transfers(self) -> None:
+        """Drop those that are over, with their buffers. Any thread may call this."""
+        for work in list(self.in_flight):
+            if work.is_over():
+                self.in_flight.discard(work)
+        if self.passes is not None:
+            self.passes.let_go_of_transfers()
+
     def await_version(self, version: int) -> None:  # noqa: B027
         """For a background thread: block until this rank has made the changes that a reader has seen begin."""
 
@@ -173,7 +184,7 @@ class Session(abc.ABC):
         if not _compat.in_backward():
             self._loop_thread = threading.get_ident()
         self.finish_failed_backward()
-        with self._gate.mutating():
+        with self.uninterrupted(operation), self.gate.mutating():
             for work in list(self.in_flight):
                 work.wait(operation)
             merged = self.vote(operation, vote)
@@ -187,17 +198,31 @@ class Session(abc.ABC):
                 self.version += 1
                 self._version_changed()
 
+    def uninterrupted(self, operation: str) -> signals.Held:
+        """A context for an exchange with other ranks, which must not be left half done. See Note [Signals]."""
+        return signals.Held(operation, self._on_interruption)
+
+    def _on_interruption(self, operation: str, error: BaseException) -> None:
+        self.fail(
+            f"{self.name(self.rank)} was interrupted by {type(error).__name__} from a signal handler, in the middle of "
+            f"{operation}, so the ranks cannot go on or save. Resume from a checkpoint. {signals.USE_STOP_SIGNAL}"
+        )
+
     def on_the_loops_thread(self) -> bool:
         """Whether this is the thread that last changed shards, or autograd's."""
         return threading.get_ident() == self._loop_thread or _compat.in_backward()
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """For any thread of the user's: within it, no shard changes."""
-        return contextlib.nullcontext() if self.on_the_loops_thread() else self._gate.reading()
+        return contextlib.nullcontext() if self.on_the_loops_thread() else self.gate.reading()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
 
     def refuse_forks(self, operation: str) -> None:
         """A forked process has our connections, and none of the threads that serve them."""
-        if os.getpid() != self._process:
+        if self.is_forked:
             raise ZeroshardError(
                 f"{operation} needs the other ranks, but this is a forked process, such as a DataLoader's worker. Give "
                 "it a copy.deepcopy of the module, made beforehand, or use num_workers=0."
@@ -239,6 +264,7 @@ class Session(abc.ABC):
 
     def finish_failed_backward(self) -> None:
         """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
+        signals.refuse_reentry("to use the model")
         if self.spoiled:
             raise self.fail("A collective was aborted.")  # the first failure is the one that is named
         if self.on_the_loops_thread():
@@ -254,7 +280,8 @@ class Session(abc.ABC):
     def end_pass(self) -> None:
         """This rank is leaving forward or backward. Launch what other ranks still count on."""
         if self.passes is not None:
-            self.passes.end()
+            with self.uninterrupted("the end of a pass"):
+                self.passes.end()
 
     # What involves no other rank
 
@@ -319,6 +346,10 @@ class Work(abc.ABC):
         """Have the session wait for this before any shard changes."""
         self.session.in_flight.add(self)
         return self
+
+    def is_over(self) -> bool:
+        """Whether a device has finished it. It does not block."""
+        return False
 
     @abc.abstractmethod
     def wait(self, operation: str) -> None:

@@ -6,14 +6,29 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from zeroshard import forks
+
 
 class Gate:
-    """Keeps a mutation apart from reads on other threads. The loop may enter again, from autograd's thread too."""
+    """Keeps a mutation apart from other threads' reads and passes.
+
+    The loop may enter again, from autograd's thread too.
+    """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self.forked_in_mutation = False  # whether this is a child that has shards which are half changed
+        self._start()
+        forks.call_in_child(self, Gate._start_in_child)
+
+    def _start(self) -> None:
+        self.lock = threading.RLock()  # of the buckets' states. A thread that waits at the gate lets go of it
+        self._changed = threading.Condition(self.lock)
         self._mutations = 0
         self._readers: list[int] = []
+
+    def _start_in_child(self) -> None:
+        self.forked_in_mutation |= self._mutations > 0
+        self._start()
 
     @contextlib.contextmanager
     def mutating(self) -> Iterator[None]:

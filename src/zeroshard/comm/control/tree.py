@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +21,6 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
 _FAN_OUT = 8
-_SECONDS_TO_FIND_A_DEATH = 2.0
 
 
 class _Ballot(NamedTuple):
@@ -49,15 +50,15 @@ class TreeSession(Session):
         self._from_children: dict[tuple[int, int], _Ballot] = {}  # by the agreement's number and the child
         self._from_parent: dict[int, _Ballot] = {}
         self._published: dict[int, Sequence[Shard]] = {}
-        self._unused: set[int] = set()
-        self.last_served = 0.0  # when another rank last asked for one of those
+        self.unused: set[int] = set()  # the serials of those that this rank no longer needs
+        self.last_served = 0.0  # when another rank last asked for a shard
+        self._agreeing = threading.Lock()
 
         self.watchdog = Watchdog(group, backend, neighbours, timeout)
         self.mailbox = self.watchdog.mailbox
         self.mailbox.on("up", self._on_up)
         self.mailbox.on("down", self._on_down)
-        self.mailbox.on("left", self._on_left)
-        self.mailbox.on("bye", self._on_bye)
+        self.mailbox.on("farewell", self._on_farewell)
 
     def _children_of(self, rank: int) -> list[int]:
         start = rank * _FAN_OUT + 1
@@ -77,11 +78,12 @@ class TreeSession(Session):
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
         self.refuse_forks(operation)
-        self.finish_failed_backward()
-        self.end_pass()
-        ballot = self._exchange(operation, payload, merge)
-        if ballot.issued is None:
-            self._rule_out_stuck_streams(operation)
+        with self.uninterrupted(operation):
+            self.finish_failed_backward()
+            self.end_pass()
+            ballot = self._exchange(operation, payload, merge)
+            if ballot.issued is None:
+                self._rule_out_stuck_streams(operation)
         return ballot.payload
 
     def _rule_out_stuck_streams(self, operation: str) -> None:
@@ -98,10 +100,15 @@ class TreeSession(Session):
     def _exchange(self, operation: str, payload: Json, merge: Merge) -> _Ballot:
         if self.watchdog.failure:
             raise self.watchdog.error(operation)
+        if not self._agreeing.acquire(blocking=False):
+            raise self.fail(
+                f"One thread of {self.name(self.rank)} began {operation} while another was in an exchange with the "
+                "other ranks. Other threads may read and evaluate. Leave training, edits and saving to one."
+            )
         number = self.agreements
         self.watchdog.agreement = Agreement(number, operation)
         try:
-            ballot = _Ballot(operation, payload, list(self._unused), self.watchdog.users.issued(with_all_ranks=True))
+            ballot = _Ballot(operation, payload, list(self.unused), self.watchdog.users.issued(with_all_ranks=True))
             ballot = self._merge_children(number, ballot, merge)
             if self.parent is not None:
                 self.mailbox.send(self.parent, "up", number, ballot)
@@ -109,9 +116,10 @@ class TreeSession(Session):
                 ballot = self._from_parent.pop(number)
             for child in self.children:
                 self.mailbox.send(child, "down", number, ballot)
+            self.agreements += 1
         finally:
             self.watchdog.agreement = None
-        self.agreements += 1
+            self._agreeing.release()
         self.unpublish(ballot.unused)
         return ballot
 
@@ -134,11 +142,11 @@ class TreeSession(Session):
     def publish(self, serial: int, shards: Sequence[Shard], owner: object) -> None:
         if serial not in self._published:
             self._published[serial] = shards
-            weakref.finalize(owner, self._unused.add, serial).atexit = False
+            weakref.finalize(owner, self.unused.add, serial).atexit = False
 
     def unpublish(self, serials: Sequence[int]) -> None:
         for serial in serials:
-            self._unused.discard(serial)
+            self.unused.discard(serial)
             self._published.pop(serial, None)
 
     def published(self, key: Key) -> Shard:
@@ -208,18 +216,15 @@ class TreeSession(Session):
         return self.watchdog.waited
 
     def explain(self, error: BaseException, operation: str) -> ZeroshardError:
-        watchdog = self.watchdog
-        watchdog.tell_all("probe", {})
-        with watchdog.changed:
-            if watchdog.changed.wait_for(lambda: watchdog.gone or watchdog.failure, _SECONDS_TO_FIND_A_DEATH):
-                return watchdog.error(operation)
+        if (failure := self.watchdog.find_failure(operation)) is not None:
+            return failure
         return self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
 
     # Leaving
 
     def announce_leaving(self) -> None:
         """Tell the other ranks that this one will come to no more agreements. It does not block."""
-        self.watchdog.tell_all("left", self.agreements)
+        self.mailbox.say_farewell(sorted(set(range(self.size)) - {self.rank, *self.watchdog.gone}), self.agreements)
 
     def leave(self, linger: bool = True) -> None:
         if self.closed.is_set():
@@ -228,10 +233,9 @@ class TreeSession(Session):
             self.announce_leaving()
             self._serve_until_all_have_left()
         self.closed.set()
-        self.watchdog.notify()
 
         all_have_left = linger and len(self.watchdog.left) == self.size - 1
-        self.mailbox.close((self.rank + 1) % self.size if all_have_left else None)
+        self.watchdog.close(in_order=all_have_left)
         for backend in self.backends:
             if isinstance(backend, dist.ProcessGroupGloo):
                 hang_up(backend)
@@ -245,10 +249,13 @@ class TreeSession(Session):
     def _serve_until_all_have_left(self) -> None:
         watchdog = self.watchdog
         operation = "its exit, having finished its script"
-        watchdog.agreement = None if watchdog.failure else Agreement(self.agreements, operation)
+        has_failed = watchdog.failure is not None
+        watchdog.agreement = None if has_failed else Agreement(self.agreements, operation)
         while staying := set(range(self.size)) - {self.rank, *watchdog.left, *watchdog.gone}:
             watchdog.linger(min(staying), operation)
         watchdog.agreement = None
+        if not has_failed and watchdog.gone - watchdog.left.keys():
+            print(f"zeroshard: {watchdog.error(operation)}", file=sys.stderr, flush=True)
 
     # Handlers, which run on a listening thread
 
@@ -260,10 +267,6 @@ class TreeSession(Session):
         self._from_parent[number] = _Ballot(*ballot)
         self.watchdog.notify()
 
-    def _on_left(self, sender: int, agreements: int) -> None:
+    def _on_farewell(self, sender: int, agreements: int) -> None:
         self.watchdog.left[sender] = agreements
         self.watchdog.notify()
-
-    def _on_bye(self, sender: int) -> None:
-        for peer in set(range(self.size)) - {self.rank}:  # nobody says it before all have left
-            self._on_left(peer, self.agreements)

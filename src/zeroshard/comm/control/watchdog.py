@@ -3,8 +3,8 @@
 # Note [Waiting]
 # The training thread waits for other ranks in one place, `Watchdog.until`. While it waits, it asks its neighbours how
 # they are, and their listening threads answer. A rank that answers is slow, which is no fault. The faults are a closed
-# connection, no answer within the time limit, and an answer which shows that the rank can never arrive. Whoever finds
-# a fault tells every rank.
+# connection, no sign of life within the time limit, and an answer which shows that the rank can never arrive (see
+# Note [Evidence]). Whoever finds a fault tells every rank. Any other wait goes on, with a warning once a minute.
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ import contextlib
 import math
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-from zeroshard import _compat
-from zeroshard.comm.control import stack, users
+from zeroshard import _compat, forks
+from zeroshard.comm.control import stack, users, waits
 from zeroshard.comm.control.mailbox import Mailbox
-from zeroshard.comm.control.stack import UsersCollective
 from zeroshard.comm.control.votes import Json
-from zeroshard.errors import ZeroshardError
+from zeroshard.comm.control.waits import Blocked
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
 _FIRST_PROBE = 0.25  # seconds
 _PROBE_EVERY = 1.0
@@ -32,6 +34,10 @@ _OF_LATE = 10.0
 _POLL_EVERY = (0.0002, 0.01)  # seconds, at least and at most: a sixteenth of the wait so far
 _SURELY_STUCK = 2.5  # seconds in the same collective, which this rank has not entered
 _SURELY_STALLED = 4.0  # seconds in which a compute stream has not moved
+_WARN_EVERY = 60.0
+_SIGNS_OF_LIFE = 16  # each is good for one time limit
+_SECONDS_TO_FIND_A_DEATH = 2.0
+_SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
 SAME_LINES = (
     "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
     "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
@@ -50,20 +56,31 @@ class Peer:
     """What another rank said in its last answer to a probe."""
 
     agreement: Agreement | None = None
-    collective: UsersCollective | None = None
+    collective: Blocked | None = None  # a call of the user's, in which this rank has not done its part
+    messages: waits.Counts = field(default_factory=dict)
     optional_wait: int | None = None
     launched: int = 0
     priority: int = 0
     issued: users.Issued = field(default_factory=dict)
     stalled_for: float = 0.0
     line: str = ""
-    asked_at: float | None = None  # when an unanswered probe went out
+    silent_for: float | None = None  # seconds since an unanswered probe went out, while this rank was running
+    examined_at: float = 0.0
+    sign_of_life: Future[bool] | None = None  # once one has been asked for
     answered_at: float = 0.0
     in_collective_since: float = 0.0
 
     @property
     def last_seen(self) -> str:
         return self.line and f" (last seen at {self.line})"
+
+    @property
+    def place(self) -> str:
+        if self.silent_for is not None and self.silent_for > 2 * _PROBE_EVERY:
+            return f"does not answer{self.last_seen}"
+        if self.collective is not None:
+            return f"is in {self.collective.text}"
+        return f"is at {self.line}" if self.agreement is None else f"waits in {self.agreement.operation} at {self.line}"
 
 
 class Watchdog:
@@ -94,13 +111,29 @@ class Watchdog:
         self.users = users.UsersCollectives(self._world_ranks)
         self._threads = {False: threading.get_ident()}  # that run the loop: outside backward, and within it
         self._gave_up_at = -math.inf
-        self._issued_at_start: dict[str, int] = {group.group_name: _compat.collectives_issued(group)}
+        self._first_gone: int | None = None
+        self._is_closed = False
+        self._calls = waits.UsersCalls(self._explain_to_user)
+        forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
 
         self.mailbox = Mailbox(backend, self.closed, self._on_error)
         self.mailbox.on("probe", self._on_probe)
         self.mailbox.on("status", self._on_status)
         self.mailbox.on("fail", self._on_fail)
         self.mailbox.on("refused", self.closed)
+        self.mailbox.on("sign taken", lambda sender: self.mailbox.post_signs_of_life(sender, 1))
+
+    def open(self) -> None:
+        """Start to listen, once every handler is there."""
+        for peer in set(self.neighbours) - {self.rank}:
+            self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
+        self.mailbox.open()
+
+    def close(self, in_order: bool) -> None:
+        """With `in_order`, every rank has left or is gone."""
+        self._is_closed = True
+        self.notify()
+        self.mailbox.close((self.rank + 1) % len(self._world_ranks) if in_order else None, self.timeout)
 
     def name(self, peer: int) -> str:
         return f"rank {self._world_ranks[peer]}"
@@ -128,8 +161,9 @@ class Watchdog:
         With `give_up`, this returns False at the `deadline`, or once that holds for a peer's answer to a probe.
         A wait that this rank makes `alone` needs only the background threads of `peers`, so it outlasts a failure.
         """
-        self._threads[_compat.in_backward()] = threading.get_ident()
-        start = time.monotonic()
+        if not alone:
+            self._threads[_compat.in_backward()] = threading.get_ident()
+        start = warned_at = time.monotonic()
         eager = give_up is not None and start < self._gave_up_at + _OF_LATE
         probe_at = start + (_EAGER_PROBE if eager else _FIRST_PROBE)
         try:
@@ -139,6 +173,8 @@ class Watchdog:
                 if give_up is not None and (self.left or now >= deadline() or any(map(give_up, answers))):
                     self._gave_up_at = now
                     return False
+                if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {*self.neighbours, *peers}):
+                    warned_at = now
                 probe_at = now + min(_PROBE_EVERY, self.timeout / 4, (now - start) / 2)
             if done():
                 return True
@@ -157,20 +193,37 @@ class Watchdog:
                 self.changed.wait(min(max((now - start) / 16, shortest), longest) if polled else stop - now)
         return True
 
-    def look_around(self, operation: str, start: float) -> None:
-        """For the monitor: probe the neighbours once, as a wait that began at `start` would."""
-        self._examine(set(self.neighbours) - {self.rank}, operation, start, alone=True)
+    def look_around(self, operation: str, start: float, peers: Sequence[int] | None = None) -> None:
+        """For a background thread: probe the neighbours, or `peers`, once, as a wait that began at `start` would."""
+        self._examine(set(self.neighbours if peers is None else peers) - {self.rank}, operation, start, alone=True)
 
     def linger(self, peer: int, operation: str) -> None:
         """Block until `peer` has finished too, or is gone. Nothing here is an error for this rank."""
-        start = time.monotonic()
+        start = warned_at = time.monotonic()
         while True:
             with self.changed:
                 if self.changed.wait_for(lambda: peer in self.left or peer in self.gone, _PROBE_EVERY):
                     return
             self._examine({peer}, operation, start, alone=False)
-            if self.failure and self._peers[peer].collective:
+            if self.failure and self._peers.get(peer, Peer()).collective:
                 self.gone.add(peer)  # it would wait for us in turn; a closed connection frees it
+            now = time.monotonic()
+            if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {peer} & {*self.neighbours}):
+                warned_at = now
+
+    def _warn(self, operation: str, seconds: float, peers: set[int]) -> bool:
+        """Say where these ranks are, unless all of them only wait with this one."""
+        states = {peer: self._peers[peer] for peer in sorted(peers - {self.rank, *self.left}) if peer in self._peers}
+        if all(state.agreement is not None and state.agreement == self.agreement for state in states.values()):
+            return False
+        places = "; ".join(f"{self.name(peer)} {state.place}" for peer, state in states.items())
+        warnings.warn(
+            f"{self.name(self.rank)} has waited {seconds:.0f} seconds in {operation}, at "
+            f"{stack.line_of_thread(self._threads[False])}, and goes on waiting: {places}.",
+            ZeroshardWarning,
+            stacklevel=2,
+        )
+        return True
 
     def _lost(self, peers: Sequence[int], alone: bool) -> bool:
         """Whether the wait can no longer end well."""
@@ -184,20 +237,63 @@ class Watchdog:
     def _examine(self, suspects: set[int], operation: str, start: float, alone: bool) -> list[Peer]:
         """Judge the answers given since `start`, and ask again. Returns those answers."""
         answers = []
-        now = time.monotonic()
-        for peer in sorted(suspects - self.gone):
+        for state in list(self._peers.values()):
+            if state.collective is not None and state.collective.any_will_do and state.answered_at > start:
+                suspects = suspects | self._ranks_in(state.collective)
+        for peer in sorted(suspects - self.gone - {self.rank}):
             state = self._peers.setdefault(peer, Peer())
-            if state.asked_at is not None:
-                if now - max(state.asked_at, start) > self.timeout:
-                    self._fail_as_unreachable(peer, operation)
+            if state.silent_for is not None:
+                self._count_silence(peer, state, operation)
                 continue
             if state.answered_at > start:
                 answers.append(state)
                 if not alone and self.agreement is not None:
                     self._judge(peer, state, self.agreement, start)
-            state.asked_at = now
+            state.silent_for = 0.0
+            state.examined_at = time.monotonic()
             self.mailbox.send(peer, "probe", self.users.issued())
         return answers
+
+    def _count_silence(self, peer: int, state: Peer, operation: str) -> None:
+        """A long gap between two looks is this rank's own pause, in which the whole job may have been suspended."""
+        now = time.monotonic()
+        with self.changed:
+            if state.silent_for is None:
+                return
+            silent_for = state.silent_for + min(now - state.examined_at, 2 * _PROBE_EVERY, self.timeout / 2)
+            state.silent_for = silent_for
+            state.examined_at = now
+        if silent_for > _FIRST_PROBE:
+            self.mailbox.send(peer, "knock")  # only a send shows that a connection has closed
+        sign = state.sign_of_life
+        if sign is None and silent_for > self.timeout / 4:
+            state.sign_of_life = self.mailbox.take_sign_of_life(peer)
+            self.mailbox.send(peer, "sign taken")
+        elif sign is not None and sign.done() and sign.exception() is None:
+            state.sign_of_life = None
+            with self.changed:
+                if state.silent_for is not None:
+                    state.silent_for -= self.timeout
+        elif silent_for > self.timeout:
+            self._fail_as_unreachable(peer, operation)
+
+    def _ranks_in(self, collective: Blocked) -> set[int]:
+        needed = {need.rank for need in collective.needs}
+        return {peer for peer, rank in enumerate(self._world_ranks) if rank in needed}
+
+    def _is_hopeless(self, collective: Blocked, ours: Agreement, start: float) -> bool:
+        """Whether a peer's call needs ranks that have not done their parts, and wait for that peer."""
+
+        def never_comes(need: waits.Need) -> bool:
+            if need.rank == self._world_ranks[self.rank]:
+                return not (need.is_met(counts) or self._calls.is_made_elsewhere(need, [*self._threads.values()]))
+            other = self._peers.get(self._world_ranks.index(need.rank)) if need.rank in self._world_ranks else None
+            if other is None or other.answered_at < start or other.agreement is None:
+                return False
+            return other.agreement.number == ours.number and not need.is_met(other.messages)
+
+        counts = self._calls.counts()
+        return bool(collective.needs) and (all if collective.any_will_do else any)(map(never_comes, collective.needs))
 
     def _judge(self, peer: int, state: Peer, ours: Agreement, start: float) -> None:
         """Fail the job if the peer's answer shows that it can never come to our agreement."""
@@ -205,13 +301,9 @@ class Watchdog:
         if theirs is not None and theirs.number == ours.number and theirs.operation != ours.operation:
             self.mismatch(peer, theirs.operation, ours.operation)
         collective = state.collective
-        if collective is not None and state.answered_at - max(state.in_collective_since, start) > _SURELY_STUCK:
-            if collective.partner is not None:
-                needs_us = collective.partner == self._world_ranks[self.rank]
-            else:
-                needs_us = _compat.find_group(collective.group) is not None
-            if needs_us:
-                self.mismatch(peer, collective.text, ours.operation)
+        stuck = state.answered_at - max(state.in_collective_since, start) > _SURELY_STUCK
+        if collective is not None and stuck and self._is_hopeless(collective, ours, start):
+            self.mismatch(peer, collective.text, ours.operation)
         stalled = min(state.stalled_for, state.answered_at - start) > _SURELY_STALLED
         if stalled and users.is_ahead(state.issued, self.users.issued()):
             self.mismatch(peer, f"a collective on its device, issued at or before {state.line}", ours.operation)
@@ -220,14 +312,29 @@ class Watchdog:
 
     def error(self, operation: str) -> ZeroshardError:
         """Why this rank cannot go on. If it is the first to know, it tells the others."""
-        if self.failure is None and self.gone:
-            self._fail_for_death(min(self.gone), operation)
+        if self.failure is None and self._first_gone is not None:
+            with self.changed:
+                self.changed.wait_for(lambda: self.failure, _SECONDS_FOR_LAST_WORDS)
+            self._fail_for_death(self._first_gone, operation)
         if self.failure is None:
             self.fail(
                 f"{self.name(min(self.left))} has left its loop and finished its script, "
                 f"but {self.name(self.rank)} waits for it in {operation}. {SAME_LINES}"
             )
         return ZeroshardError(self.failure)
+
+    def find_failure(self, operation: str) -> ZeroshardError | None:
+        """A transfer has broken, most likely because a rank died. Block for a moment to find out."""
+        deadline = time.monotonic() + _SECONDS_TO_FIND_A_DEATH
+        while not (self.gone or self.failure) and time.monotonic() < deadline:
+            self.tell_all("knock")
+            with self.changed:
+                self.changed.wait_for(lambda: self.gone or self.failure, _FIRST_PROBE)
+        return self.error(operation) if self.gone or self.failure else None
+
+    def _explain_to_user(self) -> str | None:
+        error = None if self._is_closed else self.find_failure("a collective of the user's")
+        return None if error is None else str(error)
 
     def fail(self, message: str) -> ZeroshardError:
         """End the job for every rank. The first failure is the one that counts."""
@@ -249,6 +356,8 @@ class Watchdog:
 
     def closed(self, peer: int) -> None:
         """The connection to a peer has closed."""
+        if self._first_gone is None:
+            self._first_gone = peer
         self.gone.add(peer)
         self.notify()
 
@@ -288,11 +397,11 @@ class Watchdog:
             status["line"] = stack.line_of_thread(self._threads[False])
             status["issued"] = self.users.issued()
             if agreement is None:
-                _, collective = self._users_collective()
+                collective = self._calls.blocked([*self._threads.values()], self._world_ranks[sender])
+            else:
+                status["messages"] = self._calls.messages()
             if users.is_ahead(status["issued"], senders_issued):
                 status["stalled_for"] = self.users.stalled_for()
-        if collective is not None:
-            collective = collective._replace(issued=collective.issued - self._issued_at_start.get(collective.group, 0))
         self.mailbox.send(sender, "status", agreement, collective, status)
 
     def _on_status(
@@ -300,42 +409,27 @@ class Watchdog:
     ) -> None:
         state = self._peers.setdefault(sender, Peer())
         now = time.monotonic()
-        collective = None if collective_fields is None else UsersCollective(*collective_fields)
-        if collective is not None and self._has_issued(collective):
+        collective = None if collective_fields is None else Blocked.from_json(*collective_fields)
+        if collective is not None and self._has_done_its_part(collective):
             collective = None  # the peer is only behind
-        if collective != state.collective:
+        if (collective and collective.serial) != (state.collective and state.collective.serial):
             state.in_collective_since = now
-        state.agreement = None if agreement_fields is None else Agreement(*agreement_fields)
-        state.collective = collective
-        vars(state).update(status)
-        state.answered_at = now
-        state.asked_at = None
+        with self.changed:
+            state.agreement = None if agreement_fields is None else Agreement(*agreement_fields)
+            state.collective = collective
+            vars(state).update(status)
+            state.answered_at = now
+            state.silent_for = None
+            if state.sign_of_life is not None and state.sign_of_life.done():
+                state.sign_of_life = None
 
-    def _users_collective(self) -> tuple[int, UsersCollective | None]:
-        """The collective of the user's that blocks a thread of the loop, if one does, and that thread."""
-        for thread in list(self._threads.values()):
-            if (collective := stack.users_collective(thread, self.group)) is not None:
-                return thread, collective
-        return 0, None
-
-    def _has_issued(self, collective: UsersCollective) -> bool:
-        """Whether this rank has already done its part in a peer's collective."""
-        group = _compat.find_group(collective.group)
-        if group is None or collective.partner is not None:
-            return False
-        issued = _compat.collectives_issued(group) - self._issued_at_start.get(collective.group, 0)
-        return issued >= collective.issued
+    def _has_done_its_part(self, collective: Blocked) -> bool:
+        counts = self._calls.counts()
+        own = [need for need in collective.needs if need.rank == self._world_ranks[self.rank]]
+        return bool(own) and all(need.is_met(counts) for need in own)
 
     def _on_fail(self, sender: int, message: str) -> None:
-        if self.failure is not None:
-            return
-        self.failure = message
-        self.notify()
-        thread, collective = self._users_collective()
-        if collective is not None:
-            threading.Timer(0.5, self._interrupt, [thread, collective]).start()
-
-    def _interrupt(self, thread: int, collective: UsersCollective) -> None:
-        """If the thread is still in the same collective, which can never end now, free it."""
-        if stack.users_collective(thread, self.group) == collective:
-            stack.interrupt(thread, _compat.find_group(collective.group), str(self.failure))
+        if self.failure is None:
+            self.failure = message
+            self.notify()
+            self._calls.free_soon([*self._threads.values()], message)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -47,3 +49,22 @@ class Worker:
                     del item, job  # its buffers are free by the time anyone hears that it is done
                     future.set_result(outcome)
                 item = job = future = outcome = None  # type: ignore[assignment]
+
+
+def run_apart(name: str, job: Callable[[], Result]) -> Future[Result]:
+    """Start a call that nothing could interrupt, on a thread of its own. Whoever gives up on it may end the future."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name=f"zeroshard-{name}", daemon=True).start()
+    return future
+
+
+def is_done_within(future: Future[Any], seconds: float) -> bool:
+    return bool(concurrent.futures.wait([future], seconds).done)
