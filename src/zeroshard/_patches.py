@@ -200,10 +200,10 @@ def wrap_waits(around: Callable[[object, Callable[[], Any]], Any], pass_on: Call
     wrap_maker(torch._C.Future, "then")
 
     op = torch.ops._c10d_functional.wait_tensor.default
-    kernel = torch.library.get_kernel(op, "CPU")
+    # Of the ways to call the kernel that this one covers, only this lets go of Python's global lock.
+    kernel = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
     library = torch.library.Library("_c10d_functional", "IMPL")
-    waiting = torch.compiler.disable(lambda keys, tensor: around(None, lambda: kernel.call_boxed(keys, tensor)))
-    library.impl(op, waiting, "CPU", with_keyset=True)
+    library.impl(op, torch.compiler.disable(lambda tensor: around(None, lambda: kernel(tensor))), "CPU")
     return library  # the kernel stays for as long as the cache holds this
 
 

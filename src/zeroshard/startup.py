@@ -55,10 +55,8 @@ def join(
 
 def _collect_dropped_models() -> None:
     """A model and its engine refer to each other, and Python seldom looks for cycles among old objects."""
-    earlier = [engine for reference in list(engines.values()) if (engine := reference()) is not None]
-    is_worth_it = len(earlier) >= _MANY_MODELS or sum(engine.nbytes for engine in earlier) >= _LARGE_MODELS
-    del earlier
-    if is_worth_it:
+    sizes = [engine.nbytes for engine in (reference() for reference in list(engines.values())) if engine is not None]
+    if len(sizes) >= _MANY_MODELS or sum(sizes) >= _LARGE_MODELS:
         gc.collect()
 
 

@@ -5,6 +5,7 @@ import errno
 import io
 import itertools
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -21,7 +22,7 @@ import torch.distributed as dist
 from support.checkpoints import Net, Training, assert_same, names_in, on_first_rank, rank_files, refused
 from support.models import mlp, sgd
 from support.on_device import ones
-from support.paths import DEVICE
+from support.paths import DEVICE, cpu_only
 from support.ranks import DIED, Job, on_ranks
 from torch import nn
 
@@ -225,6 +226,30 @@ def test_a_background_failure_is_raised_on_all_ranks_at_the_next_call(tmp_path, 
     assert (names_in(tmp_path), number_in(tmp_path)) == (names, 1)
 
 
+@pytest.mark.ranks(2, fresh=True)
+def test_a_disk_that_stalls_past_the_timeout_is_waited_for(tmp_path):
+    model = zeroshard.prepare(nn.Linear(5, 7), stage=3, device=DEVICE, timeout=0.7)[0]
+    stalls = iter([2.0 * dist.get_rank()])
+    with before_each_file_call(lambda _: time.sleep(next(stalls, 0))):
+        zeroshard.save(tmp_path, model, extra=1, background=True).wait()
+    assert zeroshard.load(tmp_path, model) == 1
+
+
+@cpu_only("an accelerator refuses a forked process")
+@pytest.mark.ranks(2)
+def test_a_child_that_is_forked_during_a_save_does_not_keep_the_folder_locked(tmp_path):
+    go = threading.Event()
+    with before_each_file_call(lambda _: go.wait(30)):
+        saving = zeroshard.save(tmp_path, numbered(1), extra=1, background=True)
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True)
+        child.start()
+        go.set()
+        saving.wait()
+    zeroshard.save(tmp_path, numbered(2), extra=2)
+    child.kill()
+    assert number_in(tmp_path) == 2
+
+
 @pytest.mark.parametrize(("fails", "status", "left"), [(False, 0, 2), (True, 1, 1)])
 def test_exit_finishes_a_background_save_and_reports_its_failure(tmp_path, fails, status, left):
     script = f"""
@@ -245,6 +270,18 @@ for number in (1, 2):
 
     assert (done.returncode, "No space left" in done.stderr) == (status, fails), done.stderr
     assert on_ranks(1, number_in, tmp_path) == [left]
+
+
+def test_a_failed_background_save_fails_a_rank_that_multiprocessing_has_started(tmp_path):
+    def save():
+        os.rename = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+        zeroshard.save(tmp_path, numbered(1), background=True)
+
+    with Job(1) as job:
+        job.run(save)
+        job.pipes[0].close()
+        job.processes[0].join(30)
+        assert job.processes[0].exitcode == 1
 
 
 @pytest.mark.ranks(2)

@@ -2,8 +2,10 @@
 
 import collections
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -143,6 +145,19 @@ def test_a_manifest_that_is_none_is_refused(folder, text):
 
     with refused(r"zeroshard\.json is damaged"):
         verify(folder)
+
+
+@pytest.mark.parametrize(("size", "complaint"), [(9 << 20, "byte for byte"), (257 << 20, "256 MiB at most")])
+def test_a_bloated_manifest_is_refused_without_being_parsed(folder, size, complaint):
+    os.truncate(folder / manifest.NAME, size)
+
+    with refused(complaint), mock.patch.object(manifest, "parse", side_effect=AssertionError):
+        verify(folder)
+
+
+def test_a_long_manifest_that_is_intact_opens():
+    with mock.patch.object(manifest, "_LONGEST_UNCHECKED", 100):
+        assert manifest.read(VERSION_1)["version"] == 1
 
 
 def places(value):

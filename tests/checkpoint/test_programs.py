@@ -6,6 +6,7 @@ import io
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from support.checkpoints import refused
 from support.paths import DEVICE, cpu_only
 from support.ranks import on_ranks
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zeroshard.cli.main import main
 from zeroshard.demo.messages import Job, Step
@@ -51,6 +53,22 @@ def test_a_job_that_loses_a_rank_under_torchrun_ends_with_the_weights_of_one_tha
     assert "resumed after step 2" in output
     one, other = ((tmp_path / name / "weights.safetensors").read_bytes() for name in ("disturbed", "undisturbed"))
     assert one == other
+
+
+@cpu_only("the example trains on the CPU")
+@pytest.mark.ranks(2, fresh=True)
+def test_the_example_stops_at_a_signal_and_goes_on_to_the_same_weights(tmp_path):
+    def run(name):
+        with mock.patch.object(sys, "argv", [EXAMPLE, str(tmp_path / name), *SHORT]):
+            runpy.run_path(EXAMPLE)
+        return (tmp_path / name / "weights.safetensors").read_bytes()
+
+    undisturbed = run("undisturbed")
+    hook = register_optimizer_step_post_hook(lambda *_: dist.get_rank() and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        run("stopped")
+    hook.remove()
+    assert run("stopped") == undisturbed
 
 
 @pytest.mark.ranks(2)

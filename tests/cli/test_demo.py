@@ -105,13 +105,14 @@ def test_more_ranks_than_sequences_are_refused(capsys):
 class RunningDemo:
     """A long demo in a process group of its own, as a shell starts it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *options: str) -> None:
         self.temporary, self.log = folder / "temporary", folder / "log"
         self.temporary.mkdir()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*DEMO, "--steps", "100000"],
+                [*DEMO, "--steps", "100000", *options],
                 env={**ON_THE_CPU, "TMPDIR": str(self.temporary)},
+                cwd=folder,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -143,8 +144,8 @@ class RunningDemo:
 
 
 @pytest.fixture
-def running(tmp_path) -> Iterator[RunningDemo]:
-    job = RunningDemo(tmp_path)
+def running(tmp_path, request) -> Iterator[RunningDemo]:
+    job = RunningDemo(tmp_path, *getattr(request, "param", ()))
     yield job
     for rank in job.ranks():
         os.kill(rank, signal.SIGKILL)
@@ -170,6 +171,19 @@ def test_ctrl_c_or_sigterm_leaves_nothing_behind(running, send, number):
     send(running.process.pid, number)
 
     assert running.process.wait(30) == 128 + number
+    running.assert_nothing_is_left()
+
+
+@needs_proc
+@pytest.mark.parametrize("running", [("--save", "saved")], indirect=True)
+def test_with_a_folder_ctrl_c_saves_before_it_stops(running, tmp_path):
+    running.wait_for_training()
+
+    os.killpg(running.process.pid, signal.SIGINT)
+
+    assert running.process.wait(60) == 128 + signal.SIGINT
+    assert "stopped and saved after" in running.log.read_text()
+    assert main(["verify", str(tmp_path / "saved")]) == 0
     running.assert_nothing_is_left()
 
 

@@ -183,6 +183,20 @@ def test_signals_reach_every_rank(launch, tmp_path):
     assert len(list(tmp_path.glob("saved?"))) == 2
 
 
+def test_ranks_get_their_grace_to_save_and_no_more(launch, tmp_path):
+    script = """
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(100 if RANK else 0.5), mark("saved"), sys.exit()))
+        mark("up")
+        time.sleep(100)
+    """
+    process = launch(script, "--ranks", 2, "--grace", 2, "train.py")
+    wait_until(lambda: len(list(tmp_path.glob("up?"))) == 2)
+    process.send_signal(signal.SIGTERM)
+    status, _, err = finish(process)
+    assert (status, [path.name for path in tmp_path.glob("saved?")]) == (143, ["saved0"])
+    assert "ranks still ran 2 seconds after the signal" in err
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process that its parent has died")
 def test_no_rank_outlives_a_killed_launcher(launch, tmp_path):
     process = launch('mark("up", str(os.getpid())); time.sleep(300)', "--ranks", 1, "train.py")
@@ -213,6 +227,7 @@ def test_a_mistake_is_reported_before_any_rank_starts(tmp_path, capsys):
         ([], "no script to run"),
         ([str(tmp_path / "absent.py")], "no script"),
         (["--config", str(tmp_path / "ds.json"), "-m", "this"], "autotp_size"),
+        (["--grace", "-1", "-m", "this"], "--grace"),
     ]:
         assert main(["launch", *arguments]) == 1
         assert message in capsys.readouterr().err

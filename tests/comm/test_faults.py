@@ -1,9 +1,11 @@
 """A rank that dies, leaves or can never match gets every other a named error within seconds."""
 
+import contextlib
 import datetime
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +14,13 @@ from support.models import LanguageModel, loss_of, prepared, train
 from support.oracle import ShardedRun
 from support.paths import DEVICE, PATH, cpu_only
 from support.ranks import DIED, Job
+from torch.distributed import _functional_collectives
 
 import zeroshard
+from zeroshard import _compat
+from zeroshard.comm import shm
+from zeroshard.comm.control import watchdog
+from zeroshard.engine import engine
 
 PROMISED_SECONDS = 10
 
@@ -44,11 +51,6 @@ def die(*_):
 def die_in_backward(run, model, optimizer):
     model.blocks[1].register_forward_hook(lambda _, __, output: output.register_hook(die) and None)
     run.backward(loss_of(run, model))
-
-
-def wait_for_a_collective(*_):
-    work = dist.all_reduce(torch.ones(1), async_op=True)
-    work.wait()
 
 
 def assert_named(outcomes, *phrases):
@@ -85,12 +87,29 @@ def test_a_rank_waits_where_it_can_never_match(fault, operation):
     assert_named(outcomes, "rank 1 is in", operation, "backward")
 
 
-@cpu_only("on a device, wait() holds up the stream and not the host")
-def test_a_rank_that_waits_for_its_own_asynchronous_collective_is_named_and_freed():
+CALLS_ALONE = {
+    "torch.distributed.all_reduce()": lambda *_: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "torch.distributed.recv()": lambda *_: dist.recv(torch.ones(1), 0),
+    "torch.distributed.recv() from any rank": lambda *_: dist.recv(torch.ones(1)),
+    "torch.distributed.new_group()": lambda *_: dist.new_group(),
+    "a functional collective": lambda *_: (
+        _functional_collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD) + 1
+    ),
+}
+
+
+def with_a_call_alone(call):
+    with mock.patch.object(watchdog, "_SURELY_STUCK", 0.3):
+        return with_a_fault(CALLS_ALONE[call], 3)
+
+
+@cpu_only("on a device these hold up the stream and not the host")
+@pytest.mark.parametrize("call", CALLS_ALONE)
+def test_a_rank_in_a_call_that_no_other_will_make_is_named_and_freed(call):
     with Job(2) as job:
-        outcomes = job.outcomes(with_a_fault, wait_for_a_collective, 3)
+        outcomes = job.outcomes(with_a_call_alone, call)
     assert all(ok for ok, _ in outcomes), outcomes
-    assert_named(outcomes, "rank 1 is in torch.distributed.all_reduce() at test_faults.py:")
+    assert_named(outcomes, f"rank 1 is in {call} at test_faults.py:")
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -109,6 +128,32 @@ def test_a_rank_stops_answering(stage):
     assert_named(outcomes, "rank 1 is unreachable", "1.5 seconds")
 
 
+@cpu_only("on a device these hold up the stream and not the host")
+@pytest.mark.parametrize(
+    ("number", "call", "message"),
+    [
+        (signal.SIGKILL, "torch.distributed.recv() from any rank", "rank 1 has died"),
+        (signal.SIGSTOP, "torch.distributed.all_reduce()", "rank 1 is unreachable"),
+    ],
+)
+def test_a_rank_is_lost_while_the_other_is_in_a_call_of_the_users(number, call, message):
+    def job():
+        prepared(ShardedRun(stage=2, timeout=1.5), LanguageModel())
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid())
+        time.sleep(60 if dist.get_rank() else 0.1)
+        os.kill(pids[1], number)
+        try:
+            CALLS_ALONE[call]()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pids[1], signal.SIGKILL)
+
+    with Job(2) as ranks:
+        (_, error), _ = ranks.outcomes(job, seconds=PROMISED_SECONDS + 5)
+    assert f"ZeroshardError: {message}" in error
+
+
 def test_a_rank_dies_before_prepare():
     def prepare():
         dist.barrier()
@@ -121,6 +166,20 @@ def test_a_rank_dies_before_prepare():
     with Job(2) as job:
         (_, error), _ = job.outcomes(prepare, seconds=PROMISED_SECONDS + 5)
     assert f"ZeroshardError: rank 1 {'did not call' if PATH.backend == 'nccl' else 'has died'}" in error
+
+
+@pytest.mark.parametrize(("owner", "name"), [(_compat, "new_gloo"), (shm, "connect"), (engine.Engine, "__init__")])
+def test_a_rank_dies_within_prepare(owner, name):
+    def prepare(owner):
+        dist.barrier()
+        if dist.get_rank() == 1:
+            setattr(owner, name, lambda *_, **__: die())
+        zeroshard.prepare(LanguageModel(), device=DEVICE, timeout=2)
+
+    with Job(3) as job:
+        outcomes = job.outcomes(prepare, owner, seconds=PROMISED_SECONDS + 5)
+    for rank in (0, 2):
+        assert "ZeroshardError: rank 1 has died" in outcomes[rank][1]
 
 
 @pytest.mark.ranks(2)

@@ -73,7 +73,7 @@ class Job:
 
     def _print_stacks(self):
         for process in filter(lambda process: process.is_alive(), self.processes):
-            os.kill(process.pid, signal.SIGUSR1)
+            os.kill(process.pid, signal.SIGURG)
         time.sleep(1)
         for file in sorted(Path(self._folder.name).glob("stacks-*")):
             print(file.name, file.read_text())
@@ -113,7 +113,7 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
         tree._FAN_OUT = 1
     if SIMULATED:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
-    faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
+    faulthandler.register(signal.SIGURG, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
     gc.freeze()  # collections between tests stay quick
     while True:

@@ -7,7 +7,7 @@ import functools
 import gc
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import torch
 
@@ -169,25 +169,31 @@ class RemoteServer(Server):
     def after_collecting(self) -> None:
         """By now the tensors of the optimizer's state have gone too. This thread may hold any lock."""
         if self.session.usable and not self.session.is_forked:
-            worker.is_done_within(self._serving.submit(self._tell_unused), _SECONDS_TO_FREE)
+            told = self._serving.submit(self._tell_unused)
+            if worker.is_done_within(told, _SECONDS_TO_FREE):
+                wait(told.result(), _SECONDS_TO_FREE)
 
-    def _tell_unused(self) -> None:
-        self.session.watchdog.tell_all("unused", list(self.session.unused))
+    def _tell_unused(self) -> list[Future[list[float]]]:
+        """The futures end as each peer has heard, so that after gc.collect() and a barrier the memory is free."""
+        unused = list(self.session.unused)
+        self.session.watchdog.tell_all("unused", unused)
         with contextlib.suppress(RuntimeError):  # a collective that has failed
             self.session.let_go_of_transfers()
-        self._free_unused()
+        self._note_unused(self.session.rank, unused)
+        peers = [peer for peer in range(self.session.size) if peer != self.session.rank]
+        return list(self._request_norms([], peers, 2).values())
 
     def _on_unused(self, sender: int, serials: list[int]) -> None:
         self._serving.submit(functools.partial(self._note_unused, sender, serials))
 
     def _note_unused(self, sender: int, serials: list[int]) -> None:
-        """On the serving thread, and so after the sender's last reads."""
-        self._unused_by[sender] = set(serials)
-        self._free_unused()
-
-    def _free_unused(self) -> None:
-        if len(self._unused_by) == self.session.size - 1:
-            self.session.unpublish(list(self.session.unused.intersection(*self._unused_by.values())))
+        """On the serving thread, and so after the sender's last reads. Every rank frees just what all have told."""
+        self._unused_by.setdefault(sender, set()).update(serials)
+        if len(self._unused_by) == self.session.size:
+            self.session.unpublish(list(set.intersection(*self._unused_by.values())))
+            freed = self._unused_by[self.session.rank] - self.session.unused
+            for told in self._unused_by.values():
+                told -= freed
 
 
 _with_dropped_models: set[RemoteServer] = set()

@@ -125,6 +125,7 @@ class Backward:
         """Make the model part of the running pass, which this begins if there is none."""
         if self.end_of_pass() is None:
             refuse_graph_capture(engine.context.device, "a backward pass")
+            self.session.refuse_forks("a backward pass")
             if self.state is BackwardState.RUNNING:
                 self._finish_failed()
             if self.session.join is not None:

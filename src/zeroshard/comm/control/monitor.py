@@ -1,4 +1,4 @@
-"""Watches an accelerator while the loop's thread cannot, as when it waits in `loss.item()`."""
+"""Watches the other ranks while the loop's thread cannot: in a collective of the user's, or in `loss.item()`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,19 @@ _QUIET = 2.0  # seconds without a new collective, after which the last one is lo
 _STUCK = 1.0  # seconds for which the compute stream stands still after a failure
 
 
+def watch_users_calls(session: TreeSession) -> None:
+    """Start a thread that finds a dead or stopped rank, for which all others may wait in the user's own collective."""
+
+    def run() -> None:
+        serial = None
+        while not session.closed.wait(2 * _TICK):
+            serial = session.watchdog.look_after_users_call(serial)
+
+    session.worker("calls").submit(run)
+
+
 class Monitor:
-    """A kernel that waits for a dead rank never ends. This thread finds the fault, and aborts the communicators.
+    """A kernel that waits for a dead rank never ends. A thread finds the fault, and aborts the communicators.
 
     It launches nothing. While collectives keep being launched, it does not even look at the device.
     """

@@ -222,7 +222,7 @@ class Session(abc.ABC):
 
     def refuse_forks(self, operation: str) -> None:
         """A forked process has our connections, and none of the threads that serve them."""
-        if self.is_forked:
+        if self.is_forked and self.size > 1:
             raise ZeroshardError(
                 f"{operation} needs the other ranks, but this is a forked process, such as a DataLoader's worker. Give "
                 "it a copy.deepcopy of the module, made beforehand, or use num_workers=0."

@@ -14,7 +14,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -138,7 +138,8 @@ def _free(thread: int, wait: _Wait, failure: str) -> None:
     if _waits.get(thread) is not wait:
         return
     if wait.ended is not None:
-        wait.ended.set_exception(ZeroshardError(failure))
+        with contextlib.suppress(InvalidStateError):
+            wait.ended.set_exception(ZeroshardError(failure))
         return
     for group in [wait.call.group] if wait.call.group is not None else list(_compat.groups()):
         if (backend := _compat.gloo_backend(group)) is not None:
@@ -227,8 +228,12 @@ def _waiting(awaited: object, wait: Callable[[], Any]) -> Any:
     if call is None:
         return wait()
     try:
-        with _blocking(_Wait(call)):
-            result = wait()
+        with _blocking(_Wait(call)) as waiting:
+            if call.any_will_do:  # no closed connection wakes such a receive
+                waiting.ended = worker.run_apart("receive", wait)
+            result = wait() if waiting.ended is None else waiting.ended.result()
+    except ZeroshardError:
+        raise
     except RuntimeError as error:
         for observer in list(_observers):
             if (failure := observer.explain()) is not None:

@@ -197,6 +197,22 @@ class Watchdog:
         """For a background thread: probe the neighbours, or `peers`, once, as a wait that began at `start` would."""
         self._examine(set(self.neighbours if peers is None else peers) - {self.rank}, operation, start, alone=True)
 
+    def look_after_users_call(self, earlier: int | None) -> int | None:
+        """For a background thread: if the loop is still in the user's call with this serial, probe whom that needs.
+
+        Returns the serial of the call that it is in now.
+        """
+        threads = [*self._threads.values()]
+        calls = {peer: self._calls.blocked(threads, self._world_ranks[peer]) for peer in self.neighbours}
+        call = next((each for each in calls.values() if each is not None), None)
+        if call is None or call.serial != earlier:
+            return None if call is None else call.serial
+        needed = [peer for peer, each in calls.items() if each is not None and each.needs]
+        self.look_around(call.text, time.monotonic(), needed)
+        if not self.gone.isdisjoint(needed):
+            self._calls.free_soon(threads, str(self.error(call.text)))
+        return call.serial
+
     def linger(self, peer: int, operation: str) -> None:
         """Block until `peer` has finished too, or is gone. Nothing here is an error for this rank."""
         start = warned_at = time.monotonic()

@@ -1,0 +1,40 @@
+"""Under a limit on files or descriptors, a job falls back or names the limit."""
+
+import os
+import resource
+import warnings
+
+import pytest
+import torch.distributed as dist
+from support.checkpoints import refused
+from support.models import mlp, prepared, train
+from support.oracle import ShardedRun, matches_oracle
+from support.paths import PATH
+
+
+def leave_descriptors(count):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + count, hard))
+
+
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize("limit", ["ulimit -f", "ulimit -n"])
+def test_ranks_that_cannot_share_memory_say_why_and_train(limit):
+    def loop(run):
+        return train(run, *prepared(run, mlp(width=3000)))
+
+    if limit == "ulimit -f":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 17, resource.RLIM_INFINITY))
+    else:
+        leave_descriptors(48)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        matches_oracle(loop, stage=3, tolerance=1e-4)
+    assert any(limit in str(warning.message) for warning in seen) == (dist.get_rank() == 0 and not PATH.across_hosts)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_too_few_descriptors_on_one_rank_are_named_on_all():
+    if dist.get_rank() == 1:
+        leave_descriptors(6)
+    with refused(r"rank 1 needs \d+ more file descriptors.*ulimit -n"):
+        prepared(ShardedRun(stage=2), mlp())
