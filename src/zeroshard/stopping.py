@@ -74,8 +74,8 @@ def is_listening() -> bool:
 
 
 def caught() -> list[int]:
-    """The signals that this rank has caught, for its vote."""
-    return [number for stop in _listening for number in stop._handler.caught]
+    """The signals that this rank has caught and the others have yet to hear of, for its vote."""
+    return [number for stop in _listening if not stop._agreed for number in stop._handler.caught]
 
 
 def agree(numbers: Sequence[int]) -> None:

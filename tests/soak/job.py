@@ -1,6 +1,7 @@
 """Runs one plan on forked ranks, strikes it, and judges how it ends."""
 
 import contextlib
+import datetime
 import faulthandler
 import json
 import multiprocessing
@@ -65,6 +66,7 @@ def _rank(plan, rank, folder, progress, saves):
     store.add("started", 1)
     while store.add("started", 0) < plan.ranks:
         time.sleep(0.005)
+    store.set_timeout(datetime.timedelta(seconds=HANG / 2))  # under NCCL alone, all that shows a death before prepare
     outcome = {}
     try:
         outcome["steps"], outcome["weights"] = program.Rank(plan, rank, folder, progress, saves).run()

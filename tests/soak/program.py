@@ -157,7 +157,7 @@ class Rank:
 
     def do_evaluate(self, event):
         with torch.no_grad():
-            return self.model(batch(0, 0).to(DEVICE)).sum().item()
+            return self.model(batch(0, 0).to(self.model[0][0].bias.device)).sum().item()
 
     def do_state_dict(self, event):
         copy.deepcopy(self.model.state_dict())

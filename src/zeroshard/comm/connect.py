@@ -22,6 +22,8 @@ from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
 from zeroshard.errors import ZeroshardError
 
+_SECONDS_TO_FIND_A_CAUSE = 0.5
+
 
 @dataclass(eq=False)
 class Connection:
@@ -106,6 +108,15 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
     return Connection(session, p2p, server, devices)
 
 
+def _announce_crash(session: Session, error: BaseException | None) -> None:
+    """A RuntimeError may be the backend's, and only follow from another rank's death. Then that one is to blame."""
+    if isinstance(session, TreeSession) and not isinstance(error, ZeroshardError):
+        seconds = _SECONDS_TO_FIND_A_CAUSE if isinstance(error, RuntimeError) else 0
+        if (cause := session.watchdog.find_failure("its script", seconds)) is not None:
+            print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
+    session.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}")
+
+
 def _on_exit(pid: int) -> None:
     if pid != os.getpid():
         return
@@ -113,10 +124,8 @@ def _on_exit(pid: int) -> None:
     crashed = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for connection in list(_connections.values()):
         session = connection.session
-        if crashed and isinstance(session, TreeSession) and session.watchdog.gone:
-            session.watchdog.error("its script")  # that death came first, and may be the cause of this one
-        elif crashed:
-            session.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}")
+        if crashed:
+            _announce_crash(session, error)
         elif isinstance(session, TreeSession):
             session.announce_leaving()  # on every group, before lingering on any
     for connection in list(_connections.values()):

@@ -148,6 +148,7 @@ class RemoteServer(Server):
                 self.session.fail(f"{self.session.name(self.session.rank)} could not serve a read: {error}")
                 self._mailbox.send(peer, "refused")
 
+        self.session.watchdog.expect_probes(peer)
         self._serving.submit(job)
 
     def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:

@@ -54,7 +54,7 @@ class TreeSession(Session):
         self.last_served = 0.0  # when another rank last asked for a shard
         self._agreeing = threading.Lock()
 
-        self.watchdog = Watchdog(group, backend, neighbours, timeout)
+        self.watchdog = Watchdog(group, store, backend, neighbours, timeout)
         self.mailbox = self.watchdog.mailbox
         self.mailbox.on("up", self._on_up)
         self.mailbox.on("down", self._on_down)

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
+import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from zeroshard.comm.control.votes import Json
 from zeroshard.errors import ZeroshardError
 
 Counts = dict[str, int]
+_ASKED = 8  # members of a group, by a rank that is none itself
 _TAGS = 64  # counted apart. More would let a job that never reuses one grow without limit
 
 
@@ -46,7 +49,7 @@ class Blocked(NamedTuple):
 
     text: str
     serial: int  # tells one wait from the next
-    needs: list[Need]  # from the rank that asked or, for a receive from any rank, from each that could send
+    needs: list[Need]  # if the rank that asked can speak for itself, only from that one
     any_will_do: bool
 
     @classmethod
@@ -92,9 +95,10 @@ class UsersCalls:
     def counts(self) -> Counts:
         return {key: count - self._baseline.get(key, 0) for key, count in _totals().items()}
 
-    def messages(self) -> Counts:
-        """The counts of sends and receives."""
-        return {key: count - self._baseline.get(key, 0) for key, count in _counts.copy().items() if ">" in key}
+    def report(self, threads: Sequence[int]) -> Counts:
+        """The counts, for another rank to judge by. Of calls that other threads make, any number may yet come."""
+        counts = self.counts()
+        return counts | {key: sys.maxsize for key in counts if _callers.get(key, threads[0]) not in threads}
 
     def is_made_elsewhere(self, need: Need, threads: Sequence[int]) -> bool:
         """Whether such calls come from another thread than these, which can go on while they wait."""
@@ -111,6 +115,10 @@ class UsersCalls:
                 text = f"{wait.call.name} at {stack.line_of_thread(thread)}"
                 return Blocked(text, wait.serial, needs, wait.call.any_will_do)
         return None
+
+    def serial(self, threads: Sequence[int]) -> int | None:
+        """That of the call that blocks one of these threads, if one does."""
+        return next((wait.serial for thread in threads if (wait := _waits.get(thread)) is not None), None)
 
     def free_soon(self, threads: Sequence[int], failure: str) -> None:
         """The job has failed. If one of these threads stays in the call that blocks it now, make that raise."""
@@ -180,7 +188,12 @@ def _collective(group: dist.ProcessGroup, ranks: dict[int, int], name: str) -> _
     key = group.group_name
     number = _collectives(group) + 1
     _callers[key] = threading.get_ident()
-    return _Call(f"torch.distributed.{name}()", group, lambda asker: [Need(asker, [key], number)] * (asker in ranks))
+    return _Call(f"torch.distributed.{name}()", group, functools.partial(_from_members, ranks, key, number))
+
+
+def _from_members(ranks: Collection[int], key: str, number: int, asker: int) -> list[Need]:
+    others = (rank for rank in ranks if rank != dist.get_rank())
+    return [Need(rank, [key], number) for rank in ([asker] if asker in ranks else itertools.islice(others, _ASKED))]
 
 
 def _message(group: dist.ProcessGroup, ranks: dict[int, int], name: str, args: Sequence[Any]) -> _Call:
@@ -211,7 +224,7 @@ def _message(group: dist.ProcessGroup, ranks: dict[int, int], name: str, args: S
     peer = members[args[1]]
     keys = [key(own, peer), key("any", peer)] if name == "send" else [key(peer, own)]
     need = Need(peer, keys, count(keys[0]))
-    return _Call(f"torch.distributed.{name}()", group, lambda asker: [need] * (asker == peer))
+    return _Call(f"torch.distributed.{name}()", group, lambda asker: [need])
 
 
 def _on_every_group(asker: int) -> list[Need]:
@@ -257,7 +270,7 @@ def _new_group(make: Callable[[], Any], ranks: Sequence[int], backend: str) -> A
     key = f"new group {zlib.crc32(repr(list(ranks)).encode())}"
     _counts[key] += 1
     number = _counts[key]
-    call = _Call("torch.distributed.new_group()", None, lambda asker: [Need(asker, [key], number)] * (asker in ranks))
+    call = _Call("torch.distributed.new_group()", None, functools.partial(_from_members, ranks, key, number))
     with _blocking(_Wait(call)) as wait:
         if "gloo" not in backend:
             return make()

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from zeroshard import _compat, forks
-from zeroshard.comm.control import stack, users, waits
+from zeroshard.comm.control import stack, users, waits, worker
 from zeroshard.comm.control.mailbox import Mailbox
 from zeroshard.comm.control.votes import Json
 from zeroshard.comm.control.waits import Blocked
@@ -38,6 +38,8 @@ _WARN_EVERY = 60.0
 _SIGNS_OF_LIFE = 16  # each is good for one time limit
 _SECONDS_TO_FIND_A_DEATH = 2.0
 _SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
+_SECONDS_FOR_THE_STORE = 1.0
+_USERS_CALL = "a call of torch.distributed"
 SAME_LINES = (
     "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
     "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
@@ -57,7 +59,7 @@ class Peer:
 
     agreement: Agreement | None = None
     collective: Blocked | None = None  # a call of the user's, in which this rank has not done its part
-    messages: waits.Counts = field(default_factory=dict)
+    counts: waits.Counts = field(default_factory=dict)  # of its user's calls, if it is in an agreement
     optional_wait: int | None = None
     launched: int = 0
     priority: int = 0
@@ -87,9 +89,15 @@ class Watchdog:
     """One rank's knowledge of the others' health. It has no thread: the waiting thread asks, and listeners answer."""
 
     def __init__(
-        self, group: dist.ProcessGroup, backend: _compat.Backend, neighbours: Sequence[int], timeout: float
+        self,
+        group: dist.ProcessGroup,
+        store: dist.Store,
+        backend: _compat.Backend,
+        neighbours: Sequence[int],
+        timeout: float,
     ) -> None:
         self.group = group
+        self._store = store
         self.neighbours = neighbours
         self.timeout = timeout
         self.rank = group.rank()
@@ -113,6 +121,7 @@ class Watchdog:
         self._gave_up_at = -math.inf
         self._first_gone: int | None = None
         self._is_closed = False
+        self._may_probe = {self.rank}
         self._calls = waits.UsersCalls(self._explain_to_user)
         forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
 
@@ -125,9 +134,15 @@ class Watchdog:
 
     def open(self) -> None:
         """Start to listen, once every handler is there."""
-        for peer in set(self.neighbours) - {self.rank}:
-            self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
+        for peer in self.neighbours:
+            self.expect_probes(peer)
         self.mailbox.open()
+
+    def expect_probes(self, peer: int) -> None:
+        """This peer may wait for us, so leave it signs of life. Any thread may call this."""
+        if peer not in self._may_probe:
+            self._may_probe.add(peer)
+            self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
 
     def close(self, in_order: bool) -> None:
         """With `in_order`, every rank has left or is gone."""
@@ -198,20 +213,17 @@ class Watchdog:
         self._examine(set(self.neighbours if peers is None else peers) - {self.rank}, operation, start, alone=True)
 
     def look_after_users_call(self, earlier: int | None) -> int | None:
-        """For a background thread: if the loop is still in the user's call with this serial, probe whom that needs.
+        """For a background thread: if the loop is still in the user's call with this serial, probe the neighbours.
 
         Returns the serial of the call that it is in now.
         """
         threads = [*self._threads.values()]
-        calls = {peer: self._calls.blocked(threads, self._world_ranks[peer]) for peer in self.neighbours}
-        call = next((each for each in calls.values() if each is not None), None)
-        if call is None or call.serial != earlier:
-            return None if call is None else call.serial
-        needed = [peer for peer, each in calls.items() if each is not None and each.needs]
-        self.look_around(call.text, time.monotonic(), needed)
-        if not self.gone.isdisjoint(needed):
-            self._calls.free_soon(threads, str(self.error(call.text)))
-        return call.serial
+        serial = self._calls.serial(threads)
+        if serial is not None and serial == earlier:
+            self.look_around(_USERS_CALL, time.monotonic())
+            if self.failure or self.gone - self.left.keys():
+                self._calls.free_soon(threads, str(self.error(_USERS_CALL)))
+        return serial
 
     def linger(self, peer: int, operation: str) -> None:
         """Block until `peer` has finished too, or is gone. Nothing here is an error for this rank."""
@@ -254,7 +266,7 @@ class Watchdog:
         """Judge the answers given since `start`, and ask again. Returns those answers."""
         answers = []
         for state in list(self._peers.values()):
-            if state.collective is not None and state.collective.any_will_do and state.answered_at > start:
+            if state.collective is not None and state.answered_at > start:
                 suspects = suspects | self._ranks_in(state.collective)
         for peer in sorted(suspects - self.gone - {self.rank}):
             state = self._peers.setdefault(peer, Peer())
@@ -306,7 +318,7 @@ class Watchdog:
             other = self._peers.get(self._world_ranks.index(need.rank)) if need.rank in self._world_ranks else None
             if other is None or other.answered_at < start or other.agreement is None:
                 return False
-            return other.agreement.number == ours.number and not need.is_met(other.messages)
+            return other.agreement.number == ours.number and not need.is_met(other.counts)
 
         counts = self._calls.counts()
         return bool(collective.needs) and (all if collective.any_will_do else any)(map(never_comes, collective.needs))
@@ -339,9 +351,9 @@ class Watchdog:
             )
         return ZeroshardError(self.failure)
 
-    def find_failure(self, operation: str) -> ZeroshardError | None:
+    def find_failure(self, operation: str, seconds: float = _SECONDS_TO_FIND_A_DEATH) -> ZeroshardError | None:
         """A transfer has broken, most likely because a rank died. Block for a moment to find out."""
-        deadline = time.monotonic() + _SECONDS_TO_FIND_A_DEATH
+        deadline = time.monotonic() + seconds
         while not (self.gone or self.failure) and time.monotonic() < deadline:
             self.tell_all("knock")
             with self.changed:
@@ -349,7 +361,7 @@ class Watchdog:
         return self.error(operation) if self.gone or self.failure else None
 
     def _explain_to_user(self) -> str | None:
-        error = None if self._is_closed else self.find_failure("a collective of the user's")
+        error = None if self._is_closed else self.find_failure(_USERS_CALL)
         return None if error is None else str(error)
 
     def fail(self, message: str) -> ZeroshardError:
@@ -378,18 +390,24 @@ class Watchdog:
         self.notify()
 
     def _fail_for_death(self, peer: int, operation: str) -> None:
-        self.fail(
+        self._blame(
             f"{self.name(peer)} has died{self._peers.get(peer, Peer()).last_seen}: its connection closed while "
             f"{self.name(self.rank)} was in {operation}. Look in its output for the cause, such as a lack of memory."
         )
 
     def _fail_as_unreachable(self, peer: int, operation: str) -> None:
-        self.gone.add(peer)
-        self.fail(
+        self._blame(
             f"{self.name(peer)} is unreachable{self._peers[peer].last_seen}: it has not answered for {self.timeout:g} "
             f"seconds, while {self.name(self.rank)} waited in {operation}. Check its host and the network, "
             "or raise the `timeout` option."
         )
+        self.closed(peer)
+
+    def _blame(self, message: str) -> None:
+        """A rank that is lost in mid-message leaves its receiver deaf. So the first verdict is in the store as well."""
+        verdict = worker.run_apart("verdict", lambda: self._store.compare_set("verdict", "", message).decode())
+        has_answered = worker.is_done_within(verdict, _SECONDS_FOR_THE_STORE) and verdict.exception() is None
+        self.fail(verdict.result() if has_answered else message)
 
     # Handlers, which run on a listening thread
 
@@ -404,6 +422,7 @@ class Watchdog:
             self.mailbox.send(peer, "refused")
 
     def _on_probe(self, sender: int, senders_issued: users.Issued) -> None:
+        self.expect_probes(sender)
         status: dict[str, Json] = {"optional_wait": self.optional_wait, "launched": self.launched}
         status |= {"priority": self.priority, "line": stack.UNKNOWN_LINE, "issued": {}, "stalled_for": 0.0}
         agreement = self.agreement
@@ -415,7 +434,7 @@ class Watchdog:
             if agreement is None:
                 collective = self._calls.blocked([*self._threads.values()], self._world_ranks[sender])
             else:
-                status["messages"] = self._calls.messages()
+                status["counts"] = self._calls.report([*self._threads.values()])
             if users.is_ahead(status["issued"], senders_issued):
                 status["stalled_for"] = self.users.stalled_for()
         self.mailbox.send(sender, "status", agreement, collective, status)
