@@ -215,7 +215,7 @@ def _message(group: dist.ProcessGroup, ranks: dict[int, int], name: str, args: S
 
         def attribute(work: dist.Work) -> None:
             _counts[key("any", own)] -= 1
-            count(key(members[_compat.source_rank(work)], own))
+            _counts[key(members[_compat.source_rank(work)], own)] += 1
 
         def from_each(asker: int) -> list[Need]:
             return [Need(peer, [key(peer, own)], _counts[key(peer, own)] + 1) for peer in members if peer != own]
@@ -240,11 +240,21 @@ def _waiting(awaited: object, wait: Callable[[], Any]) -> Any:
     call = _FUNCTIONAL if awaited is None else _calls.get(awaited)
     if call is None:
         return wait()
+
+    def wait_and_count() -> Any:
+        result = wait()
+        on_done = call.on_done
+        call.on_done = None
+        if on_done is not None:
+            on_done(awaited)
+        return result
+
     try:
         with _blocking(_Wait(call)) as waiting:
-            if call.any_will_do:  # no closed connection wakes such a receive
-                waiting.ended = worker.run_apart("receive", wait)
-            result = wait() if waiting.ended is None else waiting.ended.result()
+            if not call.any_will_do:
+                return wait()
+            waiting.ended = worker.run_apart("receive", wait_and_count)  # no closed connection would wake this one
+            return waiting.ended.result()
     except ZeroshardError:
         raise
     except RuntimeError as error:
@@ -252,11 +262,6 @@ def _waiting(awaited: object, wait: Callable[[], Any]) -> Any:
             if (failure := observer.explain()) is not None:
                 raise ZeroshardError(failure) from error
         raise
-    if call.on_done is not None:
-        on_done = call.on_done
-        call.on_done = None
-        on_done(awaited)
-    return result
 
 
 def _pass_on(source: object, future: Any) -> None:
