@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import json
 import os
 import subprocess
@@ -32,8 +33,12 @@ def on_one_path(options):
     import torch._dynamo
 
     from soak import job, plans
+    from zeroshard import kernels
 
     torch.set_num_threads(1)
+    # Each rank would otherwise spend longer on these than on its steps.
+    kernels.load()
+    gc.freeze()
 
     def run(seed, faulty):
         plan = plans.draw(seed, faulty)

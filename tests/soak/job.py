@@ -156,10 +156,10 @@ class Job:
             error = errors.get(rank)
             if rank == plan.victim or (error is None and outcomes[rank].get("weights")):
                 continue
-            if error is None:
+            if error is None and process.exitcode != 1:
                 raise Verdict("unclear", f"rank {rank} ended with status {process.exitcode}")
-            # A rank that gets the backend's error from its device has printed the cause.
-            blamed = BLAME.findall(error) or BLAME.findall((self.folder / f"{rank}.log").read_text())
+            # A rank that gets the backend's error, or is ended within NCCL's set-up, has printed the cause.
+            blamed = BLAME.findall(error or "") or BLAME.findall((self.folder / f"{rank}.log").read_text())
             if blamed[:1] != [str(plan.victim)]:
                 raise Verdict("wrong rank" if blamed else "unclear", f"rank {rank}: {error}")
         return "named" if errors else "finished first"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 
@@ -15,6 +16,7 @@ _OPERATION = "a collective on its device"
 _TICK = 0.5  # seconds
 _QUIET = 2.0  # seconds without a new collective, after which the last one is looked at
 _STUCK = 1.0  # seconds for which the compute stream stands still after a failure
+_TRAPPED = 8.0  # seconds after a failure, in a call that nothing can interrupt, such as NCCL's first on a new group
 
 
 def watch_users_calls(session: TreeSession) -> None:
@@ -22,8 +24,14 @@ def watch_users_calls(session: TreeSession) -> None:
 
     def run() -> None:
         serial = None
+        failed_for = 0.0
         while not session.closed.wait(2 * _TICK):
-            serial = session.watchdog.look_after_users_call(serial)
+            earlier, serial = serial, session.watchdog.look_after_users_call(serial)
+            is_trapped = serial is not None and serial == earlier and session.watchdog.failure
+            failed_for = failed_for + 2 * _TICK if is_trapped else 0.0
+            if failed_for >= _TRAPPED:
+                print(f"ZeroshardError: {session.watchdog.failure}", file=sys.stderr, flush=True)
+                os._exit(1)
 
     session.worker("calls").submit(run)
 
