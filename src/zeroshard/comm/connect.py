@@ -64,6 +64,7 @@ def join(group: dist.ProcessGroup, timeout: float) -> Connection:
         leave(_connections[destroyed])
     connection = _connections.get(group)
     if connection is not None and not connection.session.usable:
+        _refuse_if_a_rank_is_lost(connection.session)
         leave(connection, linger=False)
     if group not in _connections:
         _connections[group] = connection = _new_connection(group, timeout)
@@ -79,6 +80,13 @@ def leave(connection: Connection, linger: bool = True) -> None:
     if _connections.get(connection.session.group) is connection:
         del _connections[connection.session.group]
     connection.session.leave(linger)
+
+
+def _refuse_if_a_rank_is_lost(session: Session) -> None:
+    if isinstance(session, TreeSession) and not session.closed.is_set():
+        error = session.watchdog.error(PREPARING)
+        if session.watchdog.has_lost_a_rank:
+            raise error
 
 
 def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
@@ -108,13 +116,13 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
     return Connection(session, p2p, server, devices)
 
 
-def _announce_crash(session: Session, error: BaseException | None) -> None:
+def _announce_crash(session: TreeSession, error: BaseException | None) -> None:
     """A RuntimeError may be the backend's, and only follow from another rank's death. Then that one is to blame."""
-    if isinstance(session, TreeSession) and not isinstance(error, ZeroshardError):
+    if not isinstance(error, ZeroshardError):
         seconds = _SECONDS_TO_FIND_A_CAUSE if isinstance(error, RuntimeError) else 0
         if (cause := session.watchdog.find_failure("its script", seconds)) is not None:
             print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
-    session.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}")
+    session.watchdog.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}", is_a_death=True)
 
 
 def _on_exit(pid: int) -> None:
@@ -124,7 +132,7 @@ def _on_exit(pid: int) -> None:
     crashed = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for connection in list(_connections.values()):
         session = connection.session
-        if crashed:
+        if crashed and isinstance(session, TreeSession):
             _announce_crash(session, error)
         elif isinstance(session, TreeSession):
             session.announce_leaving()  # on every group, before lingering on any

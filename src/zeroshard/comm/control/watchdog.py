@@ -111,6 +111,7 @@ class Watchdog:
         self.priority = 0  # of the meeting that this rank waits for; see Note [Meetings]
         self.waited = 0.0  # seconds, in all
         self.failure: str | None = None
+        self.has_lost_a_rank = False  # after any other failure, all may prepare a model again
         self.left: dict[int, int] = {}  # ranks that finished their scripts after so many agreements, and still serve
         self.gone: set[int] = set()  # dead or unreachable
 
@@ -364,11 +365,12 @@ class Watchdog:
         error = None if self._is_closed else self.find_failure(_USERS_CALL)
         return None if error is None else str(error)
 
-    def fail(self, message: str) -> ZeroshardError:
+    def fail(self, message: str, is_a_death: bool = False) -> ZeroshardError:
         """End the job for every rank. The first failure is the one that counts."""
-        if self.failure is None:
-            self.failure = message
-            self.tell_all("fail", message)
+        if self.failure is None or (is_a_death and not self.has_lost_a_rank):
+            self.has_lost_a_rank |= is_a_death
+            self.failure = self.failure or message
+            self.tell_all("fail", self.failure, is_a_death)
             self.notify()
         return ZeroshardError(self.failure)
 
@@ -407,7 +409,7 @@ class Watchdog:
         """A rank that is lost in mid-message leaves its receiver deaf. So the first verdict is in the store as well."""
         verdict = worker.run_apart("verdict", lambda: self._store.compare_set("verdict", "", message).decode())
         has_answered = worker.is_done_within(verdict, _SECONDS_FOR_THE_STORE) and verdict.exception() is None
-        self.fail(verdict.result() if has_answered else message)
+        self.fail(verdict.result() if has_answered else message, is_a_death=True)
 
     # Handlers, which run on a listening thread
 
@@ -463,7 +465,8 @@ class Watchdog:
         own = [need for need in collective.needs if need.rank == self._world_ranks[self.rank]]
         return bool(own) and all(need.is_met(counts) for need in own)
 
-    def _on_fail(self, sender: int, message: str) -> None:
+    def _on_fail(self, sender: int, message: str, is_a_death: bool) -> None:
+        self.has_lost_a_rank |= is_a_death
         if self.failure is None:
             self.failure = message
             self.notify()
