@@ -13,7 +13,7 @@ INSTALLED := $(VENV)/.installed
 SIMULATED := PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/tests/simdevice/autoload"
 BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
 # The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
-PATHS ?= cpu-hosts sim sim-hosts
+PATHS ?= sim cpu-hosts sim-hosts
 TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
 TESTS_sim-hosts := tensor comm device
@@ -29,9 +29,11 @@ train-sim: $(INSTALLED)-sim
 
 test: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src  # the tests start many processes
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-paths: $(addprefix test-path-,$(PATHS))
+# Ranks spend much of a test waiting for each other, so two paths at once take little longer than one.
+test-paths: $(INSTALLED)-dev
+	$(MAKE) --jobs 2 --output-sync $(addprefix test-path-,$(PATHS))
 
 test-path-%: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src

@@ -46,7 +46,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("workloads", nargs="*", default=["gpt", "gpt-bf16"], metavar="WORKLOAD", help="or all (default: gpt gpt-bf16)")
-    add("--systems", nargs="+", choices=SYSTEMS, metavar="SYSTEM", help="default: all; the floor always runs")
+    add(
+        "--systems",
+        nargs="+",
+        choices=SYSTEMS,
+        metavar="SYSTEM",
+        help="default: all but +compact and +compress; the floor always runs",
+    )
     add("--rounds", type=_count, default=3, help="runs of each system, in fresh processes (default: %(default)s)")
     add("--steps", type=_count, default=5, help=f"timed steps a run, after {WARMUP_STEPS} more (default: %(default)s)")
     add("--device", choices=("cpu", accelerator_type() or "cuda"), help="default: the accelerator, if there is one")
@@ -69,6 +75,7 @@ def systems_for(workload: str, chosen: list[str] | None) -> list[str]:
     """The floor, then the installed systems by stage."""
     if chosen is None:
         chosen = [name for name in SYSTEMS if name not in NO_SYNC_VARIANTS or WORKLOADS[workload].passes > 1]
+        chosen = [name for name in chosen if not SYSTEMS[name].rounds]
     names = [name for name in SYSTEMS if name in (FLOOR, *chosen) and find_spec(SYSTEMS[name].library)]
     if WORKLOADS[workload].offload:
         names = [name for name in names if SYSTEMS[name].offloads]

@@ -83,8 +83,9 @@ def summarise(rounds: Rounds) -> Summary:
         for name in trials
         if SYSTEMS[name].library == OURS and (peers := _peers(name, trials))
     ]
-    tolerance = LOSS_TOLERANCE[WORKLOADS[rounds.workload].precision]
-    return Summary(rounds, figures, comparisons, reference, [name for name in trained if differences[name] > tolerance])
+    precisions = {name: "bf16" if SYSTEMS[name].rounds else WORKLOADS[rounds.workload].precision for name in trained}
+    disagreeing = [name for name in trained if differences[name] > LOSS_TOLERANCE[precisions[name]]]
+    return Summary(rounds, figures, comparisons, reference, disagreeing)
 
 
 def _peers(name: str, systems: Iterable[str]) -> list[str]:

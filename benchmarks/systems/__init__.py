@@ -21,6 +21,8 @@ class System:
     no_sync: bool = False
     # Whether it takes part in a workload that offloads.
     offloads: bool = False
+    # Whether it keeps or sends values in 8 bits, so that its losses are only close to the others'.
+    rounds: bool = False
 
 
 SYSTEMS = {
@@ -43,3 +45,10 @@ NO_SYNC_VARIANTS = {
     f"{name}+no_sync": replace(system, no_sync=True) for name, system in SYSTEMS.items() if system.stage in (2, 3)
 }
 SYSTEMS |= NO_SYNC_VARIANTS
+
+# These run only when they are asked for.
+SYSTEMS |= {
+    f"zeroshard-{stage}+{word}": System(OURS, stage, partial(ours.set_up, stage=stage, **{option: True}), rounds=True)
+    for stage in (2, 3)
+    for word, option in (("compact", "compact_state"), ("compress", "compress_traffic"))
+}

@@ -1,4 +1,4 @@
-"""zeroshard, with no option but the stage, the precision and the workload's offload."""
+"""zeroshard, with no option but the stage, the precision, the workload's offload and what a system's name says."""
 
 from contextlib import nullcontext
 
@@ -8,13 +8,14 @@ import zeroshard
 from benchmarks.systems.loop import Setting, Step, adamw, ordinary_loop
 
 
-def set_up(model: nn.Module, setting: Setting, *, stage: int) -> Step:
+def set_up(model: nn.Module, setting: Setting, *, stage: int, **options: bool) -> Step:
     config = zeroshard.Config(
         stage=stage,
         precision=setting.precision,
         device=setting.device,
         offload_optimizer="cpu" if setting.offload else None,
         offload_params="cpu" if setting.offload else None,
+        **options,
     )
     model, optimizer = zeroshard.prepare(model, adamw(model, setting), config)
     return ordinary_loop(model, optimizer, model.no_sync if setting.no_sync else nullcontext)

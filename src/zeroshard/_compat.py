@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import importlib
 import operator
 import sys
 import weakref
@@ -19,9 +20,11 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass, transform_subclass
 from torch.utils.hooks import RemovableHandle
 
+_muon = importlib.import_module("torch.optim._muon")  # torch.optim deletes the attribute
+REPACKS_FOR_THE_CPU = "support_avx512bf16_for_cpu"  # an attribute of the 4-bit layer of bitsandbytes
 FOREVER = datetime.timedelta(days=3650)
 _NOTHING = contextlib.nullcontext()
 
@@ -101,6 +104,20 @@ def swap(old: torch.Tensor, new: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(old, new)
 
 
+def inner_tensors(holder: object) -> Sequence[str] | None:
+    """The attributes that hold a wrapper subclass's tensors. None for anything else."""
+    return holder.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(holder) else None
+
+
+def with_inner_tensors(wrapper: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    return transform_subclass(wrapper, lambda _, inner: change(inner))
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
 def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors and storage objects refer to the tensor's memory."""
     return torch._C._storage_Use_Count(storage_id(tensor))
@@ -141,6 +158,20 @@ def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
 
 
 profiling = torch.autograd._profiler_enabled
+
+
+def unprofiled() -> Any:
+    """A context for starting gloo's work. Work that outlives the profiler which saw it start writes to freed memory."""
+    return _without_recording() if profiling() else _NOTHING
+
+
+@contextlib.contextmanager
+def _without_recording() -> Iterator[None]:
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def span(*words: str) -> Any:
@@ -343,9 +374,24 @@ def reduce_scatter(backend: Backend, part: torch.Tensor, whole: torch.Tensor) ->
     return (getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base)(part, whole)
 
 
-def all_to_all(backend: Backend, received: torch.Tensor, sent: torch.Tensor) -> Any:
+def all_to_all(
+    backend: Backend,
+    received: torch.Tensor,
+    sent: torch.Tensor,
+    sizes: Sequence[int] = (),
+    sent_sizes: Sequence[int] = (),
+) -> Any:
     exchange = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
-    return exchange(received, sent, [], [], dist.AllToAllOptions())
+    return exchange(received, sent, list(sizes), list(sent_sizes), dist.AllToAllOptions())
+
+
+def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
+    """As Muon does, with the settings of one of its groups."""
+    return _muon._zeropower_via_newtonschulz(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
+
+
+def muons_rate(lr: float, group: dict[str, Any], shape: torch.Size) -> float:
+    return _muon._adjust_lr(lr, group["adjust_lr_fn"], shape)
 
 
 def wait_for_collective(work: torch.ScriptObject) -> None:

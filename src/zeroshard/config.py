@@ -23,6 +23,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "precision": ("fp32", "bf16", "fp16"),
     "reduce_dtype": (torch.float32, torch.bfloat16, torch.float16),
     "overlap": (True, False),
+    "compact_state": (True, False),
+    "compress_traffic": (True, False),
     "offload_optimizer": (None, "cpu", "disk"),
     "offload_params": (None, "cpu", "disk"),
     "pin_memory": (None, True, False),
@@ -53,6 +55,8 @@ class Config:
     memory_budget: int | str | None = None
     pin_memory: bool | None = None
     recompute: bool | str = False
+    compact_state: bool = False
+    compress_traffic: bool = False
     timeout: float = 120.0
     # Not an option: the file that the options came from, with what else it says.
     file: configfile.ConfigFile | None = dataclasses.field(default=None, compare=False, repr=False)
@@ -89,6 +93,10 @@ class Config:
         _require(self, "loss_scale", valid, "a finite number above 0, or a zeroshard.DynamicGradScaler")
         if self.stage == 0 and self.shard_size not in (None, 1):
             raise ZeroshardError(f"shard_size={self.shard_size} contradicts stage=0, which shards nothing. Drop one.")
+        if self.compress_traffic and (self.stage == 0 or self.shard_size == 1):
+            raise ZeroshardError(
+                "compress_traffic compresses the traffic of shards, and nothing is sharded. Raise the stage."
+            )
 
     def _check_objects(self) -> None:
         if not isinstance(self.file, configfile.ConfigFile | None):

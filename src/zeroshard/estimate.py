@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from zeroshard.layout import BUCKETS_IN_FLIGHT, lay_out
+from zeroshard.layout import BLOCK, BUCKETS_IN_FLIGHT, Formats, lay_out
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class BucketShape:
     master_bytes: int  # of one element
     compute_bytes: int
     trainable: bool
+    formats: Formats = field(default_factory=Formats)
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,26 @@ def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, shard_size:
     replicas = ranks // shard_size
     sizes = []
     for bucket in buckets:
-        length = lay_out(bucket.numels, shard_size)[0].length
+        length = lay_out(bucket.numels, shard_size, any(bucket.formats))[0].length
         unsharded = length * shard_size * bucket.compute_bytes
         shard = length * bucket.master_bytes
+        in_8_bits = length // BLOCK * (BLOCK + 2)
+        is_compressed = bucket.formats.sent and shard_size > 1
         sizes.append(unsharded)
         if stage < 3:
             resident += unsharded
-        if stage == 3 or bucket.master_bytes != bucket.compute_bytes:
-            masters += shard
+        if stage == 3 or bucket.master_bytes != bucket.compute_bytes or is_compressed:
+            masters += 3 * length if bucket.formats.stored else shard
+        if stage == 3 and is_compressed:
+            masters += in_8_bits
 
         # Stage 3 all-gathers for forward and for backward. The others do so once, after an update.
         reductions = 1 if bucket.trainable else 0
         all_gathers = 2 if stage == 3 else reductions
-        gradients += shard * reductions
-        within += (all_gathers + reductions) * unsharded * (shard_size - 1) // shard_size
+        gradients += (in_8_bits if bucket.formats.stored else shard) * reductions
+        within += (
+            (all_gathers + reductions) * (in_8_bits if is_compressed else unsharded // shard_size) * (shard_size - 1)
+        )
         between += 2 * shard * (replicas - 1) // replicas * reductions
         if shard_size > 1:
             collectives += all_gathers + reductions

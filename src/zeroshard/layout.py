@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 ALIGNMENT = 8  # elements: 16 bytes of a 16-bit dtype, which tensor cores ask for
+BLOCK = 32  # elements that a compact format stores together
 BUCKETS_IN_FLIGHT = 4  # in use, prefetched, and two being reduced
 _LARGEST_BLOCK = 1 << 32  # bytes
 _FEWEST_BUCKETS = 32  # of small blocks, if there are so many
@@ -34,19 +36,30 @@ class Split:
             start = end
 
 
-def lay_out(numels: Sequence[int], shard_size: int) -> list[Split]:
-    """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks."""
+def lay_out(numels: Sequence[int], shard_size: int, in_blocks: bool = False) -> list[Split]:
+    """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks.
+
+    With `in_blocks`, each tensor and each shard starts a block of the compact formats.
+    """
+    alignment = BLOCK if in_blocks else ALIGNMENT
     offsets = []
     end = 0
     for numel in numels:
         offsets.append(end)
-        end = _aligned(end + numel)
-    length = _aligned(max(1, -(-end // shard_size)))
+        end = _aligned(end + numel, alignment)
+    length = _aligned(max(1, -(-end // shard_size)), alignment)
     return [Split(offset, numel, length) for offset, numel in zip(offsets, numels, strict=True)]
 
 
-def _aligned(count: int) -> int:
-    return -(-count // ALIGNMENT) * ALIGNMENT
+def _aligned(count: int, alignment: int) -> int:
+    return -(-count // alignment) * alignment
+
+
+class Formats(NamedTuple):
+    """Which of a bucket's values are in the compact formats."""
+
+    stored: bool = False  # its masters, gradients and moments, with `compact_state`
+    sent: bool = False  # its weights and gradients as they travel, with `compress_traffic`
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from zeroshard.comm import connect
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING, Session
 from zeroshard.config import Config, resolve
-from zeroshard.engine import initial_values
+from zeroshard.engine import initial_values, quantised
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.plan import COMPUTE_DTYPES, ShardingPlan, plan_sharding, upcast_norm_buffers
@@ -26,11 +26,15 @@ from zeroshard.errors import ZeroshardWarning
 from zeroshard.estimate import estimate
 from zeroshard.memory import meter, placement, raw
 from zeroshard.memory.buffer import HOST, Kind, Tiers
-from zeroshard.optim import adoption, state
+from zeroshard.optim import adam, adoption, state
+from zeroshard.sizes import format_bytes
 from zeroshard.startup import ConfigSource
+from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.sharded import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
+_WORTH_A_WARNING = 1 << 16  # bytes
 _warned_slow: set[tuple[torch.device, torch.dtype]] = set()
 
 
@@ -59,10 +63,11 @@ def prepare(
     device = startup.chosen_device(config, options) or _device_of(model, staging)
     ddp_group = model.process_group if isinstance(model, DistributedDataParallel) else None
     connection = startup.join(config, options, device, ddp_group)
-    with connection.session.uninterrupted(PREPARING):
+    with connection.session.uninterrupted(PREPARING), connection.session.naming_deaths(PREPARING):
         job = _prepare(model, optimizer, config, options, device, connection)
     _warn_if_slow(device, job.config.precision)
     _warn_if_without_masters(job)
+    _warn_if_left_whole(job)
     _warn_if_left_on_the_cpu(device, job.config)
     return model, job.optimizer
 
@@ -94,7 +99,7 @@ def _prepare(
         if moves:
             _move_the_rest(job)
 
-    context.preload_cpu_kernels()
+    context.preload_cpu_kernels(compact=job.config.compact_state or job.config.compress_traffic)
     tiers.pool.clear()
     raw.trim()
     return job
@@ -117,6 +122,10 @@ def _validate(
     optimizer = configfile.honour(config.file, model, optimizer, connection.session.size)
     startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
     plan = plan_sharding(model, config, device)
+    if optimizer is not None and config.compact_state:
+        compact = {planned.param for bucket in plan.buckets for planned in bucket if planned.formats.stored}
+        if any(param in compact for group in optimizer.param_groups for param in group["params"]):
+            adam.refuse_others(optimizer, getattr(optimizer, "_unprepared", type(optimizer)))
     building.initialisers(model)  # refuses a meta tensor that nothing would fill
     return _Job(model, optimizer, config, device, plan, placement.budget_bytes(config, device))
 
@@ -152,7 +161,8 @@ def _make_context(job: _Job, connection: Connection, tiers: Tiers) -> ShardConte
     model_parallel = None
     if config.model_parallel_group is not None and config.model_parallel_group.size() > 1:
         model_parallel = connect.join(config.model_parallel_group, config.timeout).session
-    if config.stage == 3 and tiers.params_stay_put and Kind.PARAMETERS not in tiers.default:
+    is_plain = not (config.compact_state or config.compress_traffic)
+    if config.stage == 3 and is_plain and tiers.params_stay_put and Kind.PARAMETERS not in tiers.default:
         transport.offer_masters()
     return ShardContext(transport, tiers, model_parallel)
 
@@ -179,6 +189,7 @@ def _shard(job: _Job, context: ShardContext) -> None:
 
 def _move_the_rest(job: _Job) -> None:
     """The shards were made on the device. Buffers, and the parameters and state that stay whole, follow them."""
+    quantised.move_small_parts(job.model, job.device)
     job.model.to(job.device)
     if job.optimizer is not None:
         state.move_whole_state(job.optimizer)
@@ -215,6 +226,23 @@ def _warn_if_left_on_the_cpu(device: torch.device, config: Config) -> None:
         warnings.warn(
             f"The model is on the CPU and will train there, though this machine has a {accelerator} device. "
             f'Pass device="{accelerator}" to move it there bucket by bucket, or device="cpu" to stay.',
+            ZeroshardWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_if_left_whole(job: _Job) -> None:
+    sizes = {}
+    for name, param in job.model.named_parameters() if job.config.stage == 3 else ():
+        found = parts.parts_of(param).values() or [param]
+        if param not in job.plan.ignored and not any(isinstance(part, ShardedTensor) for part in found):
+            sizes[name] = param.numel() * param.element_size() if param.layout == torch.strided else 0
+    if sum(sizes.values()) >= _WORTH_A_WARNING:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+        listed = ", ".join(f"{name} ({format_bytes(sizes[name])})" for name in largest)
+        warnings.warn(
+            f"Frozen parameters of {format_bytes(sum(sizes.values()))} are of a kind that cannot be sharded, and "
+            f"stay whole on every rank: {listed}{', and others' * (len(sizes) > 3)}.",
             ZeroshardWarning,
             stacklevel=3,
         )

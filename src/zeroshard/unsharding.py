@@ -12,6 +12,7 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.comm import connect
 from zeroshard.comm.control.votes import AnyRank
+from zeroshard.engine import quantised
 from zeroshard.engine.engine import Engine, engine_of
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.param import ParamState, state_of
@@ -75,7 +76,8 @@ def release(model: nn.Module) -> None:
     engine = engine_of(model, "release()")
     if not all(state_of(p.param) for p in engine.param_states):
         raise ZeroshardError("release() cannot run within zeroshard.gathered(). Call it afterwards.")
-    with engine.context.session.uninterrupted(_RELEASING):
+    session = engine.context.session
+    with session.uninterrupted(_RELEASING), session.naming_deaths(_RELEASING):
         _release(engine)
 
 
@@ -98,6 +100,7 @@ def _release(engine: Engine) -> None:
             del plain
             p.accumulation_node = None
             p.materialize_aliases()
+        quantised.release(engine.parts)
     for optimizer in optimizers:
         disown(optimizer, engine)
     for wrapper in engine.wrappers:

@@ -47,6 +47,16 @@ def test_version_1_loads():
     assert (optimizer.param_groups[0]["lr"], optimizer.loss_scale) == (0.5, 8)
 
 
+@pytest.mark.ranks(1, 3)
+def test_version_2_loads():
+    """It was saved on two ranks after one step, with compact_state. Its `extra` has the state dicts of that moment."""
+    model = torch.nn.Linear(9, 8).to(DEVICE)
+    model, optimizer = zeroshard.prepare(model, torch.optim.AdamW(model.parameters()), stage=3, compact_state=True)
+    expected = zeroshard.load(VERSION_1.with_name("version-2"), model, optimizer, random_state=False)
+    seen = [dict(model.state_dict()), optimizer.state_dict()["state"]]
+    torch.testing.assert_close(seen, expected, rtol=0, atol=0, check_device=False)
+
+
 def test_the_safetensors_library_reads_the_shards():
     first, second = map(load_file, rank_files(VERSION_1))
 
@@ -117,7 +127,7 @@ def claim_a_petabyte(content):
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (lambda content: content.update(version=2), "version 2.*Upgrade zeroshard"),
+        (lambda content: content.update(version=3), "version 3.*Upgrade zeroshard"),
         (lambda content: content.update(format="other"), "not a zeroshard manifest"),
         (lambda content: first_file(content).update(name="../outside.safetensors"), "no file of this save"),
         (lambda content: first_file(content).update(name=str(rank_files(VERSION_1)[0])), "no file of this save"),

@@ -55,3 +55,14 @@ def test_a_config_file_gives_its_precision_and_its_account(capsys, tmp_path):
 def test_bad_input_gets_one_line(capsys, arguments, message):
     assert main(["plan", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_options_that_round_and_a_quantised_base_shrink_the_plan(capsys):
+    def stage_3(*options):
+        assert main(["plan", "--params", "7B", "--ranks", "8", "--precision", "bf16", "--json", *options]) == 0
+        row = json.loads(capsys.readouterr().out)["stages"][3]
+        return row["model_state_bytes"] * 8 / 7e9, row["traffic_bytes"] / 7e9 * 8 / 7
+
+    assert stage_3("--compact-state") == pytest.approx((6.19, 6), abs=0.01)
+    assert stage_3("--compress-traffic") == pytest.approx((17.06, 3.19), abs=0.01)
+    assert 0.5625 < stage_3("--lora", "8", "--quantised", "4")[0] < 0.65

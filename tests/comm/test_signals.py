@@ -107,19 +107,17 @@ def test_a_signal_within_a_step_is_raised_at_its_end_and_the_job_saves_and_goes_
 
 
 @pytest.mark.ranks(2)
-def test_a_handler_that_returns_runs_while_its_rank_waits_and_harms_nothing():
-    heard = []
-
+def test_a_handler_that_returns_runs_while_its_rank_waits_and_harms_nothing(tmp_path):
     def loop(run):
         model, optimizer = prepared(run, mlp())
-        if run.sharded:
-            time.sleep(0.8) if run.rank else signal_soon(signal.SIGUSR2, 0.2)
-        start = time.monotonic()
-        losses = train(run, model, optimizer, steps=1)
-        assert not run.sharded or run.rank or heard[0] - start < time.monotonic() - heard[0] + 0.3
-        return losses
+        if run.sharded and run.rank == 0:
+            signal_soon(signal.SIGUSR2, 0.2)
+        while run.sharded and run.rank == 1 and not (tmp_path / "heard").exists():
+            time.sleep(0.01)
+        optimizer.step()
+        return train(run, model, optimizer, steps=1)
 
-    earlier = signal.signal(signal.SIGUSR2, lambda *_: heard.append(time.monotonic()))
+    earlier = signal.signal(signal.SIGUSR2, lambda *_: (tmp_path / "heard").touch())
     with mock.patch.dict(signals._LONGEST_HOLD, {signal.SIGUSR2: 0.05}):
         matches_oracle(loop, stage=2)
     signal.signal(signal.SIGUSR2, earlier)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.models import mlp, prepared, train
 from support.oracle import STAGES, Run, ShardedRun
-from support.paths import DEVICE, cpu_only
+from support.paths import cpu_only
 
 import zeroshard
 
@@ -19,7 +19,7 @@ STEPS = 12
 
 def evaluate(model):
     with torch.no_grad():
-        return model(torch.ones(5, device=DEVICE)).cpu()
+        return model(torch.ones(5, device=model[0].bias.device)).cpu()
 
 
 def read(model):

@@ -29,6 +29,7 @@ def fsdp(**keys):
         (zero(stage=2, offload_optimizer={"device": "none", "nvme_path": "/x"}), {}),
         (zero(stage=3, mics_shard_size=4), {"stage": 3, "shard_size": 4}),
         (zero(stage=3, mics_shard_size=-1, zero_quantized_weights=False), {"stage": 3}),
+        (zero(stage=3, zero_quantized_gradients=True), {"stage": 3, "compress_traffic": True}),
         (
             zero(stage=3, offload_param={"device": "nvme", "nvme_path": "/x", "pin_memory": False}),
             {"stage": 3, "offload_params": "disk", "offload_dir": "/x", "pin_memory": False},
@@ -91,7 +92,7 @@ def test_accelerate_keys_become_options(write, content, options):
         (zero(stage=True), "must be a number"),
         (zero(stage=2, offload_optimizer={"device": "cpus"}), "Did you mean `cpu`"),
         (zero(stage=2, offload_optimizer={"device": "nvme"}), "needs a folder"),
-        (zero(stage=3, zero_quantized_gradients=True), "zero_quantized_gradients.*quantized"),
+        (zero(stage=3, zero_quantized_nontrainable_weights=True), "nontrainable_weights.*frozen weights"),
         ({"tensor_parallel": {"tp": {"tp_size": 2}}}, "tp_size.*tensor parallelism"),
         ({"compression_training": {"pruning": {"shared_parameters": {"enabled": True}}}}, "compression"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "`bf16.enabled`.*contradicts `fp16.enabled`"),

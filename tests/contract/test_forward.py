@@ -192,3 +192,6 @@ def test_units_and_messages_have_names_in_a_profile():
     names = {event.name for event in trace.events()}
     kinds = ("gather", "reduce", "share", "wait")
     assert {"zeroshard unit 2", *(f"zeroshard {kind} 2.weight" for kind in kinds)} <= names
+    assert names.isdisjoint({"gloo:send", "gloo:recv"}), (
+        "one that ended later would write to the profiler's freed memory"
+    )

@@ -31,6 +31,8 @@ def test_the_device_skips_a_step_and_the_host_learns_of_it_when_it_asks(precisio
     train(run, model, optimizer, steps=2)
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
     x = run.randn(4, 5)
+    with torch.no_grad():
+        model(x)  # the first pass after a state dict looks for edits of it, which synchronises
     dist.barrier()  # serving the other rank's reads synchronises
     with simdevice.counting() as counts:
         optimizer.backward(model(x).sum() * (math.inf if run.rank else 1))

@@ -113,6 +113,22 @@ def test_lenet_in_bf16_on_files_of_cifar10s_format(tmp_path):
     assert_same_training("lenet", f"--cifar10 {tmp_path} --steps 3 --batch 4", 0.15)
 
 
+@pytest.mark.ranks(2, seconds=150)
+def test_qlora(tmp_path):
+    import safetensors.torch
+    import transformers
+
+    tiny_encoder(tmp_path, "bert")  # for its tokenizer
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 57}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    dist.barrier()
+    state, printed = run("qlora", f"--model {tmp_path} --steps 2 --out {tmp_path}/adapters")
+    if dist.get_rank() == 0:
+        assert "step 2: loss" in printed
+        for name, saved in safetensors.torch.load_file(tmp_path / "adapters/adapter_model.safetensors").items():
+            assert saved.any() and torch.equal(saved, state[name.replace(".weight", ".default.weight")])
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("arguments", ["--stage 2 --reentrant", "--stage 3 --reentrant", "--stage 3"])
 def test_reused_layers(arguments):

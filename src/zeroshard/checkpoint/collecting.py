@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, layout
 from zeroshard.checkpoint.rankfile import Piece
-from zeroshard.checkpoint.tensorfile import BLOCK, blocks, name_of
+from zeroshard.checkpoint.tensorfile import BLOCK, Encoding, blocks, name_of
 from zeroshard.checkpoint.tree import Trail
 from zeroshard.engine.param import ParamState
 from zeroshard.memory.buffer import Tier
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.optim.state import lines_up
-from zeroshard.tensor.sharded import ShardedTensor, memory_order, whole
+from zeroshard.tensor.sharded import ShardedTensor, covers, memory_order, whole
 
 
 def order_of(like: torch.Tensor) -> tuple[int, ...]:
@@ -41,14 +43,19 @@ class Collection:
         with _compat.no_torch_function():
             entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
             self.tensors[key] = tensor
-            if p is not None and lines_up(tensor, p):
-                entry |= {"order": list(order_of(p.like)), "parameter": parameter, "pieces": []}
+            is_part = p is None and not self.prefix and isinstance(tensor, ShardedTensor) and _is_in_a_bucket(tensor)
+            if is_part or (p is not None and lines_up(tensor, p)):
+                entry |= {
+                    "order": list(order_of(tensor if p is None else p.like)),
+                    "parameter": parameter,
+                    "pieces": [],
+                }
                 self._put_sharded(key, tensor)  # type: ignore[arg-type]
                 return key
             pieces = [[self.writer, 0, tensor.numel()]] if tensor.numel() else []
             entry |= {"order": list(range(tensor.ndim)), "parameter": "", "pieces": pieces}
             if pieces and self.rank == self.writer:
-                self.pieces.append(Piece(key, tensor.dtype, 0, tensor.numel(), lambda: whole_blocks(tensor)))
+                self.pieces.append(Piece(key, Encoding(tensor.dtype), 0, tensor.numel(), lambda: whole_blocks(tensor)))
         return key
 
     def _put_sharded(self, key: str, tensor: ShardedTensor) -> None:
@@ -59,13 +66,29 @@ class Collection:
         replicas = len(mesh.replica_ranks)
         shares = min(replicas, -(-shard.numel * dtype.itemsize // BLOCK))
         share = (mesh.replica_ranks.index(mesh.rank) + len(self.table)) % replicas
+        buffer = shard.buffer
+        form = buffer.format if isinstance(buffer, CompactBuffer) else None
+        if form is not None:
+            self.table[key]["format"] = form.name
         if share < shares:
-            start, stop = (shard.span[0] + shard.numel * edge // shares for edge in (share, share + 1))
+            unit = 1 if form is None else layout.BLOCK
+            edges = [*(shard.numel * edge // shares // unit * unit for edge in range(shares)), shard.numel]
+            start, stop = (shard.span[0] + edge for edge in edges[share : share + 2])
 
-            def read() -> Iterator[torch.Tensor]:
-                return (shard.read(low, high) for low, high in blocks(start, stop, dtype))
+            def read(low: int, high: int) -> torch.Tensor:
+                if not isinstance(buffer, CompactBuffer):
+                    return shard.read(low, high)
+                shift = shard.start - shard.span[0]
+                return buffer.records.load(*buffer.bytes_of(shift + low, shift + high))
 
-            self.pieces.append(Piece(key, dtype, start, stop, read, shard.buffer.tier is Tier.DISK))
+            def read_all() -> Iterator[torch.Tensor]:
+                return itertools.starmap(read, blocks(start, stop, dtype))
+
+            self.pieces.append(Piece(key, Encoding(dtype, form), start, stop, read_all, buffer.tier is Tier.DISK))
+
+
+def _is_in_a_bucket(tensor: ShardedTensor) -> bool:
+    return tensor._sharded_storage.bucket is not None and covers(tensor)
 
 
 def whole_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -94,9 +94,21 @@ def export_checkpoint(
     with explained("The export"), Reader(folder, parts[part or 0]) as reader:
         weights = [
             Weight(name, stored.dtype, stored.shape, functools.partial(_stored_blocks, reader, stored))
-            for name, stored in reader.parameters.items()
+            for name, stored in _without_parts(reader).items()
         ]
         job.write([*weights, *_buffers(reader.own(0, "model"))], reader.part["transformers"])
+
+
+def _without_parts(reader: Reader) -> dict[str, Stored]:
+    """The parts of quantised weights that a state dict does not have are named with a colon."""
+    weights = {name: stored for name, stored in reader.parameters.items() if ":" not in name}
+    for name in reader.parameters:
+        if (weight := name.partition(":")[0]) not in weights:
+            raise ZeroshardError(
+                f"{weight} is a quantised tensor subclass, which safetensors cannot hold. Load the checkpoint into the "
+                "model, and use its library's own way to save."
+            )
+    return weights
 
 
 def _stored_blocks(reader: Reader, stored: Stored) -> Iterator[torch.Tensor]:

@@ -24,15 +24,16 @@ from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
 from zeroshard.comm.control.votes import if_alike
-from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.memory.buffer import Kind
+from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.shard import Shard
 from zeroshard.optim import state
 from zeroshard.scaler import DynamicGradScaler
-from zeroshard.tensor.sharded import flatten_like
+from zeroshard.tensor.sharded import ShardedTensor, flatten_like
 
 LOADING = "zeroshard.load()"
 _SAME_MODEL = "Build the model as it was built then."
@@ -60,6 +61,7 @@ def _load(
             content = manifest.read(folder)
             reader = stack.enter_context(Reader(folder, _our_part(content, group, folder)))
             training.count_ignored_as_own(shared=reader.parameters)
+            training.count_parts_as_parameters(shared=reader.parameters)
             _check_parameters(training, reader)
             optimizers.check(training, reader)
         if group.agree([content["save"], len(training.optimizers)], if_alike) is None:
@@ -122,12 +124,12 @@ class _Fill:
 
     stored: Stored
     shard: Shard
-    p: ParamState
+    like: torch.Tensor  # has the strides of the shard's tensor
 
     @property
     def reordered(self) -> bool:
         """Whether it was saved in another memory format, so that our elements lie all over it."""
-        return self.stored.order != order_of(self.p.like)
+        return self.stored.order != order_of(self.like)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -135,18 +137,26 @@ class _Fill:
 
     @property
     def nbytes(self) -> int:
-        return (self.span[1] - self.span[0]) * self.stored.dtype.itemsize
+        return self.stored.encoding.nbytes(self.span[1] - self.span[0])
 
     def run(self, reader: Reader) -> None:
         shard = self.shard
         if self.reordered and shard.numel:
-            shard.write(flatten_like(reader.whole(self.stored), self.p.like)[slice(*shard.span)])
+            shard.write(flatten_like(reader.whole(self.stored), self.like)[slice(*shard.span)])
             return
         shard.fold()
         shift = shard.start - shard.span[0]
         shard.norm = None
-        for start, stop in reader.cuts(self.stored, *shard.span):
-            values = shard.buffer.blank(shift + start, shift + stop)
+        buffer = shard.buffer
+        # A compact buffer must get whole blocks, wherever the stored pieces end.
+        cuts = (
+            reader.cuts(self.stored, *shard.span) if isinstance(buffer, Buffer) else blocks(*shard.span, buffer.dtype)
+        )
+        for start, stop in cuts:
+            if isinstance(buffer, Buffer):
+                values = buffer.blank(shift + start, shift + stop)
+            else:
+                values = torch.empty(stop - start, dtype=buffer.dtype, device=HOST)
             reader.read(self.stored, start, values)
             shard.write(values, start)
 
@@ -162,7 +172,9 @@ class _Load:
         self._sharded_state: dict[str, torch.Tensor] = {}
         for param, name in training.names.items():
             if p := state_of(param):
-                self._in_place.append(_Fill(reader.parameters[name], p.master, p))
+                self._in_place.append(_Fill(reader.parameters[name], p.master, p.like))
+            elif isinstance(param, ShardedTensor):
+                self._in_place.append(_Fill(reader.parameters[name], param._sharded_storage.shard, param))
             else:
                 self._whole.append((reader.parameters[name], param))
         if training.optimizers:
@@ -184,10 +196,10 @@ class _Load:
             shard = tensor._sharded_storage.shard if state.lines_up(tensor, p) and tensor.dtype == dtype else None
             if shard is not None and shard.buffer.kind is Kind.STATE and shard not in taken:
                 taken.add(shard)
-                self._in_place.append(_Fill(stored, shard, p))
+                self._in_place.append(_Fill(stored, shard, p.like))
             else:
                 tensor = state.zeros(p, key.rpartition("/")[2], dtype)
-                self._fresh.append(_Fill(stored, tensor._sharded_storage.shard, p))
+                self._fresh.append(_Fill(stored, tensor._sharded_storage.shard, p.like))
             self._sharded_state[key] = tensor
 
     @property

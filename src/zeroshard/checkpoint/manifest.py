@@ -15,12 +15,14 @@ import xxhash
 
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
-from zeroshard.checkpoint.tensorfile import DTYPES
+from zeroshard.checkpoint.tensorfile import DTYPES, Encoding
 from zeroshard.errors import ZeroshardError
+from zeroshard.kernels.formats import FORMATS, Format
+from zeroshard.layout import BLOCK
 
 NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"
-VERSION = 1
+VERSION = 2  # which adds the compact formats. A checkpoint without them is written as version 1
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
 _LONGEST = 1 << 28  # bytes. A job of a thousand ranks writes a few million
 _LONGEST_UNCHECKED = 1 << 23  # JSON can take 25 times its size in memory, so more is parsed only if it is intact
@@ -57,6 +59,7 @@ class Stored:
     order: tuple[int, ...]
     parameter: str  # for optimizer state that is sharded as a parameter is, that parameter's name
     pieces: tuple[tuple[int, int, int], ...]
+    format: Format | None = None  # if the pieces hold its records, and not its elements
 
     @property
     def numel(self) -> int:
@@ -64,7 +67,11 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        return self.encoding.nbytes(self.numel)
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.dtype, self.format)
 
 
 def file_name(save: str, number: int) -> str:
@@ -73,7 +80,14 @@ def file_name(save: str, number: int) -> str:
 
 def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
     """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
-    content = {"format": FORMAT, "version": VERSION, "save": save, "world size": world_size, "parts": parts}
+    is_compact = any("format" in entry for part in parts for entry in part["tensors"].values())
+    content = {
+        "format": FORMAT,
+        "version": 2 if is_compact else 1,
+        "save": save,
+        "world size": world_size,
+        "parts": parts,
+    }
     _check(content)
     return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()
 
@@ -165,12 +179,15 @@ def stored_tensors(table: dict[str, Any], sizes: list[int]) -> dict[str, Stored]
         if sorted(order) != list(range(len(shape))):
             raise Malformed(f"{key} has no valid order of dimensions")
         pieces = tuple(map(tuple, entry["pieces"]))
-        stored = tensors[key] = Stored(key, DTYPES[entry["dtype"]], shape, order, entry["parameter"], pieces)
+        form = FORMATS.get(str(entry.get("format")))
+        if "format" in entry and (not form or entry["dtype"] != "float32" or any(at % BLOCK for _, at, _ in pieces)):
+            raise Malformed(f"{key} is not in a compact format as this zeroshard knows them")
+        stored = tensors[key] = Stored(key, DTYPES[entry["dtype"]], shape, order, entry["parameter"], pieces, form)
         edges = [0, *(edge for _, *span in pieces for edge in span), stored.numel]
         if edges[::2] != edges[1::2] or any(start >= stop for _, start, stop in pieces):
             raise Malformed(f"the pieces of {key} do not make up its {stored.numel} elements")
         for rank, start, stop in pieces:
-            if rank >= len(room) or (nbytes := (stop - start) * stored.dtype.itemsize) > room[rank]:
+            if rank >= len(room) or (nbytes := stored.encoding.nbytes(stop - start)) > room[rank]:
                 raise Malformed(f"{key} is larger than the file that should hold it")
             room[rank] -= nbytes
     return tensors

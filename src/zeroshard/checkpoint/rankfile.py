@@ -15,7 +15,7 @@ from zeroshard.checkpoint import files
 from zeroshard.checkpoint.files import CHECKSUM_DIGITS
 from zeroshard.checkpoint.manifest import TENSORS, Stored
 from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
-from zeroshard.checkpoint.tensorfile import BLOCK, CODES, TensorFile, header_size, read_header
+from zeroshard.checkpoint.tensorfile import CODES, Encoding, TensorFile, header_size, read_header
 from zeroshard.memory import raw
 
 _NOTES = {
@@ -33,7 +33,7 @@ class Piece:
     """Elements [start, stop) of a flat tensor, which this rank will write. `blocks` gives them, a block at a time."""
 
     key: str
-    dtype: torch.dtype
+    encoding: Encoding
     start: int
     stop: int
     blocks: Callable[[], Iterable[torch.Tensor]]
@@ -41,21 +41,20 @@ class Piece:
 
     @property
     def nbytes(self) -> int:
-        return (self.stop - self.start) * self.dtype.itemsize
-
-
-def _declared(dtype: torch.dtype, numel: int) -> tuple[torch.dtype, list[int]]:
-    """Complex numbers go in as pairs of real ones, which every version of safetensors reads."""
-    return (dtype.to_real(), [numel, 2]) if dtype.is_complex else (dtype, [numel])
+        return self.encoding.nbytes(self.stop - self.start)
 
 
 class RankWriter:
     def __init__(self, path: Path, save: str, pieces: Sequence[Piece], own: dict[str, Any]) -> None:
         self._spans = {
-            piece.key: {"span": [piece.start, piece.stop], "checksums": "0" * _digits(piece.nbytes)} for piece in pieces
+            piece.key: {
+                "span": [piece.start, piece.stop],
+                "checksums": "0" * _digits(piece.encoding, piece.stop - piece.start),
+            }
+            for piece in pieces
         }
         self._notes = {"save": save, "pieces": self._spans, **own}
-        declared = {piece.key: _declared(piece.dtype, piece.stop - piece.start) for piece in pieces}
+        declared = {piece.key: piece.encoding.declared(piece.stop - piece.start) for piece in pieces}
         self._file = TensorFile(path, declared, self._metadata())
 
     def _metadata(self) -> dict[str, str]:
@@ -76,8 +75,8 @@ class RankWriter:
         self._file.close()
 
 
-def _digits(nbytes: int) -> int:
-    return -(-nbytes // BLOCK) * CHECKSUM_DIGITS
+def _digits(encoding: Encoding, numel: int) -> int:
+    return -(-numel // encoding.step) * CHECKSUM_DIGITS
 
 
 class RankReader:
@@ -102,8 +101,8 @@ class RankReader:
 
     def locate(self, stored: Stored, start: int, stop: int) -> tuple[int, str]:
         """Where in the file a piece begins, and its checksums."""
-        dtype, shape = _declared(stored.dtype, stop - start)
-        nbytes = (stop - start) * stored.dtype.itemsize
+        dtype, shape = stored.encoding.declared(stop - start)
+        nbytes = stored.encoding.nbytes(stop - start)
         entry = self._entries.get(stored.key)
         piece = self.notes["pieces"].get(stored.key)
         with blaming(self.path):
@@ -111,19 +110,19 @@ class RankReader:
             low, high = entry["data_offsets"]
             found = piece and (entry["dtype"], entry["shape"], high - low, piece["span"], len(piece["checksums"]))
             if (
-                found != (CODES[dtype], shape, nbytes, [start, stop], _digits(nbytes))
+                found != (CODES[dtype], shape, nbytes, [start, stop], _digits(stored.encoding, stop - start))
                 or self._start + high > self._size
             ):
                 raise Malformed(f"it does not hold {stored.key} as the manifest describes it")
         return self._start + low, piece["checksums"]
 
-    def read_block(self, key: str, place: tuple[int, str], index: int, into: torch.Tensor) -> None:
+    def read_block(self, stored: Stored, place: tuple[int, str], index: int, into: torch.Tensor) -> None:
         """Fill the host tensor `into` with a whole block of the piece at `place`, and check it."""
         offset, checksums = place
         with files.reading(self.path):
-            raw.read_at(self._file.fileno(), offset + index * BLOCK, into)
+            raw.read_at(self._file.fileno(), offset + stored.encoding.nbytes(index * stored.encoding.step), into)
         if files.checksum(raw.bytes_of(into)) != checksums[index * CHECKSUM_DIGITS : (index + 1) * CHECKSUM_DIGITS]:
-            raise files.damaged(self.path, f"the checksum of {key} does not match")
+            raise files.damaged(self.path, f"the checksum of {stored.key} does not match")
 
     def close(self) -> None:
         self._file.close()

@@ -112,7 +112,7 @@ class Reader:
         self, stored: Stored, start: int, stop: int
     ) -> Iterator[tuple[int, int, Callable[[torch.Tensor], None]]]:
         """The blocks that overlap [start, stop): each one's range, and a function that reads it."""
-        step = BLOCK // stored.dtype.itemsize
+        step = stored.encoding.step
         for rank, first, last in stored.pieces:
             if max(first, start) >= min(last, stop):
                 continue
@@ -122,8 +122,12 @@ class Reader:
                     break
 
                 def fill(into: torch.Tensor, rank: int = rank, place: Any = place, at: int = low - first) -> None:
-                    self.file(rank).read_block(stored.key, place, at // step, into)
-                    self.advance(into.nbytes)
+                    nbytes = stored.encoding.nbytes(into.numel())
+                    block = into if stored.format is None else torch.empty(nbytes, dtype=torch.uint8, device=HOST)
+                    self.file(rank).read_block(stored, place, at // step, block)
+                    if stored.format is not None:
+                        into.copy_(stored.format.decode(block, None)[: into.numel()])
+                    self.advance(nbytes)
 
                 yield low, high, fill
 

@@ -92,6 +92,7 @@ class _Save:
     def collect(self, folder: Path, training: TrainingState, extra: Any) -> None:
         """List what there is to write. Whatever cannot be saved is refused here, before any file is touched."""
         training.count_ignored_as_own()
+        training.count_parts_as_parameters()
         rank = self.group.session.rank
         shared = Collection(rank, writer=0)
         own = Collection(rank, writer=rank, prefix="rank/")

@@ -8,13 +8,14 @@ import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import Malformed
 from zeroshard.errors import ZeroshardError
+from zeroshard.kernels.formats import Format
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import HOST
 from zeroshard.sizes import format_bytes
@@ -53,6 +54,27 @@ def blocks(start: int, stop: int, dtype: torch.dtype) -> Iterator[tuple[int, int
     """Cut elements [start, stop) into blocks."""
     step = BLOCK // dtype.itemsize
     return ((low, min(low + step, stop)) for low in range(start, stop, step))
+
+
+class Encoding(NamedTuple):
+    """How a tensor lies in a rank's file: as its elements, or as the records of a compact format."""
+
+    dtype: torch.dtype
+    format: Format | None = None
+
+    def nbytes(self, numel: int) -> int:
+        return numel * self.dtype.itemsize if self.format is None else self.format.nbytes(numel)
+
+    @property
+    def step(self) -> int:
+        """The elements that share a checksum."""
+        return BLOCK // self.dtype.itemsize
+
+    def declared(self, numel: int) -> tuple[torch.dtype, list[int]]:
+        """Complex numbers go in as pairs of real ones, which every version of safetensors reads."""
+        if self.format is not None:
+            return torch.uint8, [self.nbytes(numel)]
+        return (self.dtype.to_real(), [numel, 2]) if self.dtype.is_complex else (self.dtype, [numel])
 
 
 def read_header(file: BinaryIO) -> bytes:

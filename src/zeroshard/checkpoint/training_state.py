@@ -15,6 +15,7 @@ from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim.step import PreparedOptimizer
+from zeroshard.tensor import parts
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 _COMPILED = "_orig_mod"
@@ -43,7 +44,9 @@ class TrainingState:
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
         named = {self._name(key): value for key, value in self._state.items()}
-        self.parameters = {name: value for name, value in named.items() if isinstance(value, nn.Parameter)}
+        self.parameters: dict[str, torch.Tensor] = {
+            name: value for name, value in named.items() if isinstance(value, nn.Parameter)
+        }
         self.rest = {name: value for name, value in named.items() if name not in self.parameters}
         self.names: dict[torch.Tensor, str] = {}
         for name, param in self.parameters.items():
@@ -62,6 +65,29 @@ class TrainingState:
                 self.own_names.setdefault(param, name)
                 self.rest[name] = self.parameters.pop(name).detach()
                 self.names.pop(param, None)
+
+    def count_parts_as_parameters(self, shared: Container[str] | None = None) -> None:
+        """Those of quantised weights, unless a checkpoint has none such. A colon names one that no state dict has."""
+        owners = {
+            self._name(f"{prefix}.{name}".lstrip(".")): module
+            for prefix, module in self._modules.items()
+            for name in module._parameters
+        }
+        in_state = {id(value): name for name, value in self.rest.items()}
+        for name, param in list(self.parameters.items()):
+            found = parts.parts_of(param)
+            if not found or name not in owners or any(param in engine.ignored for engine in self.engines):
+                continue
+            named = {in_state[id(each)]: each for each in parts.tensors_near(owners[name]) if id(each) in in_state}
+            named |= {f"{name}:{path}": part for path, part in found.items() if path and id(part) not in in_state}
+            if "" not in found:
+                del self.parameters[name]
+                self.names.pop(param, None)
+            for key, part in named.items():
+                if shared is None or key in shared or "" not in found:
+                    self.rest.pop(key, None)
+                    self.parameters[key] = part.detach()
+                    self.names[self.parameters[key]] = key
 
     def _name(self, key: str) -> str:
         steps = key.split(".")

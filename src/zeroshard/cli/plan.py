@@ -22,6 +22,10 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--ranks", type=_count, metavar="N", help="default: the config file's, or 1")
     parser.add_argument("--precision", choices=planning.PRECISIONS, help="default: the config file's, or fp32")
     parser.add_argument("--shard-size", type=_count, metavar="N", help="shard within sets of this many ranks")
+    parser.add_argument("--compact-state", action="store_true", help="as prepare's option of that name")
+    parser.add_argument("--compress-traffic", action="store_true", help="the same")
+    parser.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters, on every linear layer")
+    parser.add_argument("--quantised", "--quantized", type=int, choices=(4, 8), help="the bits of a base under --lora")
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device, such as 80GB: recommend")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose bucket sizes to use")
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file: say what becomes of each key")
@@ -32,6 +36,8 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not (arguments.params or arguments.model or arguments.config):
         raise ZeroshardError("Say what to plan for: --params, --model or --config.")
+    if arguments.quantised and not arguments.lora:
+        raise ZeroshardError("A quantised base is frozen, so something else must train. Add --lora RANK.")
     memory = arguments.memory and parse_bytes(arguments.memory)
     if arguments.memory is not None and not memory:
         raise ZeroshardError(f"--memory {arguments.memory} is no size. Write it as 80GB or 24GiB.")
@@ -46,9 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
         ranks = arguments.ranks or (file and file.launch.ranks) or 1
         precision = arguments.precision or config.precision
         model = planning.pretrained(arguments.model) if arguments.model else planning.stand_in(arguments.params)
-        buckets = planning.buckets_of(model, Config(precision=precision), torch.device(arguments.device))
-        table = planning.rows(buckets, ranks, arguments.shard_size or config.shard_size)
         count = sum(param.numel() for param in model.parameters())
+        if arguments.lora:
+            planning.with_adapters(model, arguments.lora, arguments.quantised)
+        compress = arguments.compress_traffic or config.compress_traffic
+        options = Config(stage=3, precision=precision, compact_state=arguments.compact_state, compress_traffic=compress)
+        buckets = planning.buckets_of(model, options, torch.device(arguments.device))
+        table = planning.rows(buckets, ranks, arguments.shard_size or config.shard_size)
         data |= {"params": count, "ranks": ranks, "precision": precision, "stages": [row.as_data() for row in table]}
         text.append(
             f"{count:,} parameters in {precision} with Adam, on {ranks} ranks. For each rank:\n\n{_table(table)}"

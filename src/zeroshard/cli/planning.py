@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,22 @@ def pretrained(name: str) -> nn.Module:
         raise ZeroshardError(
             f"--model {name} is no transformers model or folder that can be read: {str(error).splitlines()[0]}"
         ) from error
+
+
+def with_adapters(model: nn.Module, lora_rank: int, bits: int | None) -> None:
+    """Freeze a model on the meta device. Give each matrix but embeddings and the head adapters, and quantise it."""
+    ends = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    for module in list(model.requires_grad_(False).modules()):
+        weight = module._parameters.get("weight")
+        if weight is None or weight.ndim != 2 or module in ends:
+            continue
+        numel = weight.numel()
+        sides = 2 * math.isqrt(numel) if 1 in weight.shape else sum(weight.shape)  # a stand-in's has no true shape
+        with torch.device("meta"):
+            module.adapters = nn.Parameter(torch.empty(sides, lora_rank))
+            if bits:
+                module.weight = nn.Parameter(torch.empty(numel * bits // 8, dtype=torch.uint8), requires_grad=False)
+                module.weight.scales = torch.empty(numel // 64 if bits == 4 else sides // 2)  # type: ignore[attr-defined]
 
 
 def recommend(table: Sequence[Row], device_bytes: int) -> dict[str, Any] | None:

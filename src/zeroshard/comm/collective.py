@@ -20,7 +20,8 @@ from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.server import READING
 from zeroshard.comm.tape import PATIENCE, Kind, Tape
 from zeroshard.comm.transport import Commit, Gather, Mesh, Model, Transport
-from zeroshard.layout import ALIGNMENT, Split
+from zeroshard.kernels.formats import PIECE, SIGNED
+from zeroshard.layout import ALIGNMENT, BLOCK, Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
@@ -38,6 +39,7 @@ class CollectiveTransport(Transport):
         self._tape = self.session.shared(Tape) if isinstance(self.session, TreeSession) else None
         self._launcher.connect(connection, mesh, pool.device)
         self._gathers_by_tape = self._tape is not None and mesh.shard_size > 1
+        self.has_all_to_all = self._launcher.has_all_to_all
         self.prefetches = not self._gathers_by_tape
         self._padding = torch.zeros(ALIGNMENT * (mesh.shard_size + 1) * 16, dtype=torch.uint8, device=pool.device)
 
@@ -63,6 +65,13 @@ class CollectiveTransport(Transport):
         if self._tape is not None and self._gathers_by_tape and self.session.on_the_loops_thread():
             with self.session.uninterrupted("an all-gather"):
                 self._tape.note_use(self.model, master.key.serial)
+
+    def offer_room(self, nbytes: int) -> None:
+        if self._tape is not None:
+            self._tape.room = nbytes
+
+    def agreed_room(self, offered: int) -> int:
+        return offered if self._tape is None else self._tape.room
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
         if self._tape is None or not self._gathers_by_tape:
@@ -109,6 +118,15 @@ class CollectiveTransport(Transport):
             transfer = launcher.launch(ranks, broadcast, ready, unsharded)
         return transfer
 
+    def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
+        def collective(backend: _compat.Backend) -> dist.Work:
+            return _compat.all_to_all(backend, as_bytes(into), as_bytes(values), *in_bytes)
+
+        in_bytes = [[size * values.itemsize for size in each] for each in (sizes, sent_sizes)]
+        launcher = self._launcher
+        launcher.count(values, self.mesh.shard_ranks)
+        return launcher.launch(self.mesh.shard_ranks, collective, launcher.outbound.mark(), (into, values))
+
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         return Transfer(self.session, self._launcher.copy_in(into, values), (), into)
 
@@ -142,16 +160,21 @@ class CollectiveTransport(Transport):
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
         mesh = self.mesh
         launcher = self._launcher
-        sum_dtype = self.sum_dtype(dtype)
+        compresses = packing.is_compressed and launcher.has_all_to_all
+        sum_dtype = torch.float32 if compresses else self.sum_dtype(dtype)
         # An all-to-all moves 16-bit terms, to be summed in fp32 here. It sends as much as a 16-bit reduce-scatter.
         exchanges = mesh.shard_size > 1 and (
-            launcher.is_gloo(mesh.shard_ranks) or (sum_dtype.itemsize > dtype.itemsize and launcher.has_all_to_all)
+            compresses
+            or launcher.is_gloo(mesh.shard_ranks)
+            or (sum_dtype.itemsize > dtype.itemsize and launcher.has_all_to_all)
         )
         sent = self._pack(packing, grads, dtype if exchanges and sum_dtype.itemsize > 2 else sum_dtype)
         grads.clear()  # their memory is free for the terms that arrive
         headroom = self.headroom(sum_dtype)
         if headroom > 1:
             sent.div_(headroom)
+        if compresses:
+            sent = SIGNED.encoded(sent, None)
         received = sent if mesh.shard_size == 1 else sent.new_empty(sent.numel() if exchanges else packing.length)
 
         def collective(backend: _compat.Backend) -> dist.Work:
@@ -162,13 +185,15 @@ class CollectiveTransport(Transport):
         launcher.count(sent, mesh.shard_ranks)
         ready = launcher.outbound.mark()
         transfer = launcher.launch(mesh.shard_ranks, collective, ready, (sent, received))
-        terms = received.view(-1, packing.length)
+        terms = received.view(mesh.shard_size if exchanges else 1, -1)
         if len(mesh.replica_ranks) > 1:
             transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype)
 
         def finish(event: torch.Event | None) -> torch.Event | None:
             with launcher.outbound.after(event or launcher.outbound.mark()):  # gloo has made this stream wait
-                total = terms if sum_dtype.itemsize > 2 else terms.sum(0, keepdim=True).float().mul_(headroom)
+                total = _sum_of_records(terms) if terms.dtype == torch.uint8 else terms
+                if sum_dtype.itemsize == 2:
+                    total = total.sum(0, keepdim=True).float().mul_(headroom)
                 commit(mesh.shard_rank * packing.length, total)
             return launcher.outbound.end()
 
@@ -205,9 +230,11 @@ class CollectiveTransport(Transport):
         summed = terms
         if len(terms) > 1:
             within.wait_for_gloo("backward")
-            summed = terms.new_empty(1, terms.shape[1], dtype=dtype)
+            is_encoded = terms.dtype == torch.uint8
+            length = terms.shape[1] // SIGNED.record_bytes * BLOCK if is_encoded else terms.shape[1]
+            summed = terms.new_empty(1, length, dtype=dtype)
             with launcher.outbound.after(ready or launcher.outbound.mark()):
-                torch.sum(terms, 0, keepdim=True, dtype=dtype, out=summed)
+                torch.sum(_sum_of_records(terms) if is_encoded else terms, 0, keepdim=True, dtype=dtype, out=summed)
             ready = launcher.outbound.end()
         launcher.count(summed, ranks, passes=2)
         flat = _real(summed.view(-1))
@@ -230,6 +257,13 @@ class CollectiveTransport(Transport):
             return True
         wish = Wish("forward", Kind.FORWARD, PATIENCE)
         return self.session.shared(Meetings).all_said_yes(wish, self.model.serial, passes)
+
+
+def _sum_of_records(rows: torch.Tensor) -> torch.Tensor:
+    """One row in fp32, from a row of records for each rank."""
+    width = SIGNED.nbytes(max(BLOCK, PIECE // len(rows) // BLOCK * BLOCK))
+    sums = [SIGNED.decode(part.reshape(-1), None).view(len(rows), -1).sum(0) for part in rows.split(width, 1)]
+    return torch.cat(sums).view(1, -1)
 
 
 def _broadcast(values: torch.Tensor, root: int, backend: _compat.Backend) -> dist.Work:

@@ -22,8 +22,6 @@ from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
 from zeroshard.errors import ZeroshardError
 
-_SECONDS_TO_FIND_A_CAUSE = 0.5
-
 
 @dataclass(eq=False)
 class Connection:
@@ -116,12 +114,12 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
     return Connection(session, p2p, server, devices)
 
 
-def _announce_crash(session: TreeSession, error: BaseException | None) -> None:
+def _announce_crash(session: TreeSession, error: BaseException) -> None:
     """A RuntimeError may be the backend's, and only follow from another rank's death. Then that one is to blame."""
-    if not isinstance(error, ZeroshardError):
-        seconds = _SECONDS_TO_FIND_A_CAUSE if isinstance(error, RuntimeError) else 0
-        if (cause := session.watchdog.find_failure("its script", seconds)) is not None:
-            print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
+    if (cause := session.death_behind(error, "its script")) is not None:
+        print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
+    elif session.watchdog.gone:
+        session.watchdog.error("its script")
     session.watchdog.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}", is_a_death=True)
 
 
@@ -132,7 +130,7 @@ def _on_exit(pid: int) -> None:
     crashed = error is not None and not (isinstance(error, SystemExit) and not error.code)
     for connection in list(_connections.values()):
         session = connection.session
-        if crashed and isinstance(session, TreeSession):
+        if crashed and error is not None and isinstance(session, TreeSession):
             _announce_crash(session, error)
         elif isinstance(session, TreeSession):
             session.announce_leaving()  # on every group, before lingering on any

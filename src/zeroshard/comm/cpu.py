@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from zeroshard import kernels
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import BackgroundWork, Work
 from zeroshard.comm.mapped import MappedMasters, map_masters
@@ -21,7 +22,8 @@ from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
 from zeroshard.comm.transport import Commit, Gather, Mesh, Terms, Transport
-from zeroshard.layout import Split
+from zeroshard.kernels.formats import SIGNED
+from zeroshard.layout import BLOCK, Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
 
@@ -79,6 +81,21 @@ class CpuTransport(Transport):
         sends = [self._p2p.isend(peer, own, tag) for peer in peers]
         return lambda: finish_all([*sends, *receipts])
 
+    def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
+        ranks = self.mesh.shard_ranks
+        incoming = dict(zip(ranks, into.split(sizes), strict=True))
+        outgoing = dict(zip(ranks, values.split(sent_sizes), strict=True))
+        incoming[self.mesh.rank].copy_(outgoing[self.mesh.rank])
+        peers = self._peers(ranks)
+        tag = self._tag()
+
+        def start() -> Finish:
+            receipts = [self._p2p.irecv(peer, [incoming[peer]], tag) for peer in peers if incoming[peer].numel()]
+            sends = [self._p2p.isend(peer, [outgoing[peer]], tag) for peer in peers if outgoing[peer].numel()]
+            return lambda: finish_all([*sends, *receipts])
+
+        return self._submit(start)
+
     # Reductions
 
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
@@ -86,13 +103,14 @@ class CpuTransport(Transport):
         if sum_dtype.itemsize < 4:
             dtype = sum_dtype
             commit = _rounding(commit, sum_dtype, self.headroom(sum_dtype))
-        return self._reduce_scatter_runs(packing.pack(grads, dtype, self.pool), packing.length, commit)
+        return self._reduce_scatter_runs(packing.pack(grads, dtype, self.pool), packing, commit)
 
-    def _reduce_scatter_runs(self, runs: Sequence[Run], length: int, commit: Commit) -> Work:
+    def _reduce_scatter_runs(self, runs: Sequence[Run], packing: Packing, commit: Commit) -> Work:
+        length = packing.length
         shard_ranks = self.mesh.shard_ranks
         replica_ranks = self.mesh.replica_ranks
         if len(replica_ranks) == 1:
-            return self._submit(self._scatter(runs, length, shard_ranks, commit))
+            return self._submit(self._scatter(runs, length, shard_ranks, commit, packing.is_compressed))
 
         # First sum within the shard ranks, into `summed`. Then all-reduce that between the replica ranks.
         start = self.mesh.shard_rank * length
@@ -101,7 +119,7 @@ class CpuTransport(Transport):
         phases: list[Start] = []
         to_replicas = runs
         if len(shard_ranks) > 1:
-            phases.append(self._scatter(runs, length, shard_ranks, _sum_into(summed, start)))
+            phases.append(self._scatter(runs, length, shard_ranks, _sum_into(summed, start), packing.is_compressed))
             to_replicas = own
         share = -(-length // len(replica_ranks))
         phases.append(self._scatter(to_replicas, share, replica_ranks, _sum_into(summed, 0)))
@@ -114,15 +132,23 @@ class CpuTransport(Transport):
         phases.append(lambda: commit_all)
         return self._submit(_in_turn(phases))
 
-    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, commit: Commit) -> Start:
+    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, commit: Commit, compress: bool = False) -> Start:
         """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox."""
         pieces = max(1, round(length / _PIECE))
-        bounds = [length * piece // pieces for piece in range(pieces + 1)]
-        exchange = functools.partial(self._exchange, runs, length, ranks, commit)
+        bounds = [*(length * piece // pieces // BLOCK * BLOCK for piece in range(pieces)), length]
+        exchange = functools.partial(self._exchange, runs, length, ranks, commit, compress)
         return _in_turn([functools.partial(exchange, *piece, self._tag()) for piece in itertools.pairwise(bounds)])
 
     def _exchange(
-        self, runs: Sequence[Run], length: int, ranks: range, commit: Commit, start: int, stop: int, tag: int
+        self,
+        runs: Sequence[Run],
+        length: int,
+        ranks: range,
+        commit: Commit,
+        compress: bool,
+        start: int,
+        stop: int,
+        tag: int,
     ) -> Finish:
         """Elements [start, stop) of each rank's shard go to that rank. Terms stand in rank order, so sums repeat."""
 
@@ -131,26 +157,21 @@ class CpuTransport(Transport):
             return overlaps(runs, shard_start + start, shard_start + stop)
 
         own = parts_for(self.mesh.rank)
-        terms = {self.mesh.rank: list(own.values())}
+        sizes = [SIGNED.nbytes(part.numel()) if compress else part.numel() for part in own.values()]
+        dtype = torch.uint8 if compress else runs[0].values.dtype
         peers = self._peers(ranks)
-        receipts = []
-        for peer in peers:
-            terms[peer] = self._inbox_like(terms[self.mesh.rank])
-            receipts.append(self._p2p.irecv(peer, terms[peer], tag))
-        sends = [self._p2p.isend(peer, list(parts_for(peer).values()), tag) for peer in peers]
+        inboxes = {peer: self.pool.take(sum(sizes), dtype).split(sizes) if sizes else () for peer in peers}
+        receipts = [self._p2p.irecv(peer, inboxes[peer], tag) for peer in peers]
+        as_sent = functools.partial(SIGNED.encoded, kernels=kernels.load_compact()) if compress else _unchanged
+        sends = [self._p2p.isend(peer, list(map(as_sent, parts_for(peer).values())), tag) for peer in peers]
 
         def finish() -> None:
             finish_all([*sends, *receipts])
-            for index, offset in enumerate(own):
-                commit(offset, [terms[rank][index] for rank in ranks])
+            for index, (offset, part) in enumerate(own.items()):
+                terms = [inboxes[rank][index] if rank in inboxes else part for rank in ranks]
+                commit(offset, [_decoded(term, part.numel()) for term in terms] if compress else terms)
 
         return finish
-
-    def _inbox_like(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if not parts:
-            return []
-        sizes = [part.numel() for part in parts]
-        return list(self.pool.take(sum(sizes), parts[0].dtype).split(sizes))
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> list[float]:
         sums = squares.tolist()
@@ -186,6 +207,14 @@ class CpuTransport(Transport):
         except RuntimeError as error:  # a closed connection: raised by whoever waits, with the rank's name
             finish = _raising(error)
         return BackgroundWork(self.session, self._worker.submit(finish))
+
+
+def _unchanged(part: torch.Tensor) -> torch.Tensor:
+    return part
+
+
+def _decoded(term: torch.Tensor, numel: int) -> torch.Tensor:
+    return SIGNED.decode(term, kernels.load_compact())[:numel] if term.dtype == torch.uint8 else term.float()
 
 
 def _add(ours: list[float], theirs: list[float]) -> list[float]:

@@ -118,7 +118,8 @@ class Joining:
         if _compat.gloo_backend(self._group) is None:
             return
         try:
-            self._receives.append(self._group.recv([torch.empty(1, device="cpu")], peer, _LIVENESS_TAG))
+            with _compat.unprofiled():
+                self._receives.append(self._group.recv([torch.empty(1, device="cpu")], peer, _LIVENESS_TAG))
         except RuntimeError as error:
             when = "within" if has_come else "or exited without calling"
             raise self._fail(

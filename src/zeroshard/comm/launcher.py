@@ -165,10 +165,10 @@ class Launcher:
         if len(ranks) == 1:
             return Transfer(self.session, after, (), holds)
         with self._collectives.after(after):
-            work = collective(self._communicators[ranks])
             if self.is_gloo(ranks):
-                return Transfer(self.session, None, [work], holds)
-            work.wait()  # holds up only the side stream
+                with _compat.unprofiled():
+                    return Transfer(self.session, None, [collective(self._communicators[ranks])], holds)
+            collective(self._communicators[ranks]).wait()  # holds up only the side stream
             event = self._collectives.mark()
         if self._monitor is not None:
             self._monitor.latest = event

@@ -32,7 +32,8 @@ class P2P:
     def irecv(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
         if self.shm and peer in self.shm.inboxes:
             return self.shm.irecv(peer, tensors, tag)
-        return _waiting([self._backend.recv([tensor.view(torch.uint8)], peer, tag) for tensor in tensors])
+        with _compat.unprofiled():
+            return _waiting([self._backend.recv([tensor.view(torch.uint8)], peer, tag) for tensor in tensors])
 
     def isend(self, peer: int, tensors: Sequence[torch.Tensor], tag: int) -> Finish:
         nbytes = sum(tensor.nbytes for tensor in tensors)
@@ -42,7 +43,8 @@ class P2P:
         if self.shm and peer in self.shm.inboxes:
             return self.shm.isend(peer, tensors, tag)
         self.bytes_to_other_hosts += nbytes
-        return _waiting([self._backend.send([tensor.view(torch.uint8)], peer, tag) for tensor in tensors])
+        with _compat.unprofiled():
+            return _waiting([self._backend.send([tensor.view(torch.uint8)], peer, tag) for tensor in tensors])
 
 
 def finish_all(finishes: Sequence[Finish]) -> None:

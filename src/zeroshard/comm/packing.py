@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from zeroshard.layout import ALIGNMENT, Split
+from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
 _LARGE = 1 << 17  # elements: a gradient this large is sent from where autograd left it
@@ -34,7 +34,8 @@ class Run(NamedTuple):
 class Packing:
     """How one bucket's gradients form runs: each large one alone, and neighbouring small ones together."""
 
-    def __init__(self, splits: Sequence[Split]) -> None:
+    def __init__(self, splits: Sequence[Split], is_compressed: bool = False) -> None:
+        self.is_compressed = is_compressed  # whether they travel between the shard ranks in 8 bits
         self.length = splits[0].length  # of a rank's shard of the bucket
         self.splits = splits
         self._groups: list[list[int]] = []
@@ -43,7 +44,9 @@ class Packing:
                 self._groups.append([])
             self._groups[-1].append(index)
         self._without_gaps = {  # the first index of each such group
-            group[0] for group in self._groups if all(splits[index].numel % ALIGNMENT == 0 for index in group[:-1])
+            group[0]
+            for group in self._groups
+            if all(splits[index].offset + splits[index].numel == splits[index + 1].offset for index in group[:-1])
         }
 
     def pack(self, grads: Sequence[Flat | None], dtype: torch.dtype, pool: Pool) -> list[Run]:

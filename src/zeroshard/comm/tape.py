@@ -58,10 +58,11 @@ class _Proposal(NamedTuple):
     then: list[Entry]
     models: list[int]  # the serials of those that it has
     head: list[Entry] | None  # the first all-gathers of this forward pass; None once two ranks differ
+    room: int  # the bytes that it could keep of what it gathers
 
     @classmethod
-    def from_json(cls, now: Json, then: Json, models: Json, head: Json) -> _Proposal:
-        return cls(_entries(now), _entries(then), models, head and _entries(head))
+    def from_json(cls, now: Json, then: Json, models: Json, head: Json, room: Json) -> _Proposal:
+        return cls(_entries(now), _entries(then), models, head and _entries(head), room)
 
     def merge(self, other: _Proposal) -> _Proposal:
         now = sorted({*self.now, *other.now})
@@ -70,6 +71,7 @@ class _Proposal(NamedTuple):
             forecast.covering(self.then, other.then),
             [serial for serial in self.models if serial in other.models],
             if_alike(self.head, other.head),
+            min(self.room, other.room),
         )
 
 
@@ -91,6 +93,7 @@ class Tape:
 
     def __init__(self, session: TreeSession) -> None:
         self.models: weakref.WeakValueDictionary[int, Model] = weakref.WeakValueDictionary()
+        self.room = 0  # for weights to keep, in a pass without gradients: this rank's, and after a meeting the least
         self._session = session
         self._meetings = session.shared(Meetings)
         self._launcher = session.shared(Launcher)
@@ -209,12 +212,13 @@ class Tape:
 
     def _meet(self, current: _Pass, now: list[Entry], patience: float) -> bool:
         then = [*self._remaining, *(entry for entry in current.unoffered if entry not in self._early)]
-        own = _Proposal(now, then, sorted(current.models), self._own_head(current))
+        own = _Proposal(now, then, sorted(current.models), self._own_head(current), self.room)
         wish = Wish("backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward", current.kind, patience)
         outcome = self._meetings.meet(wish, own, _merge)
         if outcome is None:
             return False
         agreed = _Proposal.from_json(*outcome)
+        self.room = agreed.room
         first = [entry for entry in agreed.now if entry.model in agreed.models]
         self._remaining = collections.deque([*first, *(entry for entry in agreed.then if entry.model in agreed.models)])
         current.unoffered = []

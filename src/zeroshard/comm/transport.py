@@ -84,6 +84,7 @@ class Transport(abc.ABC):
 
     prefetches = True
     """Whether the engine should start an all-gather on demand ahead of its use."""
+    has_all_to_all = True
     packs_whole_buckets = False
     """Whether a reduction holds buffers of a whole bucket, so that the last must be over before the next is packed."""
 
@@ -119,13 +120,20 @@ class Transport(abc.ABC):
     def masters_changed(self, master: Shard, all_of_them: bool) -> None:  # noqa: B027
         """At stage 3: some of a bucket's masters have changed, or all of them, as in an update."""
 
-    # All-gathers. One rank alone may call the first three, whatever the others are doing.
+    # All-gathers. One rank alone may call the first five, whatever the others are doing.
 
     def begin_forward(self, training: bool) -> None:  # noqa: B027
         """The outermost unit is called, outside backward."""
 
     def note_use(self, master: Shard) -> None:  # noqa: B027
         """A pass uses a bucket that is unsharded already."""
+
+    def offer_room(self, nbytes: int) -> None:  # noqa: B027
+        """After `begin_forward`: this rank could keep so much of what the pass gathers."""
+
+    def agreed_room(self, offered: int) -> int:
+        """After an all-gather: what it may keep. Ranks that gather together must keep the same buckets."""
+        return offered
 
     @abc.abstractmethod
     def all_gather_on_demand(self, master: Shard) -> Gather:
@@ -138,6 +146,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def broadcast(self, values: torch.Tensor) -> Work:
         """Start to copy the first rank's flat tensor to all."""
+
+    @abc.abstractmethod
+    def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
+        """Start to send each shard rank its run of `values`, and to receive a run of `into` from each."""
 
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         """Start to copy from the host to an accelerator, ahead of any later all-gather."""

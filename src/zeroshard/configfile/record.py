@@ -133,6 +133,7 @@ class ConfigFile:
             "offload_dir": self.value("offload_optimizer.dir") or self.value("offload_params.dir"),
             "pin_memory": max((pin for pin in pins if pin is not None), default=None),
             "recompute": "offload" if self.value("offload_activations") else self.value("recompute"),
+            "compress_traffic": self.value("compress_weights") or self.value("compress_gradients") or None,
         }
         return {name: value for name, value in options.items() if value is not None}
 

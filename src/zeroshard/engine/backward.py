@@ -13,6 +13,7 @@ import torch
 from zeroshard import _compat, scaler, states
 from zeroshard.comm.control.session import Session
 from zeroshard.engine.interop import hooks
+from zeroshard.engine.kept import Keepers
 from zeroshard.engine.param import ParamState
 from zeroshard.engine.reducer import BACKWARD, Report
 from zeroshard.hardware import refuse_graph_capture
@@ -138,6 +139,7 @@ class Backward:
 
     def _begin(self, loss_scale: float) -> None:
         self._transition(BackwardState.RUNNING)
+        self.session.shared(Keepers).release()
         self.passes += 1
         self._loss_scale = loss_scale
         self._checked = set()

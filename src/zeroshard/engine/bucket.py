@@ -26,12 +26,15 @@ from torch import nn
 from zeroshard import _compat, states
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.server import READING
+from zeroshard.engine import compression
 from zeroshard.engine.interop import hooks, layers
 from zeroshard.engine.interop.unversioned import UnversionedWrites
 from zeroshard.engine.interop.views import UnshardedView, mark_kept, write_back
 from zeroshard.engine.param import ParamState
-from zeroshard.layout import Split, lay_out
+from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
+from zeroshard.layout import Formats, Split, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
+from zeroshard.memory.compact import AnyBuffer, CompactBuffer, kernels_for
 from zeroshard.memory.offload import WeightCopies, updates_on_host
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.memory.shared import ForkFlag
@@ -71,6 +74,7 @@ class Bucket:
         dtype: torch.dtype,
         compute_dtype: torch.dtype,
         resident: bool,
+        formats: Formats,
     ) -> None:
         """Every rank makes the same buckets in the same order."""
         self.name = name  # of its first parameter
@@ -78,8 +82,10 @@ class Bucket:
         self.dtype = dtype  # of masters and gradient shards
         self.compute_dtype = compute_dtype
         self.resident = resident
+        self.is_compact = formats.stored
+        self.is_compressed = formats.sent and context.mesh.shard_size > 1
 
-        self.splits = lay_out(numels, context.mesh.shard_size)
+        self.splits = lay_out(numels, context.mesh.shard_size, any(formats))
         self.shard_numel = self.splits[0].length
         self.shard_start = context.mesh.shard_rank * self.shard_numel
         self.numel = self.shard_numel * context.mesh.shard_size
@@ -89,6 +95,7 @@ class Bucket:
         self.unsharded = context.tiers.pool.keep(self.numel, compute_dtype) if resident else None
         self.edits = 0  # how often its masters have changed
         self.after_refresh: Callable[[Sequence[Shard]], None] = lambda masters: None
+        self.before_read: Callable[[Bucket], None] = lambda bucket: None
         self.pins = 0  # running units that need it unsharded
         self.bound_in_backward = False  # whether it was last bound for a checkpoint's replay
         self.fork_flag: ForkFlag | None = None  # if this rank has forked since the last edit, or is the child
@@ -96,26 +103,33 @@ class Bucket:
 
         self.serial = context.session.serial()
         self.master_buffer = self._allocate_masters()
-        self.grad_buffer = Buffer(context.tiers, Kind.GRADIENTS, self.shard_numel, dtype)
+        self.grad_buffer = self._new_buffer(Kind.GRADIENTS, SIGNED)
         self._make_shards()
-        self._copies = WeightCopies(self.master, resident) if updates_on_host(context.tiers) else None
+        has_copies = updates_on_host(context.tiers) and not self.is_compressed
+        self._copies = WeightCopies(self.master, resident) if has_copies else None
 
-    def _allocate_masters(self) -> Buffer:
+    def _new_buffer(self, kind: Kind, form: Format) -> AnyBuffer:
+        if not self.is_compact:
+            return Buffer(self.context.tiers, kind, self.shard_numel, self.dtype)
+        ends = [split.offset + split.numel - self.shard_start for split in self.splits]
+        return CompactBuffer(self.context.tiers, kind, self.shard_numel, form, ends)
+
+    def _allocate_masters(self) -> AnyBuffer:
         tiers = self.context.tiers
         kind = Kind.MASTERS if self.resident or updates_on_host(tiers) else Kind.PARAMETERS
         in_transport = self.context.transport.allocate_masters(self.serial, self.shard_numel, self.dtype)
         if in_transport is not None:
             return Buffer.over(tiers, kind, in_transport, fixed=True)
         on_device = tiers.default.get(kind, Tier.DEVICE) is Tier.DEVICE
-        if self.resident and self.dtype == self.compute_dtype and on_device:
+        if self.resident and self.dtype == self.compute_dtype and on_device and not self.is_compressed:
             return Buffer.over(tiers, kind, self._own_part(), aliases_unsharded=True)
-        return Buffer(tiers, kind, self.shard_numel, self.dtype)
+        return self._new_buffer(kind, WEIGHTS)
 
     def _make_shards(self) -> None:
         mesh = self.context.mesh
         shards: list[Shard] = []
 
-        def add(split: Split, buffer: Buffer) -> Shard:
+        def add(split: Split, buffer: AnyBuffer) -> Shard:
             start = min(max(split.offset - self.shard_start, 0), self.shard_numel)
             shards.append(Shard(Key(self.serial, len(shards)), split, mesh.shard_rank, buffer, start))
             return shards[-1]
@@ -124,6 +138,12 @@ class Bucket:
         self.master.compute_dtype = self.compute_dtype
         self.param_masters = [add(split, self.master_buffer) for split in self.splits]
         self.param_grads = [add(split, self.grad_buffer) for split in self.splits]
+        self._encoded = None
+        self.to_gather = self.master  # what stage 3 all-gathers
+        if self.is_compressed and not self.resident:
+            self._encoded = compression.EncodedMasters(self.context, self.master, Key(self.serial, len(shards)))
+            self.to_gather = self._encoded.shard
+            shards.append(self.to_gather)
         if mesh.shard_size > 1:
             self.context.session.publish(self.serial, shards, owner=self)
 
@@ -136,8 +156,12 @@ class Bucket:
 
     def fill(self, values: torch.Tensor) -> None:
         """Take the initial values of the whole bucket or, unless it is resident, of this rank's shard."""
+        if isinstance(self.master_buffer, CompactBuffer) and self.resident:
+            kernels = kernels_for(self.context.tiers, values)
+            WEIGHTS.decode(WEIGHTS.encoded(values, kernels), kernels, into=values)
         own = values if values.numel() < self.numel else values[self.shard_start : self.shard_start + self.shard_numel]
         self.master_buffer.store(0, own)
+        self.after_edit(self.master)
         if self.unsharded is not None:
             self.unsharded.copy_(values)
         if self._copies is not None:
@@ -201,8 +225,17 @@ class Bucket:
                 self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
             else:
                 with _compat.span("gather", self.name):
-                    self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.master)
-            self._transition(BucketState.UNSHARDED if self._gathering is None else BucketState.GATHERING)
+                    self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.to_gather)
+            if self._gathering is None:
+                self._finish_all_gather()
+            else:
+                self._transition(BucketState.GATHERING)
+
+    def _finish_all_gather(self) -> None:
+        if self._encoded is not None:
+            assert self.unsharded is not None
+            self.unsharded = self._encoded.decode(self.unsharded)
+        self._transition(BucketState.UNSHARDED)
 
     def _wait(self) -> None:
         if self.state is not BucketState.GATHERING:
@@ -211,7 +244,7 @@ class Bucket:
         with session.uninterrupted("an all-gather"), session.gate.lock:
             if self._gathering is not None:  # unless another thread has waited for it
                 self._wait_for(self._gathering)
-                self._transition(BucketState.UNSHARDED)
+                self._finish_all_gather()
                 self._gathering = None
 
     def _wait_for(self, work: Work) -> None:
@@ -228,38 +261,48 @@ class Bucket:
             self.fork_flag.set()
             self.fork_flag = None
 
+    def after_edit(self, master: Shard) -> None:
+        """Within the mutation in which this master has changed, or all of them."""
+        if self._encoded is not None:
+            self._encoded.follow(master)
+
     def part_to_update(self) -> torch.Tensor | None:
         """Host memory where an update must write the new weights too, in the compute dtype, if there is any."""
         if self._copies is not None:
             return self._copies.staging
-        if self.resident and self.context.on_host and not self.master_buffer.aliases_unsharded:
+        if self.resident and self.context.on_host and not (self.master_buffer.aliases_unsharded or self.is_compressed):
             return self._own_part()
         return None
 
-    def after_update(self) -> None:
+    def after_update(self, exactly: bool = False) -> None:
         """Start the all-gather of updated weights (stages 1, 2), or drop the stale unsharded buffer (stage 3).
 
-        Every rank calls this, once it has written its masters and `part_to_update`.
+        Every rank calls this, once it has written its masters and `part_to_update`. Unless `exactly`, the
+        weights may travel compressed.
         """
         self.edits += 1
         if not self.resident:
             self._upload(self.master)
+            self.after_edit(self.master)
             self.context.transport.masters_changed(self.master, all_of_them=True)
             self._reshard_or_read(self.master)
             return
-        work = self._share(self.master, own_part_is_written=self.context.on_host)
+        if self.is_compressed and not exactly:
+            work: Work | None = compression.share_changes(self.context, self.unshard(), self.master)
+        else:
+            work = self._share(self.master, own_part_is_written=self.context.on_host and not self.is_compressed)
         if work is not None and self.state is BucketState.BOUND:  # a forward pass may read it at any moment
             self._wait_for(work)
         elif work is not None:
             self._gathering = work.tracked()
             self._transition(BucketState.GATHERING)
 
-    def refresh_all(self) -> None:
+    def refresh_all(self, is_an_update: bool = False) -> None:
         """Any master may have changed. Every rank calls this."""
         part = self.part_to_update()
         if part is not None:
             part.copy_(self.master.read())
-        self.after_update()
+        self.after_update(exactly=not is_an_update)
 
     def refresh(self, masters: Sequence[Shard]) -> None:
         """These masters have changed. Every rank calls this, and on the CPU it may block for the new values."""
@@ -302,7 +345,8 @@ class Bucket:
     def current(self, master: Shard) -> torch.Tensor | None:
         """A master's whole tensor, if the unsharded buffer has it in the master's dtype."""
         with self.context.session.gate.lock:
-            if self.state is BucketState.SHARDED or self.compute_dtype != self.dtype:
+            self.before_read(self)
+            if self.state is BucketState.SHARDED or self.compute_dtype != self.dtype or self.is_compressed:
                 return None
             return self.unshard().narrow(0, master.split.offset, master.split.numel)
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zeroshard import _compat, _patches
 from zeroshard.config import Config
-from zeroshard.engine import attachments, initial_values
+from zeroshard.engine import attachments, initial_values, quantised
 from zeroshard.engine.backward import Backward, BackwardState
 from zeroshard.engine.bucket import Attribute, Bucket, ParamViews
 from zeroshard.engine.cleared import ClearedGradients
@@ -25,6 +25,7 @@ from zeroshard.engine.interop.forked import ForkedWeights
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
 from zeroshard.engine.interop.views import UnshardedView, as_saved, parameter_for
+from zeroshard.engine.kept import Keepers
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.reducer import Reducer
@@ -60,14 +61,16 @@ class Engine:
 
         self.buckets: list[Bucket] = []
         self.param_states: list[ParamState] = []
+        self.parts: list[quantised.Part] = []
         by_bucket = [self._shard_bucket(planned) for planned in plan.buckets]
 
-        self.masters = {bucket.serial: bucket.master for bucket in self.buckets}
+        self.masters = {bucket.serial: bucket.to_gather for bucket in self.buckets}
         self.nbytes = sum(bucket.nbytes for bucket in self.buckets)
         self.lookahead = _lookahead(self.buckets) if config.overlap else 0.0
         self.timer = StepTimer(context)
         self.cleared = ClearedGradients(context, self.buckets)
         self._forked = ForkedWeights(context, self.buckets)
+        self._keepers = context.session.shared(Keepers)
         self.backward = context.session.shared(Backward)
         self.backward.engines[self.serial] = self
 
@@ -76,9 +79,13 @@ class Engine:
         roots = list(dict.fromkeys([model, *(wrapper.module for wrapper in wrappers)]))
         whole_bytes = sum(bucket.numel * bucket.dtype.itemsize for bucket in self.buckets)
         self.state_dicts = StateDicts(roots, context, whole_bytes, self.undo)
+        self.state_dicts.parts = {id(part.param) for part in self.parts}
         self.forward = self._hook_forward(plan, by_bucket, roots)
         with _compat.no_torch_function():
-            self.reducer = Reducer(context, by_bucket, config.overlap, self.forward.prefetcher.reshard_if_done)
+            self.reducer = Reducer(
+                context, list(filter(None, by_bucket)), config.overlap, self.forward.prefetcher.reshard_if_done
+            )
+        quantised.unshard_on_use(self.parts, self.forward)
         self._extend_model(roots, wrappers)
         context.transport.enrol(self)
 
@@ -91,7 +98,11 @@ class Engine:
         first = planned[0]
         numels = [each.param.numel() for each in planned]
         resident = self.config.stage < 3
-        bucket = Bucket(first.name, self.context, numels, first.dtype, first.compute_dtype, resident)
+        bucket = Bucket(first.name, self.context, numels, first.dtype, first.compute_dtype, resident, first.formats)
+        self.buckets.append(bucket)
+        if first.part_of is not None:
+            self.parts += quantised.shard(bucket, planned, self.undo)
+            return []
         param_states = [
             ParamState(self, len(self.param_states) + place, each.name, each.param, each.like(), bucket, place)
             for place, each in enumerate(planned)
@@ -102,7 +113,6 @@ class Engine:
             p.accumulation_node = _compat.accumulation_node(p.param)
             on_gradient = functools.partial(Backward.on_gradient, weakref.ref(p))
             self.undo.enter_context(p.accumulation_node.register_prehook(on_gradient))
-        self.buckets.append(bucket)
         self.param_states += param_states
         return param_states
 
@@ -117,18 +127,22 @@ class Engine:
             for bucket, param_states in zip(self.buckets, by_bucket, strict=True)
         }
 
+        buckets_of_parts: dict[nn.Module, list[Bucket]] = {}
+        for part in self.parts:
+            buckets_of_parts.setdefault(part.module, []).append(part.bucket)
         units = []
         for name, module, includes_children in plan.units:
-            owners = module.modules() if includes_children else [module]
+            owners = list(module.modules()) if includes_children else [module]
             param_states = [attribute.p for attribute in self._attributes_of(owners)]
-            unit_views = list(dict.fromkeys(views[p.bucket] for p in param_states))
+            of_parts = [bucket for owner in owners for bucket in buckets_of_parts.get(owner, ())]
+            unit_views = [views[bucket] for bucket in dict.fromkeys([*(p.bucket for p in param_states), *of_parts])]
             units.append(Unit(name or type(module).__name__, module, param_states, unit_views, module in roots))
 
         first_guess = [bucket for bucket, _ in itertools.groupby(each.bucket for unit in units for each in unit.views)]
         forward = ForwardHooks(
             self.context,
             views,
-            Prefetcher(views, first_guess, self.config.overlap, self.context.session.gate),
+            Prefetcher(self.context, views, first_guess, self.config.overlap),
             self.timer,
             self.autocast_dtype,
             reshards=self.config.stage == 3,
@@ -188,6 +202,7 @@ class Engine:
 
     def _before_training(self) -> None:
         self.check_parameters()  # if only new layers train, no gradient reaches us
+        self._keepers.release()
         self.cleared.before_training()
 
     # For the transport. See `Model` in comm/transport.py.
@@ -223,6 +238,7 @@ class Engine:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""
         self.forward.finish_interrupted()
         self.forward.unbind_for_step()
+        self._keepers.release()
         self.context.session.shared(HandedOut).look(for_the_last_time=True)
 
     def dissolve(self) -> None:

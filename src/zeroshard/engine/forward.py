@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.comm.control.threads import Gate
 from zeroshard.engine import attachments
 from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.outputs import upcast_outputs
 from zeroshard.engine.interop.upcast import Traced, TracedView, UpcastTracer
 from zeroshard.engine.interop.views import KeptView, UnshardedView
+from zeroshard.engine.kept import KeptBuckets
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.timing import StepTimer
 from zeroshard.errors import ZeroshardError
@@ -135,7 +135,7 @@ class ForwardHooks:
 
             for views in unit.views:
                 if views is not self._latest or views.bucket.state is not BucketState.BOUND:
-                    self.bind(views)
+                    self.bind(views, even_if_replaced=not views.param_states)  # which holds quantised parts
             if self.tracer is not None and not unit.is_root:
                 self.tracer.enter(unit.module, unit.param_states, unit.views)
 
@@ -154,6 +154,8 @@ class ForwardHooks:
             self.context.transport.begin_forward(training)
             if training:
                 self._before_training()
+            elif self.reshards:
+                self.prefetcher.kept.begin_pass()
         else:
             self._enter(session.reading(), depth=1)
         if self._threads_running - {threading.get_ident()}:
@@ -296,10 +298,11 @@ class Prefetcher:
     """
 
     def __init__(
-        self, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool, gate: Gate
+        self, context: ShardContext, views: dict[Bucket, ParamViews], first_guess: Sequence[Bucket], prefetch: bool
     ) -> None:
         self.views = views
-        self._gate = gate
+        self.kept = KeptBuckets(context, lambda: self._reshard_all_but(set()))
+        self._gate = context.session.gate
         self._prefetch = prefetch
         self._prefetch_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
         self._longest_trace = _LONGEST_TRACE * len(views)
@@ -338,7 +341,7 @@ class Prefetcher:
         if bucket is not self._latest:
             self._latest = bucket
             bucket.context.tiers.observe(in_forward=not _compat.in_backward())
-        if bucket.resident:
+        if bucket.resident or bucket in self.kept.buckets:
             return bucket.unshard()
         with self._gate.lock:
             return self._unshard(bucket)
@@ -348,9 +351,15 @@ class Prefetcher:
             self._trace.append(bucket)
             self._advance(bucket)
         if bucket.unsharded is not None and not bucket.context.on_host and not self._holds_the_next(bucket):
-            bucket.context.transport.note_use(bucket.master)
+            bucket.context.transport.note_use(bucket.to_gather)
         unsharded = bucket.unshard()
         storage = _compat.storage_id(unsharded)
+        if (
+            self._pass is Pass.INFERENCE
+            and self._held.get(bucket) is None
+            and bucket.context.session.on_the_loops_thread()
+        ):
+            self.kept.note(bucket)
         self._held[bucket] = storage
         self._by_storage[storage] = bucket
         return unsharded
@@ -411,7 +420,7 @@ class Prefetcher:
         with self._gate.lock:
             for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
                 views = self.views[bucket]
-                if views.in_use():
+                if bucket in self.kept.buckets or views.in_use():
                     continue
                 with bucket.context.session.uninterrupted("forward"):
                     storage = self._held.pop(bucket)

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, Protocol
+
 import torch
 from torch import nn
 
 from zeroshard import _compat
 from zeroshard.comm.control.session import PREPARING
 from zeroshard.engine.bucket import Bucket
-from zeroshard.engine.param import ParamState, state_of
-from zeroshard.engine.staging import StagedParameter
+from zeroshard.engine.param import state_of
+from zeroshard.layout import Split
+from zeroshard.memory.shard import Shard
+from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.sharded import ShardedTensor
 
 _PIECE = 1 << 20  # elements: reads this short reuse pooled memory, where long ones would fragment the heap
 
 
-def fill(bucket: Bucket, param_states: list[ParamState]) -> None:
+class Member(Protocol):
+    """A parameter in a bucket, or a part of a quantised one."""
+
+    param: Any
+    split: Split
+    master: Shard
+
+    def make_view(self, unsharded: torch.Tensor) -> torch.Tensor: ...
+
+
+def fill(bucket: Bucket, param_states: Sequence[Member]) -> None:
     """Give a new bucket the values that its parameters have on the first rank, or from `sharded_init`."""
     with _compat.no_torch_function():
-        if all(isinstance(p.param, StagedParameter) for p in param_states):
+        if all(isinstance(p.param, ShardedTensor) for p in param_states):
             _from_staging(bucket, param_states)
         else:
             _from_first_rank(bucket, param_states)
 
 
-def _from_first_rank(bucket: Bucket, param_states: list[ParamState]) -> None:
+def _from_first_rank(bucket: Bucket, param_states: Sequence[Member]) -> None:
     context = bucket.context
     flat = context.tiers.pool.take(bucket.numel, bucket.dtype)
     if context.session.rank == 0:
@@ -35,7 +51,7 @@ def _from_first_rank(bucket: Bucket, param_states: list[ParamState]) -> None:
     bucket.fill(flat)
 
 
-def _from_staging(bucket: Bucket, param_states: list[ParamState]) -> None:
+def _from_staging(bucket: Bucket, param_states: Sequence[Member]) -> None:
     """Each rank reads just what it keeps."""
     context = bucket.context
     with context.session.mutation(PREPARING):
@@ -44,7 +60,7 @@ def _from_staging(bucket: Bucket, param_states: list[ParamState]) -> None:
     numel = bucket.numel if bucket.resident else bucket.shard_numel
     flat = context.tiers.pool.take(numel, bucket.dtype).zero_()
     for p in param_states:
-        assert isinstance(p.param, StagedParameter)
+        assert isinstance(p.param, ShardedTensor)
         low, high = (0, p.split.numel) if bucket.resident else p.master.span
         for first in range(low, high, _PIECE):
             values = p.param._sharded_storage.gather(first, min(first + _PIECE, high))
@@ -57,7 +73,8 @@ def broadcast_rest(model: nn.Module, context: ShardContext, ignored: set[torch.T
     if context.session.size == 1:
         return
     by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-    for tensor in (*model.buffers(), *(param for param in model.parameters() if state_of(param) is None)):
+    params = [param for param in model.parameters() if state_of(param) is None and param not in ignored]
+    for tensor in (*model.buffers(), *(part for each in params for part in parts.parts_of(each).values() or [each])):
         if (
             tensor not in ignored
             and tensor.layout == torch.strided

@@ -20,6 +20,7 @@ from zeroshard.engine.interop.ignored import ignored_tensors, tensors_named_by
 from zeroshard.engine.staging import StagedParameter
 from zeroshard.errors import ZeroshardError
 from zeroshard.estimate import BucketShape
+from zeroshard.tensor import parts
 from zeroshard.tensor.sharded import ShardedTensor, is_dense, local_part
 
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,9 +32,11 @@ class PlannedParam:
     """A parameter that will be sharded. `dtype` is its master's."""
 
     name: str
-    param: nn.Parameter
+    param: Any
     dtype: torch.dtype
     compute_dtype: torch.dtype
+    formats: layout.Formats
+    part_of: nn.Module | None = None  # if it is no parameter, but a part of a quantised one in this module
 
     def like(self) -> torch.Tensor:
         """A meta tensor with the sizes and strides that the sharded parameter will have."""
@@ -42,7 +45,8 @@ class PlannedParam:
         return torch.empty(self.param.shape, device="meta")
 
     def for_layout(self) -> layout.Weight:
-        kind = (self.dtype, self.compute_dtype, self.param.requires_grad)  # a bucket holds one kind
+        """A bucket holds one kind."""
+        kind = (self.dtype, self.compute_dtype, self.param.requires_grad, self.formats, self.part_of is None)
         return layout.Weight(self.param.numel() * self.compute_dtype.itemsize, kind)
 
 
@@ -64,15 +68,13 @@ class ShardingPlan:
         for bucket in self.buckets:
             first = bucket[0]
             numels = [planned.param.numel() for planned in bucket]
-            shapes.append(
-                BucketShape(numels, first.dtype.itemsize, first.compute_dtype.itemsize, first.param.requires_grad)
-            )
+            itemsizes = first.dtype.itemsize, first.compute_dtype.itemsize
+            shapes.append(BucketShape(numels, *itemsizes, first.param.requires_grad, first.formats))
         return shapes
 
 
 def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> ShardingPlan:
     """Every rank gets the same plan from the same model. No other rank is involved."""
-    autocast_dtype = COMPUTE_DTYPES[config.precision]
     ignored = ignored_tensors(model, config.ignore)
     for name, param in model.named_parameters():
         if param in ignored and isinstance(param, ShardedTensor):
@@ -82,15 +84,19 @@ def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> Sha
             )
     in_fp32 = _kept_in_fp32(model, device) | _asked_for_in_fp32(model, config.keep_fp32)
     params = [
-        PlannedParam(name, param, *_dtypes(param, autocast_dtype, param in in_fp32))
+        _planned(name, param, config, param in in_fp32)
         for name, param in model.named_parameters()
-        if param not in ignored and _shardable(name, param)
+        if param not in ignored and not parts.parts_of(param) and _shardable(name, param)
     ]
     _refuse_shared_memory(params)
     _refuse_aliases(model, params)
 
     modules: dict[str, nn.Module] = {}
-    indices = {planned.param: index for index, planned in enumerate(params)}
+    indices = {planned.param: [index] for index, planned in enumerate(params)}
+    for name, param in model.named_parameters():
+        if param not in ignored and (found := _planned_parts(model, name, param, config)):
+            indices[param] = list(range(len(params), len(params) + len(found)))
+            params += found
     root = _node("", model, indices, tuple(config.units or ()), modules, set())
     if config.units and not (root.chosen or root.holds_chosen):
         known = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
@@ -146,6 +152,36 @@ def _asked_for_in_fp32(model: nn.Module, wanted: Sequence[Any] | None) -> set[to
     return tensors_named_by("keep_fp32", model, wanted)
 
 
+def _planned(name: str, param: nn.Parameter, config: Config, in_fp32: bool) -> PlannedParam:
+    """The compact formats are for the matrices that train."""
+    dtype, compute_dtype = _dtypes(param, COMPUTE_DTYPES[config.precision], in_fp32)
+    may_round = param.requires_grad and param.ndim > 1 and dtype == torch.float32 and not in_fp32
+    formats = layout.Formats(may_round and config.compact_state, may_round and config.compress_traffic)
+    return PlannedParam(name, param, dtype, compute_dtype, formats)
+
+
+def _planned_parts(model: nn.Module, name: str, param: nn.Parameter, config: Config) -> list[PlannedParam]:
+    """Below stage 3, sharding them would save nothing. But a budget may yet raise the stage."""
+    planned = []
+    for path, part in parts.parts_of(param).items():
+        is_sharded = isinstance(part, ShardedTensor)
+        if isinstance(part, ShardedTensor) and part._sharded_storage.bucket is not None:
+            raise _already_prepared(name)
+        if is_sharded or (parts.is_worth_sharding(part) and (config.stage == 3 or config.memory_budget)):
+            module = model.get_submodule(name.rpartition(".")[0])
+            planned.append(
+                PlannedParam(f"{name}.{path}".rstrip("."), part, part.dtype, part.dtype, layout.Formats(), module)
+            )
+    return planned
+
+
+def _already_prepared(name: str) -> ZeroshardError:
+    return ZeroshardError(
+        f"{name} is already prepared. Call prepare() once for each model, or zeroshard.release(model) first; "
+        "an optimizer built after prepare() needs no second call."
+    )
+
+
 def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_fp32: bool) -> tuple[torch.dtype, torch.dtype]:
     if precision is None or param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return param.dtype, param.dtype
@@ -155,14 +191,11 @@ def _dtypes(param: torch.Tensor, precision: torch.dtype | None, in_fp32: bool) -
 
 
 def _shardable(name: str, param: nn.Parameter) -> bool:
-    """Frozen parameters of unusual kinds, such as quantized ones, are left whole, as buffers are."""
+    """Frozen parameters of unusual kinds, such as sparse ones, are left whole, as buffers are."""
     if isinstance(param, StagedParameter):
         return True
     if isinstance(param, ShardedTensor):
-        raise ZeroshardError(
-            f"{name} is already prepared. Call prepare() once for each model, or zeroshard.release(model) first; "
-            "an optimizer built after prepare() needs no second call."
-        )
+        raise _already_prepared(name)
     if nn.parameter.is_lazy(param):
         raise ZeroshardError(f"{name} belongs to a lazy module and has no shape yet. Run one batch before prepare().")
     ordinary = local_part(param) is not None
@@ -219,7 +252,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 def _node(
     name: str,
     module: nn.Module,
-    indices: dict[nn.Parameter, int],
+    indices: dict[nn.Parameter, list[int]],
     chosen: tuple[type, ...],
     modules: dict[str, nn.Module],
     seen: set[nn.Module],
@@ -236,7 +269,7 @@ def _node(
     for child_name, child in module.named_children():
         if child not in seen:
             children.append(_node(f"{name}.{child_name}".lstrip("."), child, indices, chosen, modules, seen))
-    own = [indices[param] for param in module.parameters(recurse=False) if param in indices]
+    own = [index for param in module.parameters(recurse=False) for index in indices.get(param, ())]
     has_forward = type(module).forward is not nn.Module.forward or "forward" in module.__dict__
     has_weights = bool(own) or any(child.weights for child in children)
     is_chosen = has_forward and has_weights and isinstance(module, chosen)

@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,12 +21,11 @@ from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.comm.transport import Terms
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.interop import sparse_embedding
 from zeroshard.engine.param import GradState, ParamState
+from zeroshard.engine.summing import Sum
 from zeroshard.errors import ZeroshardError
-from zeroshard.kernels.summing import sum_into
 from zeroshard.memory.offload import Downloads
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
@@ -75,7 +73,7 @@ class _BucketGrads:
         self.index = index
         self.param_states = param_states
         self.bucket = param_states[0].bucket
-        self.packing = Packing(self.bucket.splits)
+        self.packing = Packing(self.bucket.splits, self.bucket.is_compressed)
         self.params = [p.param for p in param_states]
         self.shards = [p.grad_shard for p in param_states]
         self.offsets = [p.split.offset for p in param_states]
@@ -287,7 +285,8 @@ class Reducer:
             self.context.tiers.observe(in_forward=False)
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             factor = 1 / (self.context.mesh.size * self._loss_scale)
-            commit = _Sum(grads, had_grad, factor, self._squares, self._downloads)
+            squares = self._squares[grads.span]
+            commit = Sum(grads.param_states, grads.offsets, had_grad, grads.sent, factor, squares, self._downloads)
             grads.sent = True
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
@@ -348,69 +347,6 @@ class Reducer:
                 grads.learn(merged.buckets.get(str(grads.index)))
         self._choose_order()
         return used
-
-
-class _Sum:
-    """Writes the ranks' sum, times `factor`, to a bucket's gradient shards, on top of the gradients of `had_grad`.
-
-    The transport calls it once every rank's terms are here; until then a rank may still read the old values.
-    It also leaves each shard's sum of squares in `squares`, while the values are in the cache.
-    """
-
-    def __init__(
-        self, grads: _BucketGrads, had_grad: set[ParamState], factor: float, squares: torch.Tensor, downloads: Downloads
-    ) -> None:
-        self._downloads = downloads
-        self._is_second = grads.sent  # in this pass
-        self._grads = grads
-        self._had_grad = had_grad
-        self._factor = factor
-        self._squares = squares[grads.span]
-        self._begun = False
-
-    def __call__(self, offset: int, terms: Terms) -> None:
-        if not self._begun:
-            self._begin()
-        bucket = self._grads.bucket
-        numel = terms[0].numel()
-        device = terms[0].device
-        start = offset - bucket.shard_start
-        adds = bool(self._had_grad)
-        buffer = bucket.grad_buffer
-        stored = (buffer.load if adds else buffer.blank)(start, start + numel)
-        total = stored
-        if stored.device != device:
-            if self._is_second:
-                self._downloads.join()
-            total = stored.to(device, non_blocking=True) if adds else torch.empty_like(stored, device=device)
-            bucket.context.session.bytes_copied += stored.nbytes * (1 + adds)
-
-        # Where each parameter's part of these elements begins. The padding between them holds zeros.
-        offsets = self._grads.offsets
-        first = bisect.bisect_right(offsets, offset) - 1
-        stop = bisect.bisect_left(offsets, offset + numel)
-        bounds = [0, *(later - offset for later in offsets[first + 1 : stop]), numel]
-
-        kernels = bucket.context.cpu_kernels() if total.is_cpu else None
-        sum_into(total, terms, self._factor, adds, bounds, self._squares[first:stop], kernels)
-        if total is not stored and buffer.tensor is not None:
-            self._downloads.start(stored, total)
-        else:
-            buffer.store(start, total)
-
-    def _begin(self) -> None:
-        self._begun = True
-        if self._is_second:
-            self._squares.zero_()
-        if not self._had_grad:
-            for shard in self._grads.shards:
-                shard.factor = 1.0
-            return
-        for p in self._grads.param_states:
-            if p in self._had_grad:
-                p.grad_shard.fold()
-            else:  # the sum will be added to the whole bucket
-                p.grad_shard.write(p.grad_shard.stored().zero_())
 
 
 class _GradWithoutGraph(torch.autograd.Function):

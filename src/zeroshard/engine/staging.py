@@ -13,7 +13,8 @@ from zeroshard.comm.control.votes import Alike
 from zeroshard.config import Config
 from zeroshard.layout import Split
 from zeroshard.memory import raw
-from zeroshard.memory.buffer import Kind
+from zeroshard.memory.buffer import Buffer, Kind
+from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import (
     ShardedParameter,
@@ -90,7 +91,7 @@ class Staging:
                 self._sharded.append(weakref.ref(param))
             if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
                 replace(param, whole(param))
-            if isinstance(param, nn.Parameter) and _can_shard(param):
+            if isinstance(param, nn.Parameter) and (_can_shard(param) or self._parts_to_shard(param)):
                 self._recent[id(param)] = weakref.ref(param), weakref.ref(module)
                 if sum(getattr(recent(), "nbytes", 0) for recent, _ in self._recent.values()) > _WHOLE_BYTES:
                     self.flush(sparing=module)
@@ -100,11 +101,22 @@ class Staging:
         for key, (reference, owner) in list(self._recent.items()):
             param = reference()
             with _compat.no_torch_function():
-                if param is not None and sparing is not None and (owner() is sparing or _compat.has_aliases(param)):
+                may_be_written = (
+                    param is not None and sparing is not None and _can_shard(param) and _compat.has_aliases(param)
+                )
+                if param is not None and sparing is not None and (owner() is sparing or may_be_written):
                     continue
                 del self._recent[key]
                 if param is not None and _can_shard(param):
                     self.shard(param)
+                elif param is not None and (module := owner()) is not None:
+                    for part in self._parts_to_shard(param):
+                        parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
+                        self._tidy(part.nbytes)
+
+    def _parts_to_shard(self, param: torch.Tensor) -> list[torch.Tensor]:
+        found = parts.parts_of(param).values() if self.config.stage == 3 and not param.is_meta else ()
+        return [part for part in found if parts.is_worth_sharding(part) and not isinstance(part, ShardedTensor)]
 
     def finish(self) -> None:
         """The model is built. From now on its parameters are on the device where it will train."""
@@ -118,28 +130,36 @@ class Staging:
     @torch.no_grad()
     def shard(self, param: Any) -> None:
         """Every rank calls this for the same parameter, and it blocks. The first rank's values are kept."""
-        context = self.context
-        session = self.context.session
         like = param if is_dense(param) else param.contiguous()
-        shape = like.shape
-        stride = like.stride()
-        flat = flatten_like(param.detach(), like).to(context.device).contiguous()
-        operation = f"{BUILDING}, at a parameter of {tuple(shape)} {param.dtype}"
-        with session.mutation(operation, Alike(raw.checksum(flat))) as checksum:
-            if checksum.value is None:
-                context.transport.broadcast(flat).wait(operation)
-            split = Split(0, flat.numel(), max(1, -(-flat.numel() // context.mesh.shard_size)))
-            with session.failing_together(operation):
-                storage = ShardedStorage.zeros(context, split, flat.dtype, f"a parameter of shape {tuple(shape)}")
-                storage.shard.buffer.kind = Kind.PARAMETERS
-                storage.scatter(0, flat)
-        staged = StagedParameter.standing_for(original_class(param)).over(storage, shape, stride, device=param.device)
+        storage = self._storage_of(param, like)
+        cls = StagedParameter.standing_for(original_class(param))
+        staged = cls.over(storage, like.shape, like.stride(), device=param.device)
         staged.requires_grad_(param.requires_grad)
         staged.__dict__.update(users_attributes(param), _staging=self)
         _compat.swap(param, staged)
         self._sharded.append(weakref.ref(param))
-        self._untidy += flat.nbytes
-        del flat, like, staged
+        del like, staged
+        self._tidy(param.nbytes)
+
+    @torch.no_grad()
+    def _storage_of(self, tensor: torch.Tensor, like: torch.Tensor) -> ShardedStorage:
+        context = self.context
+        shape = tuple(like.shape)
+        flat = flatten_like(tensor.detach(), like).to(context.device).contiguous()
+        operation = f"{BUILDING}, at a parameter of {shape} {tensor.dtype}"
+        with context.session.mutation(operation, Alike(raw.checksum(flat))) as checksum:
+            if checksum.value is None:
+                context.transport.broadcast(flat).wait(operation)
+            split = Split(0, flat.numel(), max(1, -(-flat.numel() // context.mesh.shard_size)))
+            with context.session.failing_together(operation):
+                storage = ShardedStorage.zeros(context, split, flat.dtype, f"a parameter of shape {shape}")
+                assert isinstance(storage.shard.buffer, Buffer)
+                storage.shard.buffer.kind = Kind.PARAMETERS
+                storage.scatter(0, flat)
+        return storage
+
+    def _tidy(self, nbytes_freed: int) -> None:
+        self._untidy += nbytes_freed
         if self._untidy > _TIDY_BYTES:
             self._untidy = 0
             raw.forget_mapped()

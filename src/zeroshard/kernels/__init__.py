@@ -12,15 +12,15 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from zeroshard.errors import ZeroshardWarning
 
 LOADER_LIBRARY = r"/libllvmlite\.so"  # loading touches 50 MB of it, which the caller may give back
-_SOURCE = Path(__file__).with_name("source.py")
 _DIGEST = hashlib.sha256().digest_size
 _OBJECT_FILES = (b"\x7fELF", b"\xcf\xfa\xed\xfe")  # how one starts, on Linux and on macOS
 _loading = threading.Lock()
@@ -30,16 +30,7 @@ class Kernels:
     """Each releases Python's lock while it runs. The caller keeps the memory at the addresses alive."""
 
     def __init__(self) -> None:
-        import llvmlite.binding as llvm
-
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        host = f"{llvm.llvm_version_info} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
-        code = _cached(hashlib.sha256(_SOURCE.read_bytes() + host.encode()).hexdigest()[:32])
-        machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
-        self._engine = engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
+        self._engine = engine = _engine_for("source.py")
         address = ctypes.c_void_p
         combine = ctypes.CFUNCTYPE(None, address, ctypes.c_float, address)
         adam = ctypes.CFUNCTYPE(None, ctypes.c_int64, address, address)
@@ -73,16 +64,36 @@ class Kernels:
         self._adam(len(runs), runs.ctypes.data, settings.ctypes.data)
 
 
+class CompactKernels:
+    """Those of compact_source.py, which are built only for a job that uses them. The same holds as for `Kernels`."""
+
+    def __init__(self) -> None:
+        self._engine = _engine_for("compact_source.py")
+        self._functions: dict[str, Callable[..., None]] = {}
+
+    def call(self, name: str, blocks: int, *arguments: int) -> None:
+        if name not in self._functions:
+            signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + len(arguments)))
+            self._functions[name] = signature(self._engine.get_function_address(f"zeroshard_{name}"))
+        if blocks:
+            self._functions[name](blocks, *arguments)
+
+
 def load() -> Kernels | None:
     """None, after one warning, where they cannot be built. torch's own operations then do the work."""
     with _loading:
-        return _load()
+        return _load(Kernels)
+
+
+def load_compact() -> CompactKernels | None:
+    with _loading:
+        return _load(CompactKernels)
 
 
 @functools.cache
-def _load() -> Kernels | None:
+def _load(cls: type) -> Any:
     try:
-        return Kernels()
+        return cls()
     except (ImportError, OSError, RuntimeError) as error:
         warnings.warn(
             f"The CPU kernels could not be built, so steps will be slower. Check that `numba` imports. Cause: {error}",
@@ -92,16 +103,32 @@ def _load() -> Kernels | None:
         return None
 
 
-def _cached(name: str) -> bytes:
+def _engine_for(script: str) -> Any:
+    """LLVM's loader, holding the machine code that the script writes."""
+    import llvmlite.binding as llvm
+
+    source = Path(__file__).with_name(script)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    host = f"{llvm.llvm_version_info} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
+    code = _cached(source, hashlib.sha256(source.read_bytes() + host.encode()).hexdigest()[:32])
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _cached(source: Path, name: str) -> bytes:
     """A file holds its own checksum and then the code."""
     file = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "zeroshard", f"kernels-{name}")
     if not file.is_absolute():  # a user with no home
-        return _compile()
+        return _compile(source)
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
         if stored[:_DIGEST] == hashlib.sha256(stored[_DIGEST:]).digest():
             return stored[_DIGEST:]
-    code = _compile()
+    code = _compile(source)
     with contextlib.suppress(OSError):  # nowhere to cache
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
@@ -110,10 +137,10 @@ def _cached(name: str) -> bytes:
     return code
 
 
-def _compile() -> bytes:
+def _compile(source: Path) -> bytes:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    done = subprocess.run([sys.executable, "-P", _SOURCE], capture_output=True, env=environment, check=False)
+    done = subprocess.run([sys.executable, "-P", source], capture_output=True, env=environment, check=False)
     if done.returncode or not done.stdout.startswith(_OBJECT_FILES):
         raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no code was written")
     return done.stdout

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class FusedUpdate:
     """
 
     def __init__(self, skip: torch.Tensor | None) -> None:
-        self._skip = skip
+        self.skip = skip
         self._steps: dict[float, torch.Tensor] = {}
         self._scales: dict[object, _Scale] = {}
 
@@ -72,7 +72,7 @@ class FusedUpdate:
             if key not in self._scales:
                 self._scales[key] = self._scale(batch[0].grad_factor, device)
             grads = [_view(run.grad, run.numel) for run in batch]
-            _fused(batch, grads, self._steps[settings.step], self._scales[key].divisor, self._skip)
+            _fused(batch, grads, self._steps[settings.step], self._scales[key].divisor, self.skip)
         return [self._scales[key].after for key in keys]
 
     def _scale(self, factor: torch.Tensor | float, device: torch.device) -> _Scale:
@@ -81,7 +81,7 @@ class FusedUpdate:
             if factor == 1:
                 return _Scale(factor, None, 1.0)
             factor = torch.full((), factor, dtype=torch.float32, device=device)
-        after = 1.0 if self._skip is None else torch.where(self._skip.bool(), factor, 1.0)
+        after = 1.0 if self.skip is None else torch.where(self.skip.bool(), factor, 1.0)
         return _Scale(factor, factor.float().reciprocal(), after)
 
 
@@ -157,16 +157,22 @@ def rows_for(runs: Sequence[Run]) -> np.ndarray | None:
 
 def update_rows(table: np.ndarray, rest: Sequence[tuple[Settings, float]], kernels: Kernels, most_threads: int) -> None:
     """Update runs on the host. `rest` has the settings of each, and its gradient's factor."""
-    settings = np.frombuffer(b"".join(itertools.starmap(_kernel_settings, rest)), np.float32)
-    threads = min(most_threads, int(table[:, 0].sum()) // _PER_THREAD)
-    if threads <= 1:
-        kernels.adam(table, settings)
-        return
-    executor = _executor(most_threads - 1)
-    jobs = [executor.submit(kernels.adam, _share(table, thread, threads), settings) for thread in range(1, threads)]
-    kernels.adam(_share(table, 0, threads), settings)
-    for job in jobs:
-        job.result()
+    settings = np.frombuffer(b"".join(itertools.starmap(kernel_settings, rest)), np.float32)
+    threads = threads_for(int(table[:, 0].sum()), most_threads)
+    tables = [table] if threads == 1 else [_share(table, thread, threads) for thread in range(threads)]
+    in_parallel([functools.partial(kernels.adam, each, settings) for each in tables], most_threads)
+
+
+def threads_for(numel: int, most: int) -> int:
+    return max(1, min(most, numel // _PER_THREAD))
+
+
+def in_parallel(jobs: Sequence[Callable[[], None]], most_threads: int) -> None:
+    """The first runs on this thread."""
+    others = [_executor(most_threads - 1).submit(job) for job in jobs[1:]]
+    jobs[0]()
+    for other in others:
+        other.result()
 
 
 def _row(run: Run) -> list[int]:
@@ -194,7 +200,11 @@ def _share(table: np.ndarray, thread: int, threads: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def _kernel_settings(settings: Settings, grad_factor: float) -> bytes:
+def kernel_settings(settings: Settings, grad_factor: float) -> bytes:
+    return np.array(kernel_numbers(settings, grad_factor), np.float32).tobytes()
+
+
+def kernel_numbers(settings: Settings, grad_factor: float) -> tuple[float, ...]:
     """The nine numbers that the kernel reads for a run."""
     l2 = 0.0 if settings.decoupled else settings.decay
     keep = 1 - settings.lr * settings.decay if settings.decoupled else 1.0
@@ -202,8 +212,7 @@ def _kernel_settings(settings: Settings, grad_factor: float) -> bytes:
     inverse_root = 1 / math.sqrt(1 - settings.beta2**settings.step)
     moments = (1 - settings.beta1, settings.beta2, 1 - settings.beta2)
     factor = -grad_factor if settings.maximize else grad_factor
-    numbers = (factor, l2, keep, *moments, step_size, inverse_root, settings.eps)
-    return np.array(numbers, np.float32).tobytes()
+    return factor, l2, keep, *moments, step_size, inverse_root, settings.eps
 
 
 @functools.lru_cache(maxsize=1)

@@ -65,6 +65,9 @@ class Budget(Tiers):
     def headroom(self) -> int:
         return min(super().headroom(), self.limit - max(self._usage(), self.held[Tier.DEVICE] + self._peak))
 
+    def free_bytes(self, ranks: int) -> int:
+        return min(super().free_bytes(ranks), int(_MARGIN * self.limit) - self._usage() - self.in_flight)
+
     def _usage(self) -> int:
         return max(meter.in_use(self.device) - self.baseline, self.held[Tier.DEVICE])
 

@@ -63,6 +63,10 @@ class Tiers:
         """The bytes of the accelerator that training does not need."""
         return meter.headroom(self.device)
 
+    def free_bytes(self, ranks: int) -> int:
+        """Of the device, at this moment. So many ranks may share the host's."""
+        return meter.free(self.device, ranks)
+
     def device_for_whole(self, nbytes: int) -> torch.device:
         """Where a state dict goes. The user may keep it while training goes on, so it must fit with room to spare."""
         if is_accelerator(self.device) and 2 * nbytes > self.headroom():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import mmap
 import os
 from pathlib import Path
@@ -25,11 +27,26 @@ def in_use(device: torch.device) -> int:
 
 def headroom(device: torch.device) -> int:
     """The bytes of an accelerator that have stayed free even at this process's peak."""
+    return _usable(device) - torch.accelerator.max_memory_allocated(device)
+
+
+def free(device: torch.device, ranks: int) -> int:
+    """The bytes that this rank could take now, if so many ranks share the host. 0 where unknown."""
+    if device.type != "cpu":
+        return _usable(device) - in_use(device)
+    try:
+        available, limit = _host_memory()
+    except ZeroshardError:
+        return 0
+    return int(min(available / ranks, limit / ranks - in_use(device)))
+
+
+def _usable(device: torch.device) -> int:
     free, total = torch.accelerator.get_memory_info(device)
     usable = free + torch.accelerator.memory_reserved(device)
     if device.type == "cuda":
         usable = min(usable, int(total * torch.cuda.get_per_process_memory_fraction(device)))
-    return usable - torch.accelerator.max_memory_allocated(device)
+    return usable
 
 
 def capacity(device: torch.device) -> int:
@@ -37,12 +54,21 @@ def capacity(device: torch.device) -> int:
     if device.type != "cpu":
         free, _ = torch.accelerator.get_memory_info(device)
         return int(0.9 * (free + torch.accelerator.memory_reserved(device)))
+    return int(0.8 * min(_host_memory())) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _host_memory() -> tuple[float, float]:
+    """The bytes that are available, and the container's limit."""
     try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+        available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split(maxsplit=1)[0]
     except OSError as error:
         raise ZeroshardError("This system does not say how much memory is free. Give memory_budget a size.") from error
-    free = int(fields["MemAvailable"].split()[0]) * 1024
+    return int(available) * 1024, _containers_limit()
+
+
+@functools.cache
+def _containers_limit() -> float:
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
-    return int(0.8 * free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            return int(Path(limit).read_text())
+    return math.inf

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from zeroshard.layout import Split
-from zeroshard.memory.buffer import HOST, Buffer
+from zeroshard.memory.buffer import HOST
+from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 
 CHUNK = 1 << 20  # elements whose norm is taken at a time
 
@@ -42,7 +43,7 @@ class Shard:
         "start",
     )
 
-    def __init__(self, key: Key, split: Split, shard_rank: int, buffer: Buffer, start: int = 0) -> None:
+    def __init__(self, key: Key, split: Split, shard_rank: int, buffer: AnyBuffer, start: int = 0) -> None:
         self.key = key
         self.split = split
         self.span = split.span(shard_rank)
@@ -68,6 +69,9 @@ class Shard:
 
     def read_on_host(self, start: int, stop: int) -> torch.Tensor:
         """As `read`. It takes only copies from an accelerator: a kernel might wait for the user's collective."""
+        if isinstance(self.buffer, CompactBuffer):
+            shift = self.start - self.span[0]
+            return self._scaled(self.buffer.load(shift + start, shift + stop, HOST))
         return self._scaled(self.stored(start, stop).to(HOST))
 
     def weights(self) -> torch.Tensor:

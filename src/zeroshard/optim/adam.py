@@ -18,11 +18,14 @@ from torch.optim import Adam, Optimizer
 from zeroshard import hardware
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import ParamState
+from zeroshard.errors import ZeroshardError
 from zeroshard.kernels import adam as kernel
 from zeroshard.kernels.adam import FusedUpdate, Place, Run, Settings
 from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST, Tier
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Key, Shard
+from zeroshard.optim import compact_adam
 from zeroshard.optim import state as sharded_state
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
@@ -70,6 +73,15 @@ def applies(optimizer: Optimizer, cls: type, param_states: Iterable[ParamState])
         and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
         and all(bucket.dtype == torch.float32 for bucket in {p.bucket for p in param_states})
     )
+
+
+def refuse_others(optimizer: Optimizer, cls: type) -> None:
+    """For an optimizer of compact parameters."""
+    if not applies(optimizer, cls, ()):
+        raise ZeroshardError(
+            f"compact_state is for torch's Adam and AdamW, without amsgrad or differentiable, and this {cls.__name__} "
+            "is none of those. Drop the option, or name the parameters that it steps in `keep_fp32`."
+        )
 
 
 def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: OverflowFlag | None) -> None:
@@ -134,7 +146,10 @@ class _BucketUpdate:
 
     def run(self, settings: list[Settings], fused: FusedUpdate, following: _BucketUpdate | None) -> None:
         """Update the bucket, with these settings for its parameters, and start its all-gather."""
-        if self._table is None:
+        if self._bucket.is_compact:
+            for p, shards, each in zip(self._param_states, self._shards, settings, strict=True):
+                compact_adam.update(p, shards, each, fused.skip, _threads(self._bucket))
+        elif self._table is None:
             self._run_by_tier(settings, fused, [] if following is None else following._shards)
         else:
             pairs = zip(self._param_states, settings, strict=True)
@@ -217,16 +232,19 @@ def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
     if not isinstance(step, torch.Tensor) or not step.is_cpu or step.ndim:  # on the host, reading it stalls nothing
         state["step"] = torch.tensor(float(step), dtype=torch.float32, device=HOST)
     for key in _MOMENTS:
-        earlier = state.get(key)
+        earlier: Any = state.get(key)
         if getattr(earlier, "_checked_for", None) is p.master:
             continue
-        if not sharded_state.lines_up(earlier, p) or earlier.dtype != torch.float32:  # type: ignore[union-attr]
+        is_fit = sharded_state.lines_up(earlier, p) and earlier.dtype == torch.float32
+        if not is_fit or sharded_state.lacks_its_format(earlier, p, key):
             state[key] = sharded_state.zeros(p, key, torch.float32)
             if earlier is not None:
                 values = whole(earlier) if isinstance(earlier, ShardedTensor) else earlier
                 state[key]._sharded_storage.shard.write(flatten_like(values, p.like)[slice(*p.master.span)])
         buffer = state[key]._sharded_storage.shard.buffer
-        buffer.pinned = False  # the update comes to the moments
+        (
+            buffer.records if isinstance(buffer, CompactBuffer) else buffer
+        ).pinned = False  # the update comes to the moments
         buffer.allocate()
         state[key]._checked_for = p.master
     return _Shards(

@@ -12,10 +12,13 @@ from torch.optim import Optimizer
 from zeroshard import _compat
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.kernels.formats import SIGNED, SQUARES, Format
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
 from zeroshard.tensor.storage import ShardedStorage
 
 ParamGroup = dict[str, Any]  # one of an optimizer's `param_groups`
+_COMPACT_FORMATS: dict[object, Format] = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
 
 
 def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamState]]:
@@ -27,8 +30,19 @@ def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamSta
 
 def zeros(p: ParamState, key: str, dtype: torch.dtype) -> ShardedTensor:
     """New state in the parameter's shape. All ranks make it at the same point."""
-    storage = ShardedStorage.zeros(p.bucket.context, p.split, dtype, f"the optimizer's {key} for {p.name}")
+    name = f"the optimizer's {key} for {p.name}"
+    storage = ShardedStorage.zeros(p.bucket.context, p.split, dtype, name, _format_for(p, key, dtype))
     return ShardedTensor.over(storage, p.shape, p.stride)
+
+
+def _format_for(p: ParamState, key: object, dtype: torch.dtype) -> Format | None:
+    return _COMPACT_FORMATS.get(key) if p.bucket.is_compact and dtype == torch.float32 else None
+
+
+def lacks_its_format(value: ShardedTensor, p: ParamState, key: object) -> bool:
+    """Whether this is a moment that should be compact, and that the optimizer's own code has made in fp32."""
+    is_compact = isinstance(value._sharded_storage.shard.buffer, CompactBuffer)
+    return not is_compact and _format_for(p, key, value.dtype) is not None
 
 
 def lines_up(value: Any, p: ParamState) -> bool:
@@ -52,7 +66,10 @@ def _shard_within(state: Any, p: ParamState) -> None:
     if not isinstance(state, dict | list):
         return
     for key, value in state.items() if isinstance(state, dict) else enumerate(state):
-        if isinstance(value, ShardedTensor):
+        if isinstance(value, ShardedTensor) and lacks_its_format(value, p, key) and lines_up(value, p):
+            state[key] = zeros(p, str(key), value.dtype)
+            state[key]._sharded_storage.shard.write(value._sharded_storage.shard.read())
+        elif isinstance(value, ShardedTensor):
             value._sharded_storage.shard.buffer.allocate()
         elif not isinstance(value, torch.Tensor):
             _shard_within(value, p)

@@ -23,7 +23,7 @@ from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.engine.param import GradState, ParamState, state_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.hardware import refuse_graph_capture
-from zeroshard.optim import adam, overflow, state, state_dicts
+from zeroshard.optim import adam, muon, overflow, state, state_dicts
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
 from zeroshard.scaler import DynamicGradScaler
@@ -265,6 +265,8 @@ class Step:
             )
         if self.engines[0].config.max_grad_norm is not None:
             _refuse_to_clip(self.ignored)
+        if any(e.config.compact_state for e in self.engines) and any(p.bucket.is_compact for p in self.groups):
+            adam.refuse_others(self.optimizer, self.optimizer._unprepared)
         if self.closure is not None and _calls_closure_once(self.optimizer):
             with torch.enable_grad(), signals.allowed():
                 self.loss = self.closure()
@@ -357,6 +359,7 @@ class Step:
         except BaseException as error:
             if self._region is not None:
                 session = self.context.session
+                session.death_behind(error, STEPPING)  # which would be the first failure
                 session.fail(
                     f"{session.name(session.rank)} stopped halfway through {STEPPING}, so the weights are partly "
                     f"updated. Resume from a checkpoint. The cause: {type(error).__name__}: {error}"
@@ -377,6 +380,16 @@ class Step:
         if self.ignored:
             with _holding_only(self.optimizer, self.ignored):
                 _own_step(self.optimizer, None, self.args, self.kwargs)
+
+    def is_stock_muon(self) -> bool:
+        is_plain = self.closure is None and self.optimizer._wrapped_step is None and not self.ignored
+        return is_plain and muon.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
+
+    def run_muon(self) -> None:
+        """Each matrix goes to one rank, which orthogonalises it and sends the others their parts."""
+        with _compat.no_torch_function(), torch.no_grad():
+            muon.update(self.optimizer, {p: self.groups[p] for p in self.with_grads}, STEPPING)
+            torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
 
     def run_optimizers_own_code(self) -> None:
         """Any optimizer works on sharded tensors within a region. See Note [SPMD regions]."""
@@ -406,7 +419,7 @@ class Step:
         self._region = None
         with torch.no_grad():
             for bucket in region.changed:
-                bucket.refresh_all()
+                bucket.refresh_all(is_an_update=True)
         if self.context.mesh.shard_size > 1:
             self.context.session.vote(f"the end of {STEPPING}", region.digest.vote()).check(STEPPING)
         self._open.close()
@@ -421,6 +434,7 @@ class Update(NamedTuple):
 
 UPDATES = [
     Update(Step.is_stock_adam, Step.run_fused_adam),
+    Update(Step.is_stock_muon, Step.run_muon),
     Update(lambda step: True, Step.run_optimizers_own_code),
 ]
 

@@ -32,7 +32,7 @@ class Publishable(Protocol):
 
 
 class Refreshable(Protocol):
-    def refresh_all(self) -> None:
+    def refresh_all(self, is_an_update: bool = False) -> None:
         """Any master of the bucket may have changed. Every rank calls this."""
 
 
@@ -116,9 +116,11 @@ class ShardContext:
         """For shards on the host. Without them, torch's own operations do the work."""
         return kernels.load() if self.tiers.use_kernels else None
 
-    def preload_cpu_kernels(self) -> None:
+    def preload_cpu_kernels(self, compact: bool = False) -> None:
         """Loading them takes memory for a moment, which must not fall on a step's peak."""
         if self.device.type == "cpu" and self.cpu_kernels() is not None:
+            if compact:
+                kernels.load_compact()
             raw.forget_mapped(kernels.LOADER_LIBRARY)
 
 

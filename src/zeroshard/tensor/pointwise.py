@@ -135,9 +135,9 @@ def run_many(call: Call, locals_: list[Local]) -> Any:
 
 
 def _batches(locals_: list[Local]) -> Iterator[list[Local]]:
-    """All at once if all is on the device; else one by one, so that offloaded shards are never all loaded."""
-    tiers = {tensor._sharded_storage.shard.buffer.tier for local in locals_ for tensor in local.call.sharded}
-    if tiers == {Tier.DEVICE}:
+    """All at once if all is in the device's memory as it is; else one by one, so that never all is loaded."""
+    buffers = [tensor._sharded_storage.shard.buffer for local in locals_ for tensor in local.call.sharded]
+    if all(buffer.tier is Tier.DEVICE and buffer.tensor is not None for buffer in buffers):
         yield locals_
     else:
         for local in locals_:

@@ -12,8 +12,10 @@ import torch
 from zeroshard import _compat
 from zeroshard.comm.server import READING
 from zeroshard.hardware import refuse_graph_capture
+from zeroshard.kernels.formats import Format
 from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind
+from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.tensor.context import ShardContext, SpmdRegion
 from zeroshard.tensor.digest import DeviceNumbers, Digest
@@ -34,10 +36,13 @@ class MastersBucket(Protocol):
     def before_edit(self) -> None:
         """Its masters are about to change."""
 
+    def after_edit(self, master: Shard) -> None:
+        """This master has changed, and no other rank can have read it yet."""
+
     def refresh(self, masters: Sequence[Shard]) -> None:
         """These masters have changed. Every rank calls this."""
 
-    def refresh_all(self) -> None:
+    def refresh_all(self, is_an_update: bool = False) -> None:
         """Any master may have changed. Every rank calls this."""
 
 
@@ -63,10 +68,15 @@ class ShardedStorage:
         shard.holder = weakref.ref(self)
 
     @classmethod
-    def zeros(cls, context: ShardContext, split: Split, dtype: torch.dtype, name: str) -> ShardedStorage:
+    def zeros(
+        cls, context: ShardContext, split: Split, dtype: torch.dtype, name: str, form: Format | None = None
+    ) -> ShardedStorage:
         """A new sharded tensor. Every rank makes it at the same point. It takes no room until it is used."""
         start, stop = split.span(context.mesh.shard_rank)
-        storage = cls._over(context, split, Buffer(context.tiers, Kind.STATE, stop - start, dtype), name)
+        if form is None:
+            storage = cls._over(context, split, Buffer(context.tiers, Kind.STATE, stop - start, dtype), name)
+        else:
+            storage = cls._over(context, split, CompactBuffer(context.tiers, Kind.STATE, stop - start, form), name)
         storage.publish()
         return storage
 
@@ -84,7 +94,7 @@ class ShardedStorage:
         return storage
 
     @classmethod
-    def _over(cls, context: ShardContext, split: Split, buffer: Buffer, name: str) -> ShardedStorage:
+    def _over(cls, context: ShardContext, split: Split, buffer: AnyBuffer, name: str) -> ShardedStorage:
         return cls(context, Shard(Key(context.session.serial(), 0), split, context.mesh.shard_rank, buffer), name)
 
     @property
@@ -191,6 +201,9 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
                 if storage.bucket is not None:
                     storage.bucket.before_edit()
             yield
+            for storage in storages:
+                if storage.bucket is not None and storage.context.region is None:
+                    storage.bucket.after_edit(storage.shard)
         _refresh_buckets(storages)
 
 

@@ -89,7 +89,7 @@ class Mailbox:
     # still deliver a message that was posted beforehand.
 
     def post_signs_of_life(self, peer: int, count: int) -> None:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), _compat.unprofiled():
             self._signs_of_life += [self._backend.send([_byte()], peer, _LIFE) for _ in range(count)]
 
     def take_sign_of_life(self, peer: int) -> Future[bool]:
@@ -153,7 +153,7 @@ class Mailbox:
     def _post(self, peer: int, body: bytes) -> list[dist.Work]:
         parts = [_HEADER.pack(self._backend.rank(), len(body)) + body[:_ROOM].ljust(_ROOM), body[_ROOM:]]
         try:
-            with self._lock:
+            with self._lock, _compat.unprofiled():
                 return [
                     self._backend.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], peer, tag)
                     for tag, part in zip((_FIRST, _REST), parts, strict=True)

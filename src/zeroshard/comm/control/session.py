@@ -125,6 +125,19 @@ class Session(abc.ABC):
         """The error to raise for a transfer that broke, most likely because a rank died. It blocks to find out."""
         return error
 
+    def death_behind(self, error: BaseException, operation: str) -> ZeroshardError | None:
+        """An accelerator raises a collective's error from any later call. It blocks to see if a rank has died."""
+        return None
+
+    @contextlib.contextmanager
+    def naming_deaths(self, operation: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if (death := self.death_behind(error, operation)) is not None:
+                raise death from error
+            raise
+
     @abc.abstractmethod
     def fail(self, message: str) -> ZeroshardError:
         """End the job on every rank, from any thread. Returns the error to raise."""
@@ -255,6 +268,8 @@ class Session(abc.ABC):
         try:
             yield
         except Exception as error:
+            if (death := self.death_behind(error, operation)) is not None:
+                raise death from error
             self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
             raise
 

@@ -21,6 +21,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
 _FAN_OUT = 8
+_SECONDS_TO_FIND_A_CAUSE = 0.5
 
 
 class _Ballot(NamedTuple):
@@ -219,6 +220,10 @@ class TreeSession(Session):
         if (failure := self.watchdog.find_failure(operation)) is not None:
             return failure
         return self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
+
+    def death_behind(self, error: BaseException, operation: str) -> ZeroshardError | None:
+        may_be_the_backends = isinstance(error, RuntimeError) and not isinstance(error, ZeroshardError)
+        return self.watchdog.find_failure(operation, _SECONDS_TO_FIND_A_CAUSE) if may_be_the_backends else None
 
     # Leaving
 

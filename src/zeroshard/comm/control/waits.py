@@ -178,6 +178,10 @@ def _calling(group: dist.ProcessGroup, name: str, args: Sequence[Any]) -> Iterat
     try:
         with _blocking(_Wait(call)):
             yield remember
+    except RuntimeError as error:
+        if name.endswith("barrier"):  # the others only start their work
+            _raise_if_explained(error)
+        raise
     finally:
         if is_message or name == "monitored_barrier":  # which is made of messages
             counted = _compat.collectives_issued(group) - before
@@ -258,10 +262,14 @@ def _waiting(awaited: object, wait: Callable[[], Any]) -> Any:
     except ZeroshardError:
         raise
     except RuntimeError as error:
-        for observer in list(_observers):
-            if (failure := observer.explain()) is not None:
-                raise ZeroshardError(failure) from error
+        _raise_if_explained(error)
         raise
+
+
+def _raise_if_explained(error: RuntimeError) -> None:
+    for observer in list(_observers):
+        if (failure := observer.explain()) is not None:
+            raise ZeroshardError(failure) from error
 
 
 def _pass_on(source: object, future: Any) -> None:

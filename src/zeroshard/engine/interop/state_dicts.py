@@ -13,6 +13,7 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.engine import attachments
 from zeroshard.engine.interop.handed_out import HandedOut
+from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
 
@@ -29,6 +30,7 @@ class StateDicts:
         self, roots: Sequence[nn.Module], context: ShardContext, nbytes: int, undo: contextlib.ExitStack
     ) -> None:
         self._context = context
+        self.parts: set[int] = set()  # the ids of sharded parts of quantised parameters
         self._nbytes = nbytes  # of the whole model
         self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
         self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
@@ -36,7 +38,8 @@ class StateDicts:
         undo.callback(self._handed_out.forget, context)
         for module in dict.fromkeys(module for root in roots for module in root.modules()):
             if module in roots or module._parameters:
-                gather = self._gather_all if module in roots else self._gather_own
+                is_quantised = any(parts.parts_of(param) for param in module.parameters(recurse=False))
+                gather = self._gather_all if module in roots or is_quantised else self._gather_own
                 undo.enter_context(_compat.on_state_dict(module, attachments.hook(gather)))
                 attachments.leave_hooks_out_of_copies(undo, module)
             if module._parameters:
@@ -57,7 +60,14 @@ class StateDicts:
     def _gather(self, state: dict[str, Any], keys: list[str]) -> None:
         for key in keys:
             tensor = state.get(key)
-            if not isinstance(tensor, ShardedTensor) or isinstance(tensor, ShardedParameter):  # or keep_vars=True
+            if _compat.inner_tensors(tensor) is not None and not isinstance(tensor, nn.Parameter):
+                state[key] = parts.with_whole_parts(tensor, self._device_for(state))
+            # With keep_vars=True the parameters and their parts come themselves, and stay as they are.
+            if (
+                not isinstance(tensor, ShardedTensor)
+                or isinstance(tensor, ShardedParameter)
+                or id(tensor) in self.parts
+            ):
                 continue
             place = tensor._sharded_storage.shard.key, tensor.shape, tensor.stride(), tensor.storage_offset()
             tied_key, earlier = self._last.get(place, ("", lambda: None))

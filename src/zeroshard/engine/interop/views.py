@@ -221,6 +221,10 @@ def write_back(p: ParamState, view: torch.Tensor) -> None:
             f"Forward changed the shape of {p.name} in place, from {tuple(p.shape)} to {tuple(view.shape)}, but it is "
             "sharded. Use the operation that returns a new view, such as `squeeze` for `squeeze_`."
         )
+    if p.bucket.is_compressed and not p.bucket.resident:
+        raise ZeroshardError(
+            f"Forward edited {p.name}, but with compress_traffic it has only a rounded copy. Name it in `keep_fp32`."
+        )
     with torch.no_grad():
         values = flatten_like(view.detach(), p.like)
         with editing([p.param._sharded_storage], "edit within forward", [values]):

@@ -1,0 +1,201 @@
+"""Compact formats for fp32 values, in torch's operations. See Note [Compact formats]."""
+
+# Note [Compact formats]
+# Each stores a block of 32 elements as one record of bytes, so whatever is in a block, a NaN included, reaches no
+# other. docs/compact.md gives the layouts, and compact_source.py has the same arithmetic as CPU kernels.
+#
+# Rounding is stochastic and unbiased, so that many small changes add up. Its noise is a hash: in Adam's update of the
+# step, the parameter and the index, and elsewhere of the value itself. So it draws from no generator, and is the same
+# on any number of ranks. A value that has been decoded is encoded again exactly, so a resumed run is bit for bit.
+
+from __future__ import annotations
+
+import abc
+
+import torch
+
+from zeroshard.kernels import CompactKernels
+from zeroshard.layout import BLOCK
+
+PIECE = 1 << 21  # elements that torch's operations take at a time, which bounds their temporaries
+_MAGNITUDE = 0x7FFFFFFF
+_LEVELS = 127.0**2
+
+
+class Format(abc.ABC):
+    """Records and values are flat and contiguous, and hold whole blocks. `kernels` are for tensors on the host."""
+
+    name: str
+    record_bytes: int
+
+    def nbytes(self, numel: int) -> int:
+        return -(-numel // BLOCK) * self.record_bytes
+
+    def encode(self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels | None) -> torch.Tensor:
+        """Fill `records`, and return them. Zeros complete the last block."""
+        values = values.contiguous()
+        for start in range(0, values.numel(), PIECE):
+            piece = values[start : start + PIECE].float()
+            if piece.numel() % BLOCK:
+                piece = torch.nn.functional.pad(piece, (0, -piece.numel() % BLOCK))
+            into = records[self.nbytes(start) : self.nbytes(start + piece.numel())]
+            if kernels is not None and piece.is_cpu:
+                kernels.call(f"encode_{self.name}", piece.numel() // BLOCK, into.data_ptr(), piece.data_ptr())
+            else:
+                blocks = piece.view(-1, BLOCK)
+                lanes = torch.arange(BLOCK, dtype=torch.int32, device=piece.device)
+                self.write(into.view(-1, self.record_bytes), blocks, mix(_bits(blocks) + lanes))
+        return records
+
+    def decode(
+        self, records: torch.Tensor, kernels: CompactKernels | None, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The values of whole blocks: in fp32, or `into` a tensor of any dtype."""
+        numel = records.numel() // self.record_bytes * BLOCK
+        if into is None:
+            into = torch.empty(numel, dtype=torch.float32, device=records.device)
+        for start in range(0, numel, PIECE):
+            piece = into[start : min(start + PIECE, numel)]
+            part = records[self.nbytes(start) : self.nbytes(start + piece.numel())]
+            if kernels is None or not part.is_cpu:
+                piece.copy_(self.read(part.view(-1, self.record_bytes)).view(-1))
+            elif piece.dtype == torch.float32:
+                kernels.call(f"decode_{self.name}", piece.numel() // BLOCK, part.data_ptr(), piece.data_ptr())
+            else:
+                piece.copy_(self.decode(part, kernels))
+        return into
+
+    def encoded(self, values: torch.Tensor, kernels: CompactKernels | None) -> torch.Tensor:
+        return self.encode(values, values.new_empty(self.nbytes(values.numel()), dtype=torch.uint8), kernels)
+
+    @abc.abstractmethod
+    def read(self, records: torch.Tensor) -> torch.Tensor:
+        """Here and in `write`, each tensor has a row for each block."""
+
+    @abc.abstractmethod
+    def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
+        """Each format takes other bits of the 32 of `noise`."""
+
+
+class _Weights(Format):
+    """The upper 24 bits of each fp32 value."""
+
+    name = "weights"
+    record_bytes = 3 * BLOCK
+
+    def read(self, records: torch.Tensor) -> torch.Tensor:
+        upper = records[:, : 2 * BLOCK].view(torch.int16).int().bitwise_left_shift_(16)
+        return _as_float(upper.add_(records[:, 2 * BLOCK :], alpha=256))
+
+    def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
+        bits = _with_noise(_bits(values), noise & 0xFF)
+        records[:, : 2 * BLOCK].view(torch.int16).copy_(bits >> 16)
+        records[:, 2 * BLOCK :].copy_((bits >> 8).bitwise_and_(0xFF))
+
+
+class _Signed(Format):
+    """A sign and a code c from 0 to 127, for the block's largest magnitude times (c / 127)².
+
+    Levels lie closer near zero, so a value keeps some precision beside one that is a hundred times larger.
+    """
+
+    name = "signed"
+    record_bytes = BLOCK + 2
+
+    def read(self, records: torch.Tensor) -> torch.Tensor:
+        codes = records[:, :BLOCK]
+        root = (codes & 0x7F).float()
+        magnitudes = root.mul_(root).mul_(1 / _LEVELS).mul_(_as_float(_scales(records).int() << 16))
+        return torch.where(codes > 0x7F, -magnitudes, magnitudes)
+
+    def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
+        magnitudes = _bits(values) & _MAGNITUDE
+        top = magnitudes.amax(1, keepdim=True)
+        scale = (_with_noise(top, _shifted(mix(top), 16)) >> 16).masked_fill_(top < 0x0D800000, 0)  # under 2^-100
+        per_unit = torch.full_like(top, _LEVELS, dtype=torch.float32).div_(_as_float(scale << 16))
+        levels = (_as_float(magnitudes) * per_unit).nan_to_num_(_LEVELS).clamp_(max=_LEVELS)
+        root = levels.sqrt().floor_()
+        threshold = (noise >> 8).bitwise_and_(0xFF).float().add_(0.5).mul_(1 / 256).mul_(root * 2 + 1)
+        codes = root.add_(threshold < levels.sub_(root * root)).masked_fill_(magnitudes == top, 127)
+        records[:, :BLOCK].copy_(codes.add_(values.signbit(), alpha=128))
+        _scales(records).copy_(scale)
+
+
+class _Squares(Format):
+    """A level is the exponent and three bits of the mantissa. A code counts levels down from the block's highest.
+
+    The levels are the same in every block and step, so a value that hardly changes is hardly ever rounded.
+    """
+
+    name = "squares"
+    record_bytes = BLOCK + 2
+
+    def read(self, records: torch.Tensor) -> torch.Tensor:
+        return _as_float((_scales(records).int() - records[:, :BLOCK]).bitwise_and_(0x7FF).bitwise_left_shift_(20))
+
+    def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
+        levels = _with_noise(_bits(values) & _MAGNITUDE, (_shifted(noise, 16) << 4).bitwise_or_(8)) >> 20
+        top = levels.amax(1, keepdim=True)
+        records[:, :BLOCK].copy_((top - levels).clamp_(max=255))
+        _scales(records).copy_(top)
+
+
+class _Even(Format):
+    """One of 255 even levels up to the block's largest magnitude: the nearest, since these never add up.
+
+    It is for weights on their way to other ranks, where it has a third of the squared error of `_Signed`.
+    """
+
+    name = "even"
+    record_bytes = BLOCK + 2
+
+    def read(self, records: torch.Tensor) -> torch.Tensor:
+        return records[:, :BLOCK].float().sub_(127).mul_(_as_float(_scales(records).int() << 16).mul_(1 / 127))
+
+    def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
+        top = (_bits(values) & _MAGNITUDE).amax(1, keepdim=True)
+        scale = (_with_noise(top, torch.full_like(top, 0xFFFF)) >> 16).masked_fill_(top < 0x0D800000, 0)
+        per_unit = torch.full_like(top, 127, dtype=torch.float32).div_(_as_float(scale << 16))
+        records[:, :BLOCK].copy_((values * per_unit).add_(127.5).nan_to_num_(0).clamp_(0, 254.5))
+        _scales(records).copy_(scale)
+
+
+EVEN = _Even()
+WEIGHTS = _Weights()
+SIGNED = _Signed()
+SQUARES = _Squares()
+FORMATS: dict[str, Format] = {each.name: each for each in (WEIGHTS, SIGNED, SQUARES)}  # those that are stored
+
+
+def mix(words: torch.Tensor) -> torch.Tensor:
+    """A hash of each 32-bit word."""
+    words = words * as_int32(0x9E3779B1)
+    words.bitwise_xor_(_shifted(words, 15)).mul_(as_int32(0x85EBCA6B))
+    words.bitwise_xor_(_shifted(words, 13)).mul_(as_int32(0xC2B2AE35))
+    return words.bitwise_xor_(_shifted(words, 16))
+
+
+def as_int32(word: int) -> int:
+    return (word + 2**31) % 2**32 - 2**31
+
+
+def _shifted(words: torch.Tensor, places: int) -> torch.Tensor:
+    """To the right, as if they were unsigned."""
+    return (words >> places).bitwise_and_((1 << (32 - places)) - 1)
+
+
+def _with_noise(bits: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Dropping the low bits of the result rounds stochastically. What is not finite, or nearly so, stays as it is."""
+    return torch.where((bits & _MAGNITUDE) < 0x7F700000, bits + noise, bits)
+
+
+def _scales(records: torch.Tensor) -> torch.Tensor:
+    return records[:, BLOCK:].view(torch.int16)
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    return values.view(torch.int32)
+
+
+def _as_float(bits: torch.Tensor) -> torch.Tensor:
+    return bits.view(torch.float32)

@@ -1,0 +1,81 @@
+"""A buffer of fp32 values that are stored in a compact format. See Note [Compact formats]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from zeroshard import kernels
+from zeroshard.kernels.formats import PIECE, Format
+from zeroshard.layout import BLOCK
+from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
+
+
+class CompactBuffer:
+    """It is used as a `Buffer` on disk is: `load` gives a copy. Its records lie in a plain buffer, on any tier.
+
+    Each tensor in it starts a block. `ends` says where they end, and from there to the block's end it holds zeros.
+    """
+
+    dtype = torch.float32
+    tensor = None
+    aliases_unsharded = False
+
+    def __init__(self, tiers: Tiers, kind: Kind, numel: int, form: Format, ends: Iterable[int] = ()) -> None:
+        self.tiers = tiers
+        self.kind = kind
+        self.numel = numel
+        self.format = form
+        self.records = Buffer(tiers, kind, form.nbytes(numel), torch.uint8)
+        self._ends = {*ends, numel}
+
+    @property
+    def tier(self) -> Tier | None:
+        return self.records.tier
+
+    def is_on_accelerator(self) -> bool:
+        return self.records.is_on_accelerator()
+
+    def allocate(self, blank: bool = False) -> None:
+        self.records.allocate(blank)
+
+    def free(self) -> None:
+        self.records.free()
+
+    def bytes_of(self, start: int, stop: int) -> tuple[int, int]:
+        """Where the records lie that hold elements [start, stop)."""
+        return start // BLOCK * self.format.record_bytes, self.format.nbytes(stop)
+
+    def load(self, start: int, stop: int, device: torch.device | None = None) -> torch.Tensor:
+        """Elements [start, stop). They are decoded on `device`, or else where their records are."""
+        records = self.records.load(*self.bytes_of(start, stop))
+        records = records if device is None else records.to(device)
+        return self.format.decode(records, kernels_for(self.tiers, records)).narrow(0, start % BLOCK, stop - start)
+
+    def store(self, start: int, values: torch.Tensor) -> None:
+        """Round and store. The other elements of a block that this covers in part may be rounded again."""
+        stop = start + values.numel()
+        for first in range(start - start % BLOCK, stop if stop > start else 0, PIECE):
+            last = min(first + PIECE, stop)
+            parts = [values[max(first - start, 0) : last - start].float()]
+            if first < start:
+                parts.insert(0, self.load(first, start, values.device))
+            if last % BLOCK and last not in self._ends:
+                parts.append(self.load(last, min(last - last % BLOCK + BLOCK, self.numel), values.device))
+            piece = torch.cat(parts) if len(parts) > 1 else parts[0]
+            low, high = self.bytes_of(first, last)
+            records = self.records.blank(low, high)
+            if records.device != piece.device:
+                records = torch.empty_like(records, device=piece.device)
+            self.records.store(low, self.format.encode(piece, records, kernels_for(self.tiers, piece)))
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        self.records.read_ahead(*self.bytes_of(start, stop))
+
+
+AnyBuffer = Buffer | CompactBuffer
+
+
+def kernels_for(tiers: Tiers, tensor: torch.Tensor) -> kernels.CompactKernels | None:
+    return kernels.load_compact() if tensor.is_cpu and tiers.use_kernels else None

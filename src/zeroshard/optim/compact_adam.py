@@ -1,0 +1,48 @@
+"""Adam and AdamW on one parameter's compact shards, wherever they live."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import xxhash
+
+from zeroshard.engine.param import ParamState
+from zeroshard.kernels import compact_adam as kernel
+from zeroshard.kernels.adam import Settings
+from zeroshard.kernels.formats import PIECE
+from zeroshard.layout import BLOCK
+from zeroshard.memory.buffer import HOST, Buffer, Tier
+from zeroshard.memory.compact import CompactBuffer, kernels_for
+from zeroshard.memory.shard import Shard
+
+
+def update(p: ParamState, shards: Sequence[Shard], settings: Settings, skip: torch.Tensor | None, threads: int) -> None:
+    """The shards are the master, the gradient and both moments. All go to where the moments are, a piece at a time."""
+    master, grad, mean, _ = shards
+    context = p.bucket.context
+    device = context.device if mean.buffer.tier is Tier.DEVICE else HOST
+    unsharded = p.bucket.part_to_update()
+    factor = grad.factor if device != HOST else float(grad.factor)
+    seed = xxhash.xxh32_intdigest(f"{p.name} {settings.step}".encode()) + master.span[0]
+    padded = -(-master.numel // BLOCK) * BLOCK
+    for start in range(0, padded, PIECE):
+        stop = min(start + PIECE, padded)
+        places = [_place(shard, start, stop) for shard in shards]
+        blocks = kernel.Blocks(*(buffer.load(low, high).to(device) for buffer, low, high in places))
+        copy = None if unsharded is None else unsharded[master.start + start : master.start + stop]
+        if (kernels := kernels_for(context.tiers, blocks.grad)) is not None:
+            kernel.update_with_kernel(blocks, copy, settings, float(factor), seed + start, kernels, threads)
+        else:
+            kernel.update_with_torch(blocks, copy, settings, factor, seed + start, skip)
+        for (buffer, low, _), values in zip(places, blocks, strict=True):
+            if values is not blocks.grad:
+                buffer.store(low, values)
+
+
+def _place(shard: Shard, start: int, stop: int) -> tuple[Buffer, int, int]:
+    """Where whole blocks of the shard are stored."""
+    buffer = shard.buffer
+    if isinstance(buffer, CompactBuffer):
+        return buffer.records, *buffer.bytes_of(shard.start + start, shard.start + stop)
+    return buffer, shard.start + start, shard.start + stop

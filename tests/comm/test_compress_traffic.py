@@ -1,0 +1,88 @@
+"""`compress_traffic`: weights and gradients in about 8 bits, with the same weights on every rank."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.checkpoints import refused
+from support.models import adamw, prepared, sgd
+from support.oracle import ShardedRun
+from support.paths import DEVICE
+from support.tracking import assert_tracks, model_and_optimizer, steps
+from torch import nn
+
+import zeroshard
+
+
+def output_of(model):
+    with torch.no_grad():
+        return model(torch.arange(9, device=DEVICE))
+
+
+def assert_the_same_on_all_ranks(tensor):
+    first = tensor.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(first, tensor)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("make_optimizer", "options"),
+    [
+        (sgd, {"stage": 2}),
+        (sgd, {"stage": 3, "packed": True}),
+        (adamw, {"stage": 2, "precision": "bf16", "compact_state": True}),
+        (adamw, {"stage": 2, "offload_optimizer": "cpu"}),
+        (adamw, {"stage": 3, "offload_optimizer": "cpu", "offload_params": "cpu", "compact_state": True}),
+    ],
+)
+def test_training_tracks_plain_pytorch_and_ranks_compute_alike(make_optimizer, options):
+    model, _ = assert_tracks(0.08, make_optimizer, passes=2, compress_traffic=True, **options)
+    together = output_of(model)
+    assert_the_same_on_all_ranks(together)
+    if dist.get_rank() == 1:
+        assert torch.equal(output_of(model), together)
+    dist.barrier()
+
+
+@pytest.mark.ranks(4)
+def test_with_replicas():
+    model, _ = assert_tracks(0.08, sgd, stage=2, shard_size=2, compress_traffic=True)
+    assert_the_same_on_all_ranks(output_of(model))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("stage", "most"), [(2, 2.3), (3, 3.45)])
+def test_bytes_sent_a_parameter(stage, most):
+    run = ShardedRun(stage=stage, compress_traffic=True)
+    model, optimizer = prepared(run, nn.Sequential(*(nn.Linear(300, 300) for _ in range(3))), adamw)
+    for _ in range(4):
+        model(run.randn(2, 300)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    others_share = sum(param.numel() for param in model.parameters()) / 2
+    assert 2 < zeroshard.step_report(model).steps[-1].bytes_sent / others_share < most
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_edits_and_loads_reach_forward_and_reads_give_the_masters(tmp_path, stage):
+    run = ShardedRun(stage=stage, compress_traffic=True)
+    model, optimizer = model_and_optimizer(run)
+    before, weight = output_of(model), model.head.weight.detach().clone()
+    zeroshard.save(tmp_path, model)
+    steps(run, model, optimizer, 2)
+    model.head.weight.data.zero_()
+    assert not output_of(model).any()
+    zeroshard.load(tmp_path, model)
+    assert torch.equal(output_of(model), before)
+    assert torch.equal(model.head.weight, weight)
+
+
+@pytest.mark.ranks(2)
+def test_what_cannot_be_compressed_is_refused():
+    with refused("nothing is sharded"):
+        zeroshard.Config(stage=0, compress_traffic=True)
+    model, _ = prepared(ShardedRun(stage=3, compress_traffic=True), nn.Linear(4, 4))
+    model.register_forward_pre_hook(lambda module, _: module.weight.detach().clamp_(-0.1, 0.1) is None or None)
+    with refused("Forward edited weight.*keep_fp32"):
+        model(torch.ones(4, device=DEVICE))

@@ -1,0 +1,74 @@
+"""At stage 3, passes without gradients keep what they have gathered, while there is room."""
+
+from unittest import mock
+
+import pytest
+import torch
+from support.models import LanguageModel, prepared, train
+from support.oracle import ShardedRun, matches_oracle
+from support.paths import DEVICE
+
+from zeroshard.engine.engine import engine_of
+from zeroshard.memory.buffer import Tiers
+
+
+def generate(model, tokens):
+    text = torch.arange(3, device=DEVICE)
+    with torch.no_grad():
+        for _ in range(tokens):
+            text = torch.cat([text, model(text)[-1:].argmax(1)])
+        return model(text)
+
+
+def unsharded(model):
+    return [bucket.unsharded is not None for bucket in engine_of(model, "a test").buckets]
+
+
+def gathers_of(model, function):
+    transport = engine_of(model, "a test").context.transport
+    with mock.patch.object(transport, "all_gather_on_demand", wraps=transport.all_gather_on_demand) as gather:
+        function()
+    return gather.call_count
+
+
+@pytest.mark.ranks(2)
+def test_a_generation_gathers_the_model_twice_and_any_models_training_frees_it():
+    run = ShardedRun(stage=3)
+    model, _ = prepared(run, LanguageModel())
+    other = prepared(run, LanguageModel())
+    one_pass = gathers_of(model, lambda: generate(model, 0))
+    assert not any(unsharded(model))
+
+    train(run, *other, steps=1)
+    assert gathers_of(model, lambda: generate(model, 6 + run.rank)) <= 2 * one_pass
+    assert all(unsharded(model))
+    run.backward(other[0](torch.arange(3, device=DEVICE)).sum())
+    assert not any(unsharded(model))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("free", [0, 3000, 10**9])
+def test_generations_between_steps_and_edits_see_the_weights_of_their_time(free):
+    def loop(run):
+        model, optimizer = prepared(run, LanguageModel(tied=True))
+        seen = [generate(model, 3)]
+        train(run, model, optimizer, steps=1)
+        seen.append(generate(model, 3))
+        model.blocks[1].up.weight.data.mul_(2)
+        seen.append(generate(model, 3))
+        if run.sharded:
+            assert (any(unsharded(model)), all(unsharded(model))) == (free > 0, free > 3000)
+        return seen
+
+    with mock.patch.object(Tiers, "free_bytes", lambda *_: free):
+        matches_oracle(loop, stage=3)
+
+
+@pytest.mark.ranks(2)
+def test_kept_weights_go_when_memory_runs_short():
+    model, _ = prepared(ShardedRun(stage=3), LanguageModel())
+    generate(model, 2)
+    assert all(unsharded(model))
+    with mock.patch.object(Tiers, "free_bytes", lambda *_: 0):
+        generate(model, 2)
+    assert not any(unsharded(model))

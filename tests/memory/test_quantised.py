@@ -1,0 +1,208 @@
+"""Frozen weights that bitsandbytes or torchao have quantised are sharded at stage 3."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import adamw, sgd
+from support.oracle import Run, ShardedRun, matches_oracle
+from support.paths import DEVICE, cpu_only
+from support.ranks import on_ranks
+from torch import nn
+
+import zeroshard
+
+WIDTH = 256
+LIBRARIES = cpu_only("the libraries have no kernels for the simulated device")
+
+
+class Packed(nn.Module):
+    """As the libraries do it: scales in an object of its own, and backward holds on to both."""
+
+    class Multiply(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return x @ (weight.float() * weight.state.scales).T
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad @ (ctx.weight.float() * ctx.weight.state.scales), None
+
+    class State:
+        def __init__(self):
+            self.scales = torch.rand(WIDTH, WIDTH // 64, device="cpu").repeat_interleave(64, 1).to(DEVICE) / 1000
+
+    def __init__(self):
+        super().__init__()
+        values = torch.randint(-127, 128, (WIDTH, WIDTH), dtype=torch.int8).to(DEVICE)
+        self.weight = nn.Parameter(values, requires_grad=False)
+        self.weight.state = self.State()
+
+    def forward(self, x):
+        return self.Multiply.apply(x, self.weight)
+
+
+def bitsandbytes(name, **options):
+    import bitsandbytes
+
+    return getattr(bitsandbytes.nn, name)(WIDTH, WIDTH, bias=False, **options).to("cpu")
+
+
+def torchao_int8():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    layer = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+    quantize_(layer, Int8WeightOnlyConfig())
+    return layer
+
+
+def torchao_4_bit():
+    from torchao.quantization import to_nf4
+
+    layer = nn.Linear(WIDTH, WIDTH, bias=False)
+    layer.weight = nn.Parameter(to_nf4(layer.weight.detach()), requires_grad=False)
+    return layer
+
+
+BASES = {
+    "packed": Packed,
+    "4-bit": lambda: bitsandbytes("Linear4bit", compress_statistics=False),
+    "4-bit, nested": lambda: bitsandbytes("Linear4bit", quant_type="nf4"),
+    "8-bit": lambda: bitsandbytes("Linear8bitLt", has_fp16_weights=False, threshold=6.0),
+    "torchao 8-bit": torchao_int8,
+    "torchao 4-bit": torchao_4_bit,
+}
+each_base = pytest.mark.parametrize("base", [pytest.param(n, marks=[LIBRARIES] * (n != "packed")) for n in BASES])
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down, self.up = BASES[base](), nn.Linear(WIDTH, 2, bias=False), nn.Linear(2, WIDTH, bias=False)
+
+    def forward(self, x):
+        return torch.tanh(self.base(x) + self.up(self.down(x)))
+
+
+def build(run, base, make_optimizer=sgd):
+    model = nn.Sequential(*(Adapted(base) for _ in range(3))).to(DEVICE)
+    return run.prepare(model, make_optimizer([p for p in model.parameters() if p.requires_grad]), units=[Adapted])
+
+
+def train(run, model, optimizer, steps=2):
+    losses = []
+    for _ in range(steps):
+        losses.append(model(run.randn(3, WIDTH)).square().mean())
+        run.backward(losses[-1])
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.detach() for loss in losses]
+
+
+def output_of(model):
+    with torch.no_grad():
+        return model(torch.ones(2, WIDTH, device=DEVICE))
+
+
+@pytest.mark.ranks(2)
+@each_base
+def test_the_losses_are_the_unsharded_runs_and_copies_are_whole(base):
+    run = Run()
+    plain, optimizer = build(run, base)
+    expected = train(run, plain, optimizer), output_of(plain)
+    run = ShardedRun(stage=3)
+    with warnings.catch_warnings(action="error", category=zeroshard.ZeroshardWarning):
+        model, optimizer = build(run, base)
+        torch.testing.assert_close((train(run, model, optimizer, 2), output_of(model)), expected)
+
+    bytes_each = {"packed": 5, "8-bit": 1.05, "torchao 8-bit": 1.05}.get(base, 0.6) * WIDTH**2 + 4 * 4 * WIDTH
+    assert 0.8 < zeroshard.memory_report(model).bytes["parameters"]["device"] / (3 * bytes_each / 2) <= 1
+
+    for (name, ours), theirs in zip(model.state_dict().items(), plain.state_dict().values(), strict=True):
+        assert type(ours) is type(theirs), name
+        if type(ours) is torch.Tensor:
+            torch.testing.assert_close(ours, theirs)
+    duplicate = copy.deepcopy(model)
+    zeroshard.release(model)
+    assert type(model[0].base.weight) is type(plain[0].base.weight)
+    for whole in (model, duplicate):
+        torch.testing.assert_close(output_of(whole), expected[1])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{"offload_params": "cpu"}, {"on_disk": True}, {"overlap": False}])
+def test_offloaded(options):
+    matches_oracle(lambda run: train(run, *build(run, "packed"), steps=3), stage=3, **options)
+
+
+@each_base
+def test_a_checkpoint_restores_every_part_on_other_ranks_and_stages(tmp_path, base):
+    def save():
+        run = ShardedRun(stage=3)
+        model, optimizer = build(run, base, adamw)
+        train(run, model, optimizer)
+        zeroshard.save(tmp_path, model, optimizer, extra=output_of(model).cpu())
+
+    def load(stage):
+        run = ShardedRun(stage=stage)
+        torch.manual_seed(1 + run.rank)
+        model, optimizer = build(run, base, adamw)
+        first = output_of(model)
+        dist.broadcast(others := first.clone(), 0)
+        assert torch.equal(first, others)
+        torch.testing.assert_close(zeroshard.load(tmp_path, model, optimizer), output_of(model).cpu())
+
+    on_ranks(2, save)
+    on_ranks(3, load, 3)
+    on_ranks(2, load, 2)
+
+
+@LIBRARIES
+@pytest.mark.ranks(2, seconds=120)
+def test_from_pretrained_quantises_within_sharded_init(tmp_path):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 50}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).save_pretrained(tmp_path)
+    dist.barrier()
+
+    def load():
+        quantised = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantised)
+
+    def loop(run):
+        if run.sharded:
+            with zeroshard.sharded_init():
+                base = load()
+            assert "ShardedParameter" in str(type(base.model.layers[0].mlp.up_proj.weight).__mro__)
+        else:
+            base = load()
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear")).train()
+        model, optimizer = run.prepare(model, sgd([p for p in model.parameters() if p.requires_grad]), units=None)
+        losses = []
+        for _ in range(3):
+            tokens = run.tokens(50, 1, 6)
+            losses.append(model(tokens, labels=tokens).loss)
+            run.backward(losses[-1])
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses
+
+    matches_oracle(loop, stage=3)
+
+
+@pytest.mark.ranks(2)
+def test_what_stays_whole_is_named_with_its_size():
+    class Opaque(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    model = nn.Linear(3, 3).to(DEVICE)
+    model.table = Opaque(torch.ones(100_000, device=DEVICE), requires_grad=False)
+    with pytest.warns(zeroshard.ZeroshardWarning, match=r"stay whole on every rank: table \(400.0 KB\)"):
+        zeroshard.prepare(model, stage=3)

@@ -1,0 +1,164 @@
+"""`compact_state`: Adam's run in under 7 bytes a parameter."""
+
+import copy
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.checkpoints import refused
+from support.models import adamw, prepared, sgd
+from support.oracle import ShardedRun
+from support.paths import DEVICE, SIMULATED
+from support.ranks import on_ranks
+from support.tracking import assert_tracks, model_and_optimizer, steps, weights_of
+from torch import nn
+
+import zeroshard
+from zeroshard.checkpoint.reader import verify
+from zeroshard.config import Config
+from zeroshard.engine.plan import plan_sharding
+from zeroshard.estimate import estimate
+
+OFFLOADS = {"offload_optimizer": "cpu", "offload_params": "cpu"}
+SETUPS = [
+    {"stage": 0},
+    {"stage": 2, "packed": True},
+    {"stage": 3},
+    {"stage": 2, "precision": "bf16"},
+    {"stage": 3, "precision": "fp16", "loss_scale": 64.0, "packed": True},
+    {"stage": 2, "offload_optimizer": "cpu"},
+    {"stage": 3, **OFFLOADS},
+    {"stage": 3, "on_disk": True},
+    {"stage": 3, "memory_budget": "200MB"},
+]
+each_setup = pytest.mark.parametrize("options", SETUPS, ids=lambda options: "-".join(map(str, options.values())))
+
+
+@pytest.mark.ranks(2)
+@each_setup
+def test_training_tracks_fp32_adamw(options):
+    assert_tracks(0.06, compact_state=True, **options)
+
+
+@pytest.mark.ranks(4)
+def test_accumulating_with_replicas_tracks_it_too():
+    adam = functools.partial(torch.optim.Adam, lr=0.01, eps=0.03, weight_decay=0.1)
+    assert_tracks(0.06, adam, passes=4, stage=3, shard_size=2, compact_state=True)
+
+
+def state_of(model, optimizer):
+    return dict(model.state_dict()), optimizer.state_dict()["state"]
+
+
+@pytest.mark.ranks(2)
+@each_setup
+def test_resuming_is_bit_for_bit_from_a_checkpoint_and_from_state_dicts(tmp_path, options):
+    def finished(resume):
+        run = ShardedRun(compact_state=True, **options)
+        model, optimizer = model_and_optimizer(run)
+        resume(run, model, optimizer)
+        steps(ShardedRun(), model, optimizer, 2)
+        return state_of(model, optimizer)
+
+    def begin(run, model, optimizer):
+        steps(run, model, optimizer, 2)
+        zeroshard.save(tmp_path, model, optimizer)
+        saved.extend([model.state_dict(), copy.deepcopy(optimizer.state_dict())])
+
+    saved = []
+    expected = finished(begin)
+    for resume in (
+        lambda run, model, optimizer: zeroshard.load(tmp_path, model, optimizer),
+        lambda run, model, optimizer: (model.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1])),
+    ):
+        torch.testing.assert_close(finished(resume), expected, rtol=0, atol=0)
+
+
+def wide(run, **options):
+    model, optimizer = prepared(run, nn.Sequential(nn.Linear(1100, 1001), nn.Linear(1001, 33)), adamw, **options)
+    model(run.randn(2, 1100)).square().sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def test_checkpoints_are_small_and_move_between_ranks_and_formats(tmp_path):
+    def save(compact):
+        model, optimizer = wide(ShardedRun(stage=3, compact_state=compact))
+        zeroshard.save(tmp_path / str(compact), model, optimizer)
+        torch.save(state_of(model, optimizer), tmp_path / f"{compact}-{dist.get_rank()}.pt")
+
+    def load(saved_compact, compact):
+        model, optimizer = wide(ShardedRun(stage=3, compact_state=compact))
+        zeroshard.load(tmp_path / str(saved_compact), model, optimizer)
+        expected = torch.load(tmp_path / f"{saved_compact}-0.pt", map_location="cpu")
+        if not saved_compact:  # rounded just as a state dict is
+            other, others = wide(ShardedRun(stage=3, compact_state=True))
+            other.load_state_dict(expected[0])
+            others.load_state_dict(others.state_dict() | {"state": expected[1]})
+            expected = state_of(other, others)
+        torch.testing.assert_close(state_of(model, optimizer), expected, rtol=0, atol=0, check_device=False)
+
+    for compact in (True, False):
+        on_ranks(2, save, compact)
+    small, large = (verify(tmp_path / name) for name in ("True", "False"))
+    assert (small.version, large.version) == (2, 1)
+    assert small.nbytes < 0.44 * large.nbytes
+    for size, saved_compact, compact in [(3, True, True), (1, True, False), (3, False, True)]:
+        on_ranks(size, load, saved_compact, compact)
+
+
+@pytest.mark.ranks(2)
+def test_stage_3_holds_what_the_plan_says_and_that_is_under_7_bytes():
+    before = torch.accelerator.memory_allocated() if SIMULATED else 0
+    model, _ = wide(ShardedRun(stage=3, compact_state=True))
+    share = sum(param.numel() for param in model.parameters()) / 2
+    held = zeroshard.memory_report(model).model_state
+    plain = nn.Sequential(nn.Linear(1100, 1001), nn.Linear(1001, 33))
+    plan = plan_sharding(plain, Config(compact_state=True, units=[nn.Linear]), torch.device(DEVICE))
+    assert held == pytest.approx(estimate(plan.shapes(), 3, 2, 2).model_state, rel=0.01)
+    assert held < 6.25 * share
+    if SIMULATED:
+        assert torch.accelerator.memory_allocated() - before - zeroshard.memory_report(model).total < 0.1 * share
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compress", [False, True])
+def test_an_overflow_skips_the_step_and_leaves_no_trace(compress):
+    def trained(overflows):
+        run = ShardedRun(stage=3, compact_state=True, compress_traffic=compress, loss_scale=8.0)
+        model, optimizer = model_and_optimizer(run)
+        steps(run, model, optimizer, 1)
+        if overflows:
+            optimizer.backward(model(torch.arange(9, device=DEVICE)).sum() * (math.inf if run.rank else 1.0))
+            optimizer.step()
+            assert optimizer.step_was_skipped
+            optimizer.zero_grad()
+        steps(run, model, optimizer, 1)
+        return weights_of(model)
+
+    assert torch.equal(trained(True), trained(False))
+
+
+@pytest.mark.ranks(2)
+def test_edits_reach_compact_weights_and_frozen_ones_stay_exact():
+    model = nn.Sequential(nn.Linear(37, 41), nn.Linear(41, 3).requires_grad_(False)).to(DEVICE)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    zeroshard.prepare(model, stage=3, compact_state=True)
+    for weight in (model[0].weight.data, expected["0.weight"]):
+        weight[3:30, 5:9] = 0.25
+        weight.mul_(3)
+    state = model.state_dict()
+    torch.testing.assert_close(state.pop("0.weight"), expected.pop("0.weight"), rtol=2e-4, atol=0)
+    torch.testing.assert_close(dict(state), expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_another_optimizer_is_refused_by_name():
+    run = ShardedRun(compact_state=True)
+    with refused("compact_state is for.*this SGD"):
+        model_and_optimizer(run, sgd)
+    model, _ = model_and_optimizer(run)
+    with refused("compact_state is for.*this RMSprop"):
+        steps(run, model, torch.optim.RMSprop(model.parameters()), 1)
