@@ -138,6 +138,19 @@ def test_offloaded(options):
     matches_oracle(lambda run: train(run, *build(run, "packed"), steps=3), stage=3, **options)
 
 
+@cpu_only("the simulated device cannot compile")
+@pytest.mark.ranks(2, seconds=120)
+@pytest.mark.parametrize("base", ["packed", "4-bit, nested", "torchao 8-bit"])
+def test_compiled_blocks(base):
+    def losses(run):
+        model, optimizer = build(run, base)
+        for block in model if run.sharded else ():
+            block.compile(backend="aot_eager")
+        return train(run, model, optimizer)
+
+    torch.testing.assert_close(losses(ShardedRun(stage=3)), losses(Run()))
+
+
 @each_base
 def test_a_checkpoint_restores_every_part_on_other_ranks_and_stages(tmp_path, base):
     def save():

@@ -48,7 +48,7 @@ def parts_of(param: torch.Tensor) -> dict[str, torch.Tensor]:
     for path, tensor in _within(param, "", _DEPTH):
         by_place.setdefault(_place(tensor), (path, tensor))
     parts = dict(by_place.values())
-    is_packed = not (param.is_floating_point() or param.is_complex()) or param.dtype.itemsize == 1
+    is_packed = param.dtype.itemsize == 1 and param.dtype != torch.bool  # wider integers are indices and counts
     return parts if is_packed or parts.keys() - {""} else {}
 
 
