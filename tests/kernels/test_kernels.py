@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -33,7 +34,7 @@ def test_the_kernel_sums_bf16_terms_in_fp32():
 
 def test_kernels_are_built_once_elsewhere_and_again_if_their_file_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    code = kernels._compile()
+    code = kernels._compile(Path(kernels.__file__).with_name("source.py"))
     with mock.patch.object(kernels, "_compile", return_value=code) as build:
         kernels.Kernels(), kernels.Kernels()
         assert build.call_count == 1

@@ -133,8 +133,10 @@ class ConfigFile:
             "offload_dir": self.value("offload_optimizer.dir") or self.value("offload_params.dir"),
             "pin_memory": max((pin for pin in pins if pin is not None), default=None),
             "recompute": "offload" if self.value("offload_activations") else self.value("recompute"),
-            "compress_traffic": self.value("compress_weights") or self.value("compress_gradients") or None,
         }
+        is_sharded = options["stage"] != 0 and options["shard_size"] != 1
+        if is_sharded and (self.value("compress_weights") or self.value("compress_gradients")):
+            options["compress_traffic"] = True
         return {name: value for name, value in options.items() if value is not None}
 
     def loss_scale(self, precision: str) -> float | DynamicGradScaler | None:
