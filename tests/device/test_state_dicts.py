@@ -7,6 +7,7 @@ import io
 import pytest
 import simdevice
 import torch
+import torch.distributed as dist
 from support.memory import PeakMemory
 from support.models import adamw, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
@@ -114,6 +115,8 @@ def test_a_state_dict_is_on_one_device_though_it_uses_up_the_room_as_it_grows():
 
 
 def test_a_state_dict_stays_out_of_a_budget_that_has_no_room_for_it():
-    model, _ = prepared(ShardedRun(memory_budget=torch.accelerator.memory_allocated() + DEPTH * LAYER_BYTES), stack())
+    in_use = [None] * dist.get_world_size()
+    dist.all_gather_object(in_use, torch.accelerator.memory_allocated())
+    model, _ = prepared(ShardedRun(memory_budget=max(in_use) + DEPTH * LAYER_BYTES), stack())
 
     assert devices_in(model.state_dict()) == {"cpu"}

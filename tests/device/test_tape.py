@@ -21,6 +21,7 @@ from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.launcher import Launcher
 from zeroshard.engine.engine import engine_of
+from zeroshard.memory.buffer import Tiers
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -58,6 +59,11 @@ class Stack(nn.ModuleList):
 
 def loss(run, model, **options):
     return model(run.randn(4, 5), **options).square().mean()
+
+
+def keeping_nothing():
+    """As for a model that is too large to stay on the device between passes."""
+    return mock.patch.object(Tiers, "free_bytes", lambda *_: 0)
 
 
 @contextlib.contextmanager
@@ -149,7 +155,7 @@ def test_ranks_that_evaluate_together_use_collectives_and_one_with_more_batches_
     def loop(run):
         model, optimizer = prepared(run, Stack())
         train(run, model, optimizer, loss, steps=1)
-        with torch.no_grad(), lone_reads() as read:
+        with torch.no_grad(), keeping_nothing(), lone_reads() as read:
             dist.barrier()
             seen = [loss(run, model) for _ in range(3)]
             assert not read.called
@@ -227,7 +233,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, Stack())
     train(run, model, optimizer, loss, steps=2)
-    with mock.patch.object(tape, "PATIENCE", 1.0):
+    with mock.patch.object(tape, "PATIENCE", 1.0), keeping_nothing():
         for _ in range(10 * (run.rank == 0)):
             with torch.no_grad():
                 loss(run, model)

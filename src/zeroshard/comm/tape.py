@@ -124,13 +124,18 @@ class Tape:
         current = self._open(model, entry)
         current.trace.append(entry)
         gather = self._early.pop(entry, None)
-        if gather is None:
-            self._meet_if_needed(current, entry)
-            gather = self._take(entry)
-        elif entry in current.unoffered:
-            current.unoffered.remove(entry)
-            self._meet_if_needed(current, None)
-        self._prefetch()
+        try:
+            if gather is None:
+                self._meet_if_needed(current, entry)
+                gather = self._take(entry)
+            elif entry in current.unoffered:
+                current.unoffered.remove(entry)
+                self._meet_if_needed(current, None)
+            self._prefetch()
+        except BaseException:
+            if gather is not None:  # its buffer is still being written
+                self._launcher.abandon(gather.work)
+            raise
         return gather
 
     def note_use(self, model: Model, serial: int) -> None:
