@@ -203,7 +203,7 @@ class Buffer:
         if values is not None:
             self._disk.write(self._extent, values.to(HOST))
         elif not fresh:
-            zeros = torch.zeros(min(self.numel, _ZEROS), dtype=self.dtype, device=HOST)
+            zeros = self.tiers.on_host(min(self.numel, _ZEROS), self.dtype).zero_()  # new ones would fragment the heap
             for start in range(0, self.numel, _ZEROS):
                 self._disk.write(self._extent + start * self.dtype.itemsize, zeros[: self.numel - start])
         self.tensor = None
