@@ -25,6 +25,7 @@ from torch.utils import _foreach_utils
 from torch.utils._mode_utils import no_dispatch
 
 _registrations = 0
+plain_wait = dist.Work.wait  # as it is before `wrap_waits`
 # The methods of a process group that communicate, in any version of torch, by the function that users call.
 _GROUP_METHODS = {
     "all_gather": ("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),

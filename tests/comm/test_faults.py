@@ -98,6 +98,23 @@ CALLS_ALONE = {
 }
 
 
+@cpu_only("the simulated device has no sends")
+def test_a_send_is_named_though_a_receive_from_any_rank_is_posted_that_another_has_served():
+    def job():
+        run = ShardedRun(stage=2)
+        model, optimizer = prepared(run, LanguageModel())
+        posted = dist.irecv(torch.ones(1)) if run.rank == 0 else None
+        time.sleep(0.5 * (run.rank == 2))
+        with mock.patch.object(watchdog, "_SURELY_STUCK", 0.3), pytest.raises(zeroshard.ZeroshardError) as raised:
+            if posted is None:
+                dist.send(torch.ones(1), 0)
+            train(run, model, optimizer, steps=1)
+        return str(raised.value)
+
+    with Job(3) as ranks:
+        assert all("rank 2 is in torch.distributed.send()" in error for error in ranks.run(job, seconds=20))
+
+
 def with_a_call_alone(call):
     with mock.patch.object(watchdog, "_SURELY_STUCK", 0.3):
         return with_a_fault(CALLS_ALONE[call], 3)

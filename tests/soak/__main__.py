@@ -20,7 +20,7 @@ def parse():
     parser.add_argument("--faulty", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the first job; each further one takes the next")
     parser.add_argument("--paths", nargs="+", choices=paths.PATHS, default=["cpu", "cpu-hosts", "sim"])
-    parser.add_argument("--at-once", type=int, default=os.cpu_count(), help="jobs on each path, which load the CPU")
+    parser.add_argument("--at-once", type=int, default=os.cpu_count() + 1, help="jobs on each path, which load the CPU")
     parser.add_argument("--out", type=Path, default=Path("build/soak"), help="for the logs of jobs that fail")
     parser.add_argument("--only", choices=paths.PATHS, help=argparse.SUPPRESS)
     return parser.parse_args()

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from zeroshard import _compat, _patches
+from zeroshard import _compat, _patches, signals
 from zeroshard.comm.control import stack, worker
 from zeroshard.comm.control.mailbox import hang_up
 from zeroshard.comm.control.votes import Json
@@ -64,6 +64,7 @@ class _Call:
     needs: Callable[[int], list[Need]]  # from a rank that asks. The first key is the one that this rank counted
     any_will_do: bool = False
     on_done: Callable[[Any], None] | None = None  # gets the work
+    received: Future[Any] | None = None  # once a thread waits for a receive from any rank
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ _not_collectives: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.We
 _calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()  # by their works and futures
 _waits: dict[int, _Wait] = {}  # by thread
 _callers: dict[str, int] = {}  # the thread that made the last call, by key
+_receiving = threading.Lock()
 _observers: weakref.WeakSet[UsersCalls] = weakref.WeakSet()
 
 
@@ -97,6 +99,9 @@ class UsersCalls:
 
     def report(self, threads: Sequence[int]) -> Counts:
         """The counts, for another rank to judge by. Of calls that other threads make, any number may yet come."""
+        for work, call in list(_calls.items()):
+            if call.any_will_do and call.received is None:  # only a wait shows whose message it has taken
+                _start_to_receive(work, call, functools.partial(_patches.plain_wait, work, _compat.FOREVER))
         counts = self.counts()
         return counts | {key: sys.maxsize for key in counts if _callers.get(key, threads[0]) not in threads}
 
@@ -166,6 +171,16 @@ def _calling(group: dist.ProcessGroup, name: str, args: Sequence[Any]) -> Iterat
     if ranks is None:
         yield lambda work: work
         return
+    # No handler may come between counting a receive from any rank and posting it.
+    held = _whole() if name == "recv_anysource" else contextlib.nullcontext()
+    with held, _counting(group, ranks, name, args) as remember:
+        yield remember
+
+
+@contextlib.contextmanager
+def _counting(
+    group: dist.ProcessGroup, ranks: dict[int, int], name: str, args: Sequence[Any]
+) -> Iterator[Callable[[Any], Any]]:
     before = _compat.collectives_issued(group)
     is_message = name in ("send", "recv", "recv_anysource")
     call = _message(group, ranks, name, args) if is_message else _collective(group, ranks, name)
@@ -245,25 +260,36 @@ def _waiting(awaited: object, wait: Callable[[], Any]) -> Any:
     if call is None:
         return wait()
 
-    def wait_and_count() -> Any:
-        result = wait()
-        on_done = call.on_done
-        call.on_done = None
-        if on_done is not None:
-            on_done(awaited)
-        return result
-
     try:
         with _blocking(_Wait(call)) as waiting:
             if not call.any_will_do:
                 return wait()
-            waiting.ended = worker.run_apart("receive", wait_and_count)  # no closed connection would wake this one
+            waiting.ended = _start_to_receive(awaited, call, wait)
             return waiting.ended.result()
     except ZeroshardError:
         raise
     except RuntimeError as error:
         _raise_if_explained(error)
         raise
+
+
+def _start_to_receive(work: Any, call: _Call, wait: Callable[[], Any]) -> Future[Any]:
+    """Wait for a receive from any rank on another thread, since no closed connection would wake it. Then count it."""
+
+    def wait_and_count() -> Any:
+        result = wait()
+        assert call.on_done is not None
+        call.on_done(work)
+        return result
+
+    with _whole(), _receiving:
+        if call.received is None:
+            call.received = worker.run_apart("receive", wait_and_count)
+        return call.received
+
+
+def _whole() -> signals.Held:
+    return signals.Held("a receive", lambda *_: None)
 
 
 def _raise_if_explained(error: RuntimeError) -> None:
