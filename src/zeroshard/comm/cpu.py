@@ -162,16 +162,25 @@ class CpuTransport(Transport):
         peers = self._peers(ranks)
         inboxes = {peer: self.pool.take(sum(sizes), dtype).split(sizes) if sizes else () for peer in peers}
         receipts = [self._p2p.irecv(peer, inboxes[peer], tag) for peer in peers]
-        as_sent = functools.partial(SIGNED.encoded, kernels=kernels.load_compact()) if compress else _unchanged
+        as_sent = self._encoded if compress else _unchanged
         sends = [self._p2p.isend(peer, list(map(as_sent, parts_for(peer).values())), tag) for peer in peers]
 
         def finish() -> None:
             finish_all([*sends, *receipts])
             for index, (offset, part) in enumerate(own.items()):
                 terms = [inboxes[rank][index] if rank in inboxes else part for rank in ranks]
-                commit(offset, [_decoded(term, part.numel()) for term in terms] if compress else terms)
+                commit(offset, [self._decoded(term, part.numel()) for term in terms] if compress else terms)
 
         return finish
+
+    def _encoded(self, part: torch.Tensor) -> torch.Tensor:
+        return SIGNED.encode(part, self.pool.take(SIGNED.nbytes(part.numel()), torch.uint8), kernels.load_compact())
+
+    def _decoded(self, term: torch.Tensor, numel: int) -> torch.Tensor:
+        if term.dtype != torch.uint8:
+            return term.float()
+        values = self.pool.take(-(-numel // BLOCK) * BLOCK, torch.float32)
+        return SIGNED.decode(term, kernels.load_compact(), into=values)[:numel]
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> list[float]:
         sums = squares.tolist()
@@ -211,10 +220,6 @@ class CpuTransport(Transport):
 
 def _unchanged(part: torch.Tensor) -> torch.Tensor:
     return part
-
-
-def _decoded(term: torch.Tensor, numel: int) -> torch.Tensor:
-    return SIGNED.decode(term, kernels.load_compact())[:numel] if term.dtype == torch.uint8 else term.float()
 
 
 def _add(ours: list[float], theirs: list[float]) -> list[float]:

@@ -9,7 +9,7 @@ import torch
 
 from zeroshard.comm.control.session import Work
 from zeroshard.kernels.formats import EVEN, PIECE
-from zeroshard.layout import Split
+from zeroshard.layout import BLOCK, Split
 from zeroshard.memory.buffer import Buffer, Kind
 from zeroshard.memory.compact import kernels_for
 from zeroshard.memory.shard import Key, Shard
@@ -55,15 +55,25 @@ def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard)
     own = records[slice(*split.span(context.mesh.shard_rank))]
     for start in range(master.span[0], master.span[1], PIECE):
         stop = min(start + PIECE, master.span[1])
-        change = master.read(start, stop).to(context.device) - unsharded[start:stop]
-        EVEN.encode(change, own[EVEN.nbytes(start - master.span[0]) :], kernels_for(context.tiers, change))
+        new = master.read(start, stop).to(context.device)
+        old = unsharded[start:stop]
+        into = own[EVEN.nbytes(start - master.span[0]) :]
+        kernels = kernels_for(context.tiers, old)
+        if kernels is not None and old.dtype == torch.float32:
+            kernels.call("encode_change", (stop - start) // BLOCK, into.data_ptr(), new.data_ptr(), old.data_ptr())
+        else:
+            EVEN.encode(new - old, into, kernels)
     return _Then(context.transport.all_gather(records, split), functools.partial(_add, context, unsharded, records))
 
 
 def _add(context: ShardContext, unsharded: torch.Tensor, records: torch.Tensor) -> None:
+    kernels = kernels_for(context.tiers, records)
+    if kernels is not None and unsharded.dtype == torch.float32:
+        kernels.call("add_change", unsharded.numel() // BLOCK, records.data_ptr(), unsharded.data_ptr())
+        return
     for start in range(0, unsharded.numel(), PIECE):
         piece = records[EVEN.nbytes(start) : EVEN.nbytes(start + PIECE)]
-        unsharded[start : start + PIECE].add_(EVEN.decode(piece, kernels_for(context.tiers, piece)))
+        unsharded[start : start + PIECE].add_(EVEN.decode(piece, kernels))
 
 
 class _Then(Work):

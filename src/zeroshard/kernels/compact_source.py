@@ -230,6 +230,16 @@ def _conversions(name: str, nbytes: int, read: Callable[[Memory], Lanes], write:
         write(Memory(records).at(block, nbytes), lanes, _mix(lanes.bits() + _lane_numbers()))
 
 
+def _changes() -> None:
+    """The difference of two runs of fp32 weights, as `even` records, and its addition to a third."""
+    with _kernel("encode_change", 3) as (block, records, new, old):
+        after, before = (Memory(each).at(block, 4 * BLOCK).read(_FLOAT) for each in (new, old))
+        _write_even(Memory(records).at(block, BLOCK + 2), after - before, _lane_numbers())
+    with _kernel("add_change", 2) as (block, records, values):
+        weights = Memory(values).at(block, 4 * BLOCK)
+        weights.write(_FLOAT, weights.read(_FLOAT) + _read_even(Memory(records).at(block, BLOCK + 2)))
+
+
 def _adam(name: str, is_compact: bool) -> None:
     """The settings are those of source.py's kernel. The copies of the new weights, in bf16 and fp32, may be at 0."""
     with _kernel(name, 8) as (block, masters, grads, means, squares, bf16, fp32, seed, settings):
@@ -265,6 +275,7 @@ def machine_code() -> bytes:
     _conversions("signed", BLOCK + 2, _read_signed, _write_signed)
     _conversions("squares", BLOCK + 2, _read_squares, _write_squares)
     _conversions("even", BLOCK + 2, _read_even, _write_even)
+    _changes()
     _adam("adam_compact", is_compact=True)
     _adam("adam_fp32", is_compact=False)
     llvm.initialize_native_target()
