@@ -249,3 +249,11 @@ def test_values_survive_strict_json(value):
     text = json.dumps(tree.encode(value, ("extra",), put=None), allow_nan=False)
 
     assert_same(tree.decode(json.loads(text), get=None), value)
+
+
+@pytest.mark.ranks(1)
+def test_a_parameter_with_a_colon_in_its_name_is_exported(tmp_path):
+    model, _ = zeroshard.prepare(nn.ModuleDict({"task:a": nn.Linear(2, 3)}).to(DEVICE))
+    zeroshard.save(tmp_path, model)
+    export_checkpoint(tmp_path, tmp_path / "weights.safetensors")
+    assert load_file(tmp_path / "weights.safetensors").keys() == model.state_dict().keys()

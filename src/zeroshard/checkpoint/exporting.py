@@ -100,10 +100,10 @@ def export_checkpoint(
 
 
 def _without_parts(reader: Reader) -> dict[str, Stored]:
-    """The parts of quantised weights that a state dict does not have are named with a colon."""
-    weights = {name: stored for name, stored in reader.parameters.items() if ":" not in name}
+    """The parts of quantised weights that a state dict does not have are named with two dots, as no module's can be."""
+    weights = {name: stored for name, stored in reader.parameters.items() if ".." not in name}
     for name in reader.parameters:
-        if (weight := name.partition(":")[0]) not in weights:
+        if (weight := name.partition("..")[0]) not in weights:
             raise ZeroshardError(
                 f"{weight} is a quantised tensor subclass, which safetensors cannot hold. Load the checkpoint into the "
                 "model, and use its library's own way to save."

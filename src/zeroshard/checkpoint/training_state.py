@@ -67,7 +67,7 @@ class TrainingState:
                 self.names.pop(param, None)
 
     def count_parts_as_parameters(self, shared: Container[str] | None = None) -> None:
-        """Those of quantised weights, unless a checkpoint has none such. A colon names one that no state dict has."""
+        """Those of quantised weights, unless a checkpoint has none such. Two dots mark one in no state dict."""
         owners = {
             self._name(f"{prefix}.{name}".lstrip(".")): module
             for prefix, module in self._modules.items()
@@ -79,7 +79,7 @@ class TrainingState:
             if not found or name not in owners or any(param in engine.ignored for engine in self.engines):
                 continue
             named = {in_state[id(each)]: each for each in parts.tensors_near(owners[name]) if id(each) in in_state}
-            named |= {f"{name}:{path}": part for path, part in found.items() if path and id(part) not in in_state}
+            named |= {f"{name}..{path}": part for path, part in found.items() if path and id(part) not in in_state}
             if "" not in found:
                 del self.parameters[name]
                 self.names.pop(param, None)
