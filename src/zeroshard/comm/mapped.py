@@ -13,6 +13,7 @@ import torch
 from zeroshard.comm import shm
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING
+from zeroshard.comm.control.votes import union
 from zeroshard.comm.transport import Mesh
 from zeroshard.memory import raw
 from zeroshard.memory.pool import Pool
@@ -96,9 +97,5 @@ def map_masters(connection: Connection, mesh: Mesh) -> MappedMasters | None:
             descriptor = os.open(path, os.O_RDWR)
 
     mapped = None if descriptor is None else MappedMasters(connection, mesh, descriptor)
-    sets_without = session.agree(PREPARING, [first] if mapped is None else [], _union)
+    sets_without = session.agree(PREPARING, [first] if mapped is None else [], union)
     return None if first in sets_without else mapped
-
-
-def _union(ours: list[int], theirs: list[int]) -> list[int]:
-    return sorted({*ours, *theirs})

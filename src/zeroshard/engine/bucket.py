@@ -274,11 +274,11 @@ class Bucket:
             return self._own_part()
         return None
 
-    def after_update(self, exactly: bool = False) -> None:
+    def after_update(self, is_an_update: bool = True) -> None:
         """Start the all-gather of updated weights (stages 1, 2), or drop the stale unsharded buffer (stage 3).
 
-        Every rank calls this, once it has written its masters and `part_to_update`. Unless `exactly`, the
-        weights may travel compressed.
+        Every rank calls this, once it has written its masters and `part_to_update`. Only the weights of an update
+        may travel compressed.
         """
         self.edits += 1
         if not self.resident:
@@ -287,7 +287,7 @@ class Bucket:
             self.context.transport.masters_changed(self.master, all_of_them=True)
             self._reshard_or_read(self.master)
             return
-        if self.is_compressed and not exactly:
+        if self.is_compressed and is_an_update:
             work: Work | None = compression.share_changes(self.context, self.unshard(), self.master)
         else:
             work = self._share(self.master, own_part_is_written=self.context.on_host and not self.is_compressed)
@@ -302,7 +302,7 @@ class Bucket:
         part = self.part_to_update()
         if part is not None:
             part.copy_(self.master.read())
-        self.after_update(exactly=not is_an_update)
+        self.after_update(is_an_update)
 
     def refresh(self, masters: Sequence[Shard]) -> None:
         """These masters have changed. Every rank calls this, and on the CPU it may block for the new values."""

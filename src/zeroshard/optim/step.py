@@ -17,7 +17,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from zeroshard import _compat, scaler, signals, states, stopping
-from zeroshard.comm.control.votes import if_alike
+from zeroshard.comm.control.votes import if_alike, union
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.engine.param import GradState, ParamState, state_of
@@ -215,12 +215,8 @@ class _StepVote(NamedTuple):
             if_alike(self.which_grads, other.which_grads),
             DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
             max(self.slowest, other.slowest),
-            _union(self.signals, other.signals),
+            union(self.signals, other.signals),
         )
-
-
-def _union(ours: list[int], theirs: list[int]) -> list[int]:
-    return sorted({*ours, *theirs})
 
 
 class _Overflow(Exception):
@@ -296,7 +292,7 @@ class Step:
         self._slowest_rank = int(vote.slowest[1])
         caught = vote.signals
         if self.context.model_parallel is not None and stopping.is_listening():
-            caught = self.context.model_parallel.agree(STEPPING, caught, _union)
+            caught = self.context.model_parallel.agree(STEPPING, caught, union)
         stopping.agree(caught)
         for bucket in {p.bucket for p in self.with_grads}:
             bucket.before_edit()

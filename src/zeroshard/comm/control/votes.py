@@ -45,3 +45,7 @@ class AnyRank(NamedTuple):
 
 
 NO_VOTE = AnyRank(False)
+
+
+def union(ours: list[int], theirs: list[int]) -> list[int]:
+    return sorted({*ours, *theirs})
