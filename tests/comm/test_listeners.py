@@ -1,5 +1,6 @@
 """The threads that hear other ranks outlive whatever happens in a handler."""
 
+import gc
 import os
 import threading
 import time
@@ -43,6 +44,17 @@ def test_a_frame_between_two_lines_is_placed_at_its_function():
     frame = types.SimpleNamespace(f_code=count_in_python.__code__, f_lineno=None, f_globals={}, f_back=None)
 
     assert stack.line_of(frame) == f"test_listeners.py:{count_in_python.__code__.co_firstlineno}"
+
+
+@pytest.mark.ranks(2, fresh=True, seconds=30)
+def test_a_rank_says_where_it_is_just_when_a_dropped_model_is_due_to_be_collected():
+    for allocations in range(1, 6):
+        gc.disable()
+        prepared(ShardedRun(stage=3), mlp())
+        gc.set_threshold(gc.get_count()[0] + allocations)
+        gc.enable()
+        line = stack.line_of_thread(threading.get_ident())
+        assert line.startswith("test_listeners.py:") and gc.isenabled()
 
 
 @pytest.mark.ranks(2)

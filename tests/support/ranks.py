@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -25,6 +26,8 @@ from zeroshard.comm.control import tree
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "zeroshard", "pytest", "hypothesis"])
 DIED = "died"
+_IDLE_WORKER = re.compile(r"first\):\n.*worker.py.* in _run\n")
+_PLUMBING = re.compile(r".*/(threading|multiprocessing/\w+).py.*\n")
 
 
 class Job:
@@ -76,7 +79,8 @@ class Job:
             os.kill(process.pid, signal.SIGURG)
         time.sleep(1)
         for file in sorted(Path(self._folder.name).glob("stacks-*")):
-            print(file.name, file.read_text())
+            busy = [thread for thread in file.read_text().split("\n\n") if not _IDLE_WORKER.search(thread)]
+            print(file.name, *(_PLUMBING.sub("", thread) for thread in reversed(busy)), sep="\n")
 
     def kill(self):
         for process in self.processes:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
+import threading
 from types import FrameType
 
 import torch
@@ -12,6 +14,7 @@ from zeroshard import _compat
 
 UNKNOWN_LINE = "an unknown line"
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _compat.__file__))
+_pausing = threading.RLock()
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
@@ -28,7 +31,19 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def line_of_thread(thread: int) -> str:
-    return line_of(sys._current_frames().get(thread))
+    """The garbage collector is paused meanwhile.
+
+    Python 3.11 may start it while it holds the lock on its list of threads. If a finalizer then lets another thread
+    start or end, as that of a dropped model does, the whole process stops for good.
+    """
+    with _pausing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return line_of(sys._current_frames().get(thread))
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def line_of(frame: FrameType | None) -> str:
