@@ -30,7 +30,7 @@ def main() -> int:
     summaries = []
     for workload, systems in plan.items():
         floor = Trial(workload, FLOOR, options.device, options.ranks, options.threads, options.steps, sizes[workload])
-        summaries.append(summarise(run_rounds(floor, systems, options.rounds)))
+        summaries.append(summarise(run_rounds(floor, systems, options.rounds, options.link)))
         print(f"\n{markdown(summaries[-1])}", flush=True)
         # After each workload, so that a long run that is interrupted keeps what it has.
         report.write(options.out, run, notes, summaries)

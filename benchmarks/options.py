@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cpu", accelerator_type() or "cuda"), help="default: the accelerator, if there is one")
     add("--ranks", type=_count, help="default: one for each GPU, or 2 on the CPU")
     add("--threads", type=_count, help="of each rank (default: its share of the cores)")
+    add("--link", type=_count, metavar="MBIT/S", help="slow-link's rate (default: an all-reduce takes one floor)")
     add(
         "--tiny", action="store_true", help="shrink the models, to check that everything runs; the figures mean nothing"
     )

@@ -22,13 +22,14 @@ class Rounds:
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def run_rounds(floor: Trial, systems: list[str], count: int) -> Rounds:
+def run_rounds(floor: Trial, systems: list[str], count: int, link_megabits: int | None = None) -> Rounds:
     """Run `count` rounds of the systems, each under the conditions of the floor's trial."""
     workload = WORKLOADS[floor.workload]
     parameters = workload.parameters(floor.sizes)
     if workload.slow_link:
         floor = replace(floor, ranks=2)
-        floor = replace(floor, link_bits_per_second=_rate_that_matches_compute(floor, parameters))
+        rate = 1e6 * link_megabits if link_megabits else _rate_that_matches_compute(floor, parameters)
+        floor = replace(floor, link_bits_per_second=rate)
     rounds = Rounds(floor.workload, parameters, floor.ranks, floor.link_bits_per_second, {name: [] for name in systems})
     for number in range(count):
         first = number * len(systems) // count

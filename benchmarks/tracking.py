@@ -99,7 +99,7 @@ def measure(pretrained: str | None) -> dict[str, dict[str, Curve]]:
 
         tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(pretrained)(text[:200_000].decode()).input_ids)
         model = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.float32)  # without dropout
-        results[f"{pretrained.rpartition('/')[2]} at 2e-5"], _ = compare(model, tokens, Task(2e-5, 24, 1, 1, 4))
+        results[f"{pretrained.rpartition('/')[2]} at 2e-5"], _ = compare(model, tokens, Task(2e-5, 24, 1, 1, 16))
     return results
 
 

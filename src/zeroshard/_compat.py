@@ -20,7 +20,12 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+    transform_subclass,
+)
 from torch.utils.hooks import RemovableHandle
 
 _muon = importlib.import_module("torch.optim._muon")  # torch.optim deletes the attribute
@@ -256,6 +261,23 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
     stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())
     stack.enter_context(_disable_current_modes())
     return stack
+
+
+class Intercepting(TorchDispatchMode):
+    """A context in which each of torch's operations runs as `call(operation, *args, **kwargs)`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self._call = call
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._call(func, *args, **(kwargs or {}))
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

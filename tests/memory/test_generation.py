@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.models import LanguageModel, prepared, train
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import DEVICE
+from support.paths import DEVICE, SIMULATED
+from torch import nn
 
 from zeroshard.engine.engine import engine_of
 from zeroshard.memory.buffer import Tiers
@@ -72,3 +73,26 @@ def test_kept_weights_go_when_memory_runs_short():
     with mock.patch.object(Tiers, "free_bytes", lambda *_: 0):
         generate(model, 2)
     assert not any(unsharded(model))
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only an accelerator raises when its memory is full")
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize("on_rank_0_alone", [False, True])
+def test_a_larger_pass_that_fits_only_without_the_kept_weights_gets_their_memory(on_rank_0_alone):
+    import simdevice
+
+    plain = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(24)), nn.Linear(128, 1024, bias=False))
+    large = torch.randn(1500, 128)
+    expected = plain(large)[-1].detach()
+    run = ShardedRun(stage=3, units=[nn.Linear])
+    model, _ = prepared(run, plain)
+    large = large.to(DEVICE)
+    simdevice.set_capacity(torch.accelerator.memory_allocated() + 1500 * (1024 + 128) * 4 + 1_000_000)
+
+    with torch.no_grad():
+        for _ in range(3):
+            model(large[:1])
+        assert all(unsharded(model))
+        if run.rank == 0 or not on_rank_0_alone:
+            torch.testing.assert_close(model(large)[-1].cpu(), expected)
+    run.backward(model(large[:1]).sum())

@@ -27,9 +27,19 @@ def matrices():
         ({}, {"stage": 3}),
         ({"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}, {"stage": 2, "packed": True}),
         ({}, {"stage": 3, "offload_optimizer": "cpu"}),
+        ({}, {"stage": 0}),
     ],
 )
 def test_the_results_are_those_of_its_own_code(settings, options):
+    assert_divided(settings, options)
+
+
+@pytest.mark.ranks(4)
+def test_replicas_divide_the_matrices_too():
+    assert_divided({}, {"stage": 3, "shard_size": 2})
+
+
+def assert_divided(settings, options):
     def trained():
         run = ShardedRun(**options)
         model, optimizer = prepared(run, matrices(), lambda params: torch.optim.Muon(params, lr=0.02, **settings))
@@ -46,7 +56,7 @@ def test_the_results_are_those_of_its_own_code(settings, options):
     total = own.to(ShardedRun().device, copy=True)
     dist.all_reduce(total)
     assert total[1].item() == 3 * 10
-    assert own[0] <= 1.2 * total[0].item() / 3
+    assert own[0] <= 1.2 * total[0].item() / dist.get_world_size()
 
 
 @pytest.mark.ranks(2)

@@ -127,6 +127,15 @@ class CollectiveTransport(Transport):
         launcher.count(values, self.mesh.shard_ranks)
         return launcher.launch(self.mesh.shard_ranks, collective, launcher.outbound.mark(), (into, values))
 
+    def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
+        ranks = self.mesh.replica_ranks
+        whole, own = as_bytes(rows.view(-1)), as_bytes(rows[ranks.index(self.mesh.rank)])
+        launcher = self._launcher
+        launcher.count(rows, ranks)
+        return launcher.launch(
+            ranks, lambda backend: _compat.all_gather(backend, whole, own), launcher.outbound.mark(), rows
+        )
+
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         return Transfer(self.session, self._launcher.copy_in(into, values), (), into)
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -69,6 +69,11 @@ class CpuTransport(Transport):
         if own is not None:
             unsharded[slice(*split.span(self.mesh.shard_rank))].copy_(own)
         return self._submit(functools.partial(self._all_gather, unsharded, split, self.mesh.shard_ranks, self._tag()))
+
+    def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
+        split = Split(0, rows.numel(), rows.shape[1])
+        ranks = self.mesh.replica_ranks
+        return self._submit(functools.partial(self._all_gather, rows.view(-1), split, ranks, self._tag()))
 
     def _all_gather(self, unsharded: torch.Tensor, split: Split, ranks: range, tag: int) -> Finish:
         def part_of(rank: int) -> list[torch.Tensor]:
@@ -159,11 +164,14 @@ class CpuTransport(Transport):
         own = parts_for(self.mesh.rank)
         sizes = [SIGNED.nbytes(part.numel()) if compress else part.numel() for part in own.values()]
         dtype = torch.uint8 if compress else runs[0].values.dtype
-        peers = self._peers(ranks)
-        inboxes = {peer: self.pool.take(sum(sizes), dtype).split(sizes) if sizes else () for peer in peers}
-        receipts = [self._p2p.irecv(peer, inboxes[peer], tag) for peer in peers]
-        as_sent = self._encoded if compress else _unchanged
-        sends = [self._p2p.isend(peer, list(map(as_sent, parts_for(peer).values())), tag) for peer in peers]
+        receipts = []
+        inboxes = {}
+        for peer in self._peers(ranks) if sizes else ():
+            inbox = self.pool.take(sum(sizes), dtype)
+            inboxes[peer] = inbox.split(sizes)
+            receipts.append(self._p2p.irecv(peer, [inbox] if compress else inboxes[peer], tag))
+        as_sent = self._encoded if compress else list
+        sends = [self._p2p.isend(peer, as_sent(parts_for(peer).values()), tag) for peer in self._peers(ranks)]
 
         def finish() -> None:
             finish_all([*sends, *receipts])
@@ -173,8 +181,15 @@ class CpuTransport(Transport):
 
         return finish
 
-    def _encoded(self, part: torch.Tensor) -> torch.Tensor:
-        return SIGNED.encode(part, self.pool.take(SIGNED.nbytes(part.numel()), torch.uint8), kernels.load_compact())
+    def _encoded(self, parts: Collection[torch.Tensor]) -> list[torch.Tensor]:
+        """As one message, since each costs gloo more than encoding a megabyte does."""
+        if not parts:
+            return []
+        sizes = [SIGNED.nbytes(part.numel()) for part in parts]
+        message = self.pool.take(sum(sizes), torch.uint8)
+        for part, records in zip(parts, message.split(sizes), strict=True):
+            SIGNED.encode(part, records, kernels.load_compact())
+        return [message]
 
     def _decoded(self, term: torch.Tensor, numel: int) -> torch.Tensor:
         if term.dtype != torch.uint8:
@@ -216,10 +231,6 @@ class CpuTransport(Transport):
         except RuntimeError as error:  # a closed connection: raised by whoever waits, with the rank's name
             finish = _raising(error)
         return BackgroundWork(self.session, self._worker.submit(finish))
-
-
-def _unchanged(part: torch.Tensor) -> torch.Tensor:
-    return part
 
 
 def _add(ours: list[float], theirs: list[float]) -> list[float]:

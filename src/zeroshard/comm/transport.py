@@ -151,6 +151,10 @@ class Transport(abc.ABC):
     def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
         """Start to send each shard rank its run of `values`, and to receive a run of `into` from each."""
 
+    @abc.abstractmethod
+    def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
+        """Start to fill a matrix that has a row for each replica rank. This rank's is there already."""
+
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         """Start to copy from the host to an accelerator, ahead of any later all-gather."""
         raise NotImplementedError

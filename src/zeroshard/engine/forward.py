@@ -111,7 +111,7 @@ class ForwardHooks:
             if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own
                 attachments.attach(undo, owner, "flatten_parameters", attachments.hook(attachments.Inert()))
 
-    def pre_forward(self, unit: Unit, module: nn.Module, args: object) -> None:
+    def pre_forward(self, unit: Unit, module: nn.Module, args: Sequence[object]) -> None:
         """Before a unit computes: turn autocast on, unshard its buckets, and bind their views."""
         running = self._thread.running
         if running and running[0] is unit:
@@ -126,6 +126,8 @@ class ForwardHooks:
             for views in unit.views:
                 views.bucket.pin()
 
+            if self.prefetcher.kept.awaits_input and args and isinstance(args[0], torch.Tensor):
+                self._enter(self.prefetcher.kept.watch(args[0]), depth=1)
             if _compat.profiling():
                 self._enter(_compat.span("unit", unit.name))
             if outermost and self.autocast_dtype is not None:  # within it, the model may turn autocast off
@@ -344,7 +346,7 @@ class Prefetcher:
         if bucket.resident or bucket in self.kept.buckets:
             return bucket.unshard()
         with self._gate.lock:
-            return self._unshard(bucket)
+            return self.kept.making_room(self._unshard, bucket)
 
     def _unshard(self, bucket: Bucket) -> torch.Tensor:
         if not self._trace or self._trace[-1] is not bucket:

@@ -1,4 +1,4 @@
-"""Stock Muon, with each matrix orthogonalised by one of the shard ranks."""
+"""Stock Muon, with each matrix orthogonalised by one rank."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from zeroshard.engine.param import ParamState
 from zeroshard.memory.shard import Shard
 from zeroshard.optim import state as sharded_state
 from zeroshard.optim.state import ParamGroup
+from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import flatten_like
 
 _MUONS_OWN = ("step", "_init_group")
@@ -27,7 +28,7 @@ def applies(optimizer: Optimizer, cls: type, param_states: Sequence[ParamState])
         issubclass(cls, Muon)
         and all(inspect.unwrap(getattr(cls, name)) is inspect.unwrap(getattr(Muon, name)) for name in _MUONS_OWN)
         and len(contexts) == 1
-        and all(context.mesh.shard_size > 1 and context.transport.has_all_to_all for context in contexts)
+        and all(context.mesh.size > 1 and context.transport.has_all_to_all for context in contexts)
         and all(p.bucket.dtype == torch.float32 and len(p.shape) == 2 and p.split.numel for p in param_states)
         and all(_has_usual_state(optimizer, p) for p in param_states)
     )
@@ -47,24 +48,57 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], operation
             state[_MOMENTUM] = sharded_state.zeros(p, _MOMENTUM, torch.float32)
         momenta[p] = state[_MOMENTUM]._sharded_storage.shard
     context = next(iter(groups)).bucket.context
-    for matrices in itertools.zip_longest(*_owned(groups, context.mesh.shard_size)):
-        own = matrices[context.mesh.shard_rank]
-        part_sizes = [0 if p is None else p.master.numel for p in matrices]
-        spans = [(0, 0) if own is None else own.split.span(rank) for rank in range(len(matrices))]
-        whole_sizes = [stop - start for start, stop in spans]
-
-        parts = torch.cat([_direction(p, momenta[p], groups[p]) for p in matrices if p is not None])
-        whole = parts.new_empty(sum(whole_sizes))
-        context.transport.all_to_all(whole, whole_sizes, parts, part_sizes).wait(operation)
-        if own is not None:
-            orthogonal = _compat.orthogonalise(whole.as_strided(own.shape, own.stride), groups[own])
-            whole = flatten_like(orthogonal, own.like).contiguous()
-        context.transport.all_to_all(parts, part_sizes, whole, whole_sizes).wait(operation)
-        for p, part in zip(matrices, parts.split(part_sizes), strict=True):
-            if p is not None:
-                _apply(p, part, groups[p])
+    mesh = context.mesh
+    for matrices in itertools.zip_longest(*_owned(groups, mesh.size)):
+        sets = [matrices[first : first + mesh.shard_size] for first in range(0, mesh.size, mesh.shard_size)]
+        length = max(1, *(sum(_part_sizes(each)) for each in sets))
+        rows = torch.zeros(len(sets), length, dtype=torch.bfloat16, device=context.device)
+        parts = {}
+        for row, each in zip(rows, sets, strict=True):
+            parts |= dict(zip(each, row[: sum(_part_sizes(each))].split(_part_sizes(each)), strict=True))
+        present = [p for p in matrices if p is not None]
+        for p in present:
+            parts[p].copy_(_direction(p, momenta[p], groups[p]))
+        own_set = mesh.rank // mesh.shard_size
+        _orthogonalise(context, sets[own_set], rows[own_set], groups, operation)
+        if len(sets) > 1:
+            context.transport.all_gather_between_replicas(rows).wait(operation)
+        for p in present:
+            _apply(p, parts[p], groups[p])
     for bucket in dict.fromkeys(p.bucket for p in groups):
         bucket.refresh_all(is_an_update=True)
+
+
+def _part_sizes(matrices: Sequence[ParamState | None]) -> list[int]:
+    return [0 if p is None else p.master.numel for p in matrices]
+
+
+def _orthogonalise(
+    context: ShardContext,
+    matrices: Sequence[ParamState | None],
+    row: torch.Tensor,
+    groups: dict[ParamState, ParamGroup],
+    operation: str,
+) -> None:
+    """In place. Each shard rank owns one of the matrices, and `row` starts with this rank's parts of them all."""
+    own = matrices[context.mesh.shard_rank]
+    part_sizes = _part_sizes(matrices)
+    parts = row[: sum(part_sizes)]
+    spans = [(0, 0) if own is None else own.split.span(rank) for rank in range(len(matrices))]
+    whole_sizes = [stop - start for start, stop in spans]
+
+    def exchange(into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> None:
+        if len(matrices) == 1:
+            into.copy_(values)
+        else:
+            context.transport.all_to_all(into, sizes, values, sent_sizes).wait(operation)
+
+    whole = parts.new_empty(sum(whole_sizes))
+    exchange(whole, whole_sizes, parts, part_sizes)
+    if own is not None:
+        orthogonal = _compat.orthogonalise(whole.as_strided(own.shape, own.stride), groups[own])
+        whole = flatten_like(orthogonal, own.like).contiguous()
+    exchange(parts, part_sizes, whole, whole_sizes)
 
 
 def _owned(param_states: Iterable[ParamState], ranks: int) -> list[list[ParamState]]:
@@ -90,7 +124,7 @@ def _direction(p: ParamState, momentum: Shard, group: ParamGroup) -> torch.Tenso
     grad = p.grad_shard.read().to(device)
     values = momentum.read().to(device).lerp_(grad, 1 - group["momentum"])
     momentum.write(values)
-    return (grad.lerp(values, group["momentum"]) if group["nesterov"] else values).bfloat16()
+    return grad.lerp(values, group["momentum"]) if group["nesterov"] else values
 
 
 def _apply(p: ParamState, orthogonal: torch.Tensor, group: ParamGroup) -> None:
