@@ -18,7 +18,7 @@ TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
 TESTS_sim-hosts := tensor comm device
 
-.PHONY: train train-sim test test-paths soak lint bench bench-sim gpu gpu-sim deepspeed
+.PHONY: train train-sim test test-paths test-libraries soak lint bench bench-sim gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -38,6 +38,9 @@ test-paths: $(INSTALLED)-dev
 test-path-%: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src
 	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(addprefix tests/,$(TESTS_$*)) $(ARGS)
+
+test-libraries: $(INSTALLED)-dev $(INSTALLED)-libraries
+	$(BIN)/python -m pytest tests/libraries $(ARGS)
 
 soak: $(INSTALLED)-dev
 	@$(BUILD_SIMULATOR)
@@ -81,6 +84,6 @@ $(INSTALLED)-core: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e .
 	touch $@
 
-$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
+$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e ".[$*]"
 	touch $@ $(INSTALLED)-core

@@ -58,7 +58,11 @@ def _building(staging: Staging) -> Iterator[None]:
     """Within it, each module's new parameters go to `staging`, and every rank draws the first rank's random numbers."""
     context = staging.context
     with _same_randomness(context.session, context.device), _patches.reporting_new_parameters(staging.note):
-        yield
+        Staging.open += 1
+        try:
+            yield
+        finally:
+            Staging.open -= 1
         staging.finish()
 
 

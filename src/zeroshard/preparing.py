@@ -170,6 +170,7 @@ def _make_context(job: _Job, connection: Connection, tiers: Tiers) -> ShardConte
 def _shard(job: _Job, context: ShardContext) -> None:
     """Shard the model and the optimizer's state, and from now on notice optimizers and DDP wrappers that come later."""
     context.session.set_timeout(job.config.timeout)
+    configfile.note_use(job.config.file)
     _patches.count_registrations()
     ddp.disarm_wrappers(job.model)
     if job.config.precision != "fp32":

@@ -91,7 +91,11 @@ def _is_in_a_bucket(tensor: ShardedTensor) -> bool:
     return tensor._sharded_storage.bucket is not None and covers(tensor)
 
 
-def whole_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def flattened(tensor: torch.Tensor) -> torch.Tensor:
     """Any tensor's elements, in the order of a contiguous one."""
-    flat = (whole(tensor) if isinstance(tensor, ShardedTensor) else tensor.data).reshape(-1)
+    return (whole(tensor) if isinstance(tensor, ShardedTensor) else tensor.data).reshape(-1)
+
+
+def whole_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    flat = flattened(tensor)
     return (flat[low:high] for low, high in blocks(0, flat.numel(), flat.dtype))

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from zeroshard.checkpoint import files, huggingface, manifest, tree
-from zeroshard.checkpoint.collecting import whole_blocks
+from zeroshard.checkpoint import files, huggingface, opening, tree
+from zeroshard.checkpoint.collecting import flattened
+from zeroshard.checkpoint.deepspeed import DeepSpeedReader
 from zeroshard.checkpoint.first_rank import run_on_first_rank
 from zeroshard.checkpoint.group import explained, world_size
 from zeroshard.checkpoint.manifest import Stored
-from zeroshard.checkpoint.reader import Reader
-from zeroshard.checkpoint.tensorfile import blocks
+from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.training_state import TrainingState, engines_of
 from zeroshard.checkpoint.weights import MAX_SHARD_SIZE, Export, Weight
 from zeroshard.engine.param import state_of
@@ -55,14 +53,10 @@ def export(
 def _live(name: str, tensor: torch.Tensor) -> Weight:
     tree.check_storable(tensor, (name,))
     p = state_of(tensor)
-
-    def read() -> Iterator[torch.Tensor]:
-        if p is None or not p.like.is_contiguous():
-            return whole_blocks(tensor)
-        gather = p.master.read if p.bucket.context.mesh.shard_size == 1 else p.param._sharded_storage.gather
-        return (gather(start, stop) for start, stop in blocks(0, p.split.numel, p.bucket.dtype))
-
-    return Weight(name, tensor.dtype, tuple(tensor.shape), read)
+    if p is None or not p.like.is_contiguous():
+        return Weight(name, tensor.dtype, tuple(tensor.shape), lambda low, high: flattened(tensor)[low:high], True)
+    gather = p.master.read if p.bucket.context.mesh.shard_size == 1 else p.param._sharded_storage.gather
+    return Weight(name, tensor.dtype, tuple(tensor.shape), gather)
 
 
 def _buffers(rest: dict[str, Any]) -> list[Weight]:
@@ -86,20 +80,20 @@ def export_checkpoint(
     """What `export` would have written when the checkpoint was saved. It needs neither ranks nor the model's code."""
     folder = files.as_path(checkpoint, "export")
     job = Export(files.as_path(path, "export"), dtype, max_shard_size)
-    parts = manifest.read(folder)["parts"]
+    parts = opening.parts_in(folder)
     if part not in range(len(parts)) and (part is not None or len(parts) > 1):
         raise ZeroshardError(
             f"{folder} holds a model in {len(parts)} model-parallel parts. Choose one with --part, counting from 0."
         )
-    with explained("The export"), Reader(folder, parts[part or 0]) as reader:
-        weights = [
-            Weight(name, stored.dtype, stored.shape, functools.partial(_stored_blocks, reader, stored))
-            for name, stored in _without_parts(reader).items()
-        ]
+    with explained("The export"), parts[part or 0]() as reader:
+        if isinstance(reader, DeepSpeedReader):  # whose blocks have no checksums of their own
+            for rank in range(reader.size):
+                reader.check_own(rank)
+        weights = [_stored(name, reader, stored) for name, stored in _without_parts(reader).items()]
         job.write([*weights, *_buffers(reader.own(0, "model"))], reader.part["transformers"])
 
 
-def _without_parts(reader: Reader) -> dict[str, Stored]:
+def _without_parts(reader: Source) -> dict[str, Stored]:
     """The parts of quantised weights that a state dict does not have are named with two dots, as no module's can be."""
     weights = {name: stored for name, stored in reader.parameters.items() if ".." not in name}
     for name in reader.parameters:
@@ -111,11 +105,14 @@ def _without_parts(reader: Reader) -> dict[str, Stored]:
     return weights
 
 
-def _stored_blocks(reader: Reader, stored: Stored) -> Iterator[torch.Tensor]:
-    if stored.order != tuple(sorted(stored.order)):
-        yield from whole_blocks(reader.whole(stored))
-        return
-    for start, stop in reader.cuts(stored, 0, stored.numel):
+def _stored(name: str, reader: Source, stored: Stored) -> Weight:
+    is_reordered = stored.order != tuple(sorted(stored.order))
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        if is_reordered:
+            return flattened(reader.whole(stored))[start:stop]
         block = torch.empty(stop - start, dtype=stored.dtype, device=HOST)
         reader.read(stored, start, block)
-        yield block
+        return block
+
+    return Weight(name, stored.dtype, stored.shape, read, is_reordered)

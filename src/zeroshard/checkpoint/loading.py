@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,13 @@ import torch
 from torch import nn
 
 from zeroshard import _compat, randomness
-from zeroshard.checkpoint import files, manifest, optimizers
+from zeroshard.checkpoint import files, opening, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
 from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
-from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
 from zeroshard.comm.control.votes import if_alike
@@ -43,7 +44,8 @@ def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *,
     """Restore what `save` wrote, and return its `extra`. Every rank calls this. If it fails, nothing has changed.
 
     The number of ranks, the stage and the precision may differ from the save's. Without an optimizer, only the model
-    is restored. With `random_state=False`, the random generators are left as they are.
+    is restored. With `random_state=False`, the random generators are left as they are. The folder may also be one that
+    DeepSpeed's `save_checkpoint` wrote.
     """
     context = engines_of(model, LOADING)[0].context
     with context.session.uninterrupted(LOADING):
@@ -58,13 +60,13 @@ def _load(
         with group.all_or_none():
             folder = files.as_path(path, LOADING)
             training = TrainingState(model, optimizer, LOADING)
-            content = manifest.read(folder)
-            reader = stack.enter_context(Reader(folder, _our_part(content, group, folder)))
+            reader = stack.enter_context(_our_part(opening.parts_in(folder), group, folder))
             training.count_ignored_as_own(shared=reader.parameters)
             training.count_parts_as_parameters(shared=reader.parameters)
             _check_parameters(training, reader)
+            reader.describe_for(training)
             optimizers.check(training, reader)
-        if group.agree([content["save"], len(training.optimizers)], if_alike) is None:
+        if group.agree([reader.identity, len(training.optimizers)], if_alike) is None:
             raise ZeroshardError(
                 f"The ranks found different checkpoints (this one in {folder}), or were given different optimizers. "
                 "Pass the same on every rank, on a file system that all hosts share."
@@ -81,23 +83,28 @@ def _load(
     return job.extra
 
 
-def _our_part(content: dict[str, Any], group: CheckpointGroup, folder: Path) -> dict[str, Any]:
-    if len(content["parts"]) != len(group.groups):
+def _our_part(parts: Sequence[Callable[[], Source]], group: CheckpointGroup, folder: Path) -> Source:
+    if len(parts) != len(group.groups):
         raise ZeroshardError(
-            f"{folder} holds a model in {len(content['parts'])} model-parallel parts, and this one has "
+            f"{folder} holds a model in {len(parts)} model-parallel parts, and this one has "
             f"{len(group.groups)}. Only the number of data-parallel ranks may change."
         )
-    return content["parts"][group.part]
+    return parts[group.part]()
 
 
-def _check_parameters(training: TrainingState, reader: Reader) -> None:
-    _check_names(training.parameters, reader.parameters, reader)
+def _check_parameters(training: TrainingState, reader: Source) -> None:
+    wanted = {
+        name: param
+        for name, param in training.parameters.items()
+        if name in reader.parameters or param.requires_grad or not reader.may_lack_frozen
+    }
+    _check_names(wanted, reader.parameters, reader)
     if training.own_names and reader.size != training.context.session.size:
         raise ZeroshardError(
             f"{min(training.own_names.values())} is ignored, and so each rank's own, but {reader.folder} was saved by "
             f"{reader.size} ranks. Load it on as many."
         )
-    for name, param in training.parameters.items():
+    for name, param in wanted.items():
         stored = reader.parameters[name]
         first = training.names[param]
         castable = stored.dtype == param.dtype or (stored.dtype.is_floating_point and param.is_floating_point())
@@ -110,7 +117,7 @@ def _check_parameters(training: TrainingState, reader: Reader) -> None:
             raise ZeroshardError(f"{name} is tied to {first} in the model, but not in {reader.folder}. {_SAME_MODEL}")
 
 
-def _check_names(ours: dict[str, Any], saved: dict[str, Any], reader: Reader) -> None:
+def _check_names(ours: dict[str, Any], saved: dict[str, Any], reader: Source) -> None:
     places = "the model", str(reader.folder)
     for names, others, (here, there) in ((ours, saved, places), (saved, ours, places[::-1])):
         if odd := [name for name in names if name not in others]:
@@ -139,7 +146,7 @@ class _Fill:
     def nbytes(self) -> int:
         return self.stored.encoding.nbytes(self.span[1] - self.span[0])
 
-    def run(self, reader: Reader) -> None:
+    def run(self, reader: Source) -> None:
         shard = self.shard
         if self.reordered and shard.numel:
             shard.write(flatten_like(reader.whole(self.stored), self.like)[slice(*shard.span)])
@@ -162,7 +169,7 @@ class _Fill:
 
 
 class _Load:
-    def __init__(self, training: TrainingState, reader: Reader) -> None:
+    def __init__(self, training: TrainingState, reader: Source) -> None:
         self.training = training
         self.reader = reader
         self.session = training.context.session
@@ -171,6 +178,8 @@ class _Load:
         self._whole: list[tuple[Stored, torch.Tensor]] = []
         self._sharded_state: dict[str, torch.Tensor] = {}
         for param, name in training.names.items():
+            if name not in reader.parameters:
+                continue
             if p := state_of(param):
                 self._in_place.append(_Fill(reader.parameters[name], p.master, p.like))
             elif isinstance(param, ShardedTensor):
@@ -213,13 +222,14 @@ class _Load:
         reader = self.reader
         rank = self.session.rank
         for spare in range(rank + self.session.size, reader.size, self.session.size):  # no rank takes these ranks' own
-            for stored in reader.own_tensors(spare).values():
-                reader.check(stored, 0, stored.numel)
+            reader.check_own(spare)
         source = rank if rank < reader.size else 0
         self._rest = reader.own(source, "model")
         _check_names(training.rest, self._rest, reader)
         self._random = reader.own(rank, "random") if rank < reader.size else None
-        self.extra = reader.own(source if reader.file(source).notes["extra"] is not None else 0, "extra")
+        self.extra = reader.own(source, "extra")
+        if self.extra is None:
+            self.extra = reader.own(0, "extra")
         self._scalers = [reader.shared(scaler) for scaler in reader.part["scalers"]]
         for fill in self._in_place:
             reader.check(fill.stored, *fill.span)

@@ -157,6 +157,7 @@ def _check(content: dict[str, Any]) -> None:
             owner = tensors.get(part["parameters"].get(stored.parameter))
             if owner is None or owner.shape != stored.shape:
                 raise Malformed(f"{stored.key} is not shaped as a parameter named {stored.parameter}")
+        expect(part["transformers"].get("views", {}), {str: (str, [int], [int], int)}, "views")
         own = part.get("own parameters", [])
         expect(own, [str], "own parameters")
         for optimizer in part["optimizers"]:

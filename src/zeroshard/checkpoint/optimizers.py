@@ -13,7 +13,7 @@ from zeroshard import _compat
 from zeroshard.checkpoint import tree
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.manifest import Stored
-from zeroshard.checkpoint.reader import Reader
+from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.training_state import TrainingState
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
@@ -30,7 +30,7 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
     packed = dict(optimizer._unprepared.state_dict(optimizer))  # type: ignore[attr-defined]  # still sharded
     groups = packed.pop("param_groups", ())
     states = dict(packed.pop("state", {}))
-    names = _names(training, optimizer)
+    names = training.names_in(optimizer)
     if [len(group["params"]) for group in groups] != list(map(len, names)):
         raise ZeroshardError(
             f"{type(optimizer).__name__}.state_dict() does not list its parameter groups as torch's optimizers do. "
@@ -62,17 +62,7 @@ def own_state(training: TrainingState) -> list[dict[str, Any]]:
     ]
 
 
-def _names(training: TrainingState, optimizer: PreparedOptimizer) -> list[list[str]]:
-    names = training.names | training.own_names
-    if any(param not in names for group in optimizer.param_groups for param in group["params"]):
-        raise ZeroshardError(
-            f"The {type(optimizer).__name__} has parameters that are not in this model. For an optimizer over several "
-            'models, pass them together, as in nn.ModuleDict({"a": a, "b": b}).'
-        )
-    return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
-
-
-def check(training: TrainingState, reader: Reader) -> None:
+def check(training: TrainingState, reader: Source) -> None:
     """Refuse optimizers that are not the saved ones."""
     entries = reader.part["optimizers"]
     if training.optimizers and len(entries) != len(training.optimizers):
@@ -92,7 +82,7 @@ def check(training: TrainingState, reader: Reader) -> None:
                 f"The optimizer has {len(optimizer.param_groups)} parameter groups, and the one in {reader.folder} "
                 f"had {len(saved)}. {fix}"
             )
-        for index, (group, held) in enumerate(zip(saved, _names(training, optimizer), strict=True)):
+        for index, (group, held) in enumerate(zip(saved, training.names_in(optimizer), strict=True)):
             if odd := set(held) ^ set(group["params"]):
                 here, there = ("is", "was not") if min(odd) in held else ("is not", "was")
                 raise ZeroshardError(
@@ -111,7 +101,7 @@ def dtype_for(stored: Stored, saved_parameter: Stored, param: torch.Tensor) -> t
     return param.dtype if stored.dtype == saved_parameter.dtype else stored.dtype
 
 
-def read(training: TrainingState, number: int, reader: Reader, get: Callable[[Stored], torch.Tensor]) -> dict[str, Any]:
+def read(training: TrainingState, number: int, reader: Source, get: Callable[[Stored], torch.Tensor]) -> dict[str, Any]:
     """A state dict for the optimizer. `get` gives each stored tensor."""
     optimizer = training.optimizers[number]
     entry = reader.part["optimizers"][number]
@@ -120,7 +110,7 @@ def read(training: TrainingState, number: int, reader: Reader, get: Callable[[St
     packed["param_groups"] = []
     own = reader.own(training.context.session.rank, "optimizers")[number] if training.own_names else {}
     position = 0
-    for group, saved, held in zip(optimizer.param_groups, entry["groups"], _names(training, optimizer), strict=True):
+    for group, saved, held in zip(optimizer.param_groups, entry["groups"], training.names_in(optimizer), strict=True):
         settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
         packed["param_groups"].append({**settings, "params": list(range(position, position + len(held)))})
         for name in held:

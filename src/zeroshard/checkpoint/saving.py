@@ -77,6 +77,18 @@ def _save(
     return None
 
 
+def obstacle(model: nn.Module, optimizer: Optimizers) -> str | None:
+    """Why `save` would refuse these, if it would. Every rank calls this, and it blocks but writes nothing."""
+    engine = engines_of(model, SAVING)[0]
+    group = CheckpointGroup(engine.context, SAVING)
+    cause = None
+    try:
+        _Save(group, engine.config.timeout).collect(Path(), TrainingState(model, optimizer, SAVING), None)
+    except ZeroshardError as error:
+        cause = str(error)
+    return group.agree(cause, lambda ours, theirs: ours or theirs)
+
+
 class _Save:
     """One rank's side of one save. `write`, `commit` and `close` need no agreement, so any thread may run them."""
 

@@ -89,6 +89,16 @@ class TrainingState:
                     self.parameters[key] = part.detach()
                     self.names[self.parameters[key]] = key
 
+    def names_in(self, optimizer: PreparedOptimizer) -> list[list[str]]:
+        """Of the parameters of each of its groups."""
+        names = self.names | self.own_names
+        if any(param not in names for group in optimizer.param_groups for param in group["params"]):
+            raise ZeroshardError(
+                f"The {type(optimizer).__name__} has parameters that are not in this model. For an optimizer over "
+                'several models, pass them together, as in nn.ModuleDict({"a": a, "b": b}).'
+            )
+        return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
+
     def _name(self, key: str) -> str:
         steps = key.split(".")
         return ".".join(

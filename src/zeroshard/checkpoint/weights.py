@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,12 @@ import torch
 from zeroshard.checkpoint import files, huggingface
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.schema import Malformed, expect, parse
-from zeroshard.checkpoint.tensorfile import CODES, TensorFile, name_of, read_header
+from zeroshard.checkpoint.tensorfile import CODES, TensorFile, blocks, name_of, read_header
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import parse_bytes
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 MAX_SHARD_SIZE = "5GB"
 FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _PENDING = re.compile(r"zeroshard-export-\d+\.partial")
 _LOCK_PATIENCE = 600.0  # seconds: a background save to the same folder may hold it
 
@@ -36,7 +33,33 @@ class Weight:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    blocks: Callable[[], Iterable[torch.Tensor]]  # its elements, in the order of a contiguous tensor
+    read: Callable[[int, int], torch.Tensor]  # a range of its elements, in the order of a contiguous tensor
+    is_read_whole: bool = False  # whether any range costs as much as all of it
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        numel = math.prod(self.shape)
+        whole = self.read(0, numel) if self.is_read_whole else None
+        for start, stop in blocks(0, numel, self.dtype):
+            yield self.read(start, stop) if whole is None else whole[start:stop]
+
+    def view(self, name: str, shape: Sequence[int], strides: Sequence[int], offset: int) -> Weight:
+        """It reads only the stretch of this weight that it spans."""
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+        if offset + span > math.prod(self.shape):
+            raise ZeroshardError(f"{name} does not lie within {self.name}, as the checkpoint says. Use an earlier one.")
+        if torch.empty_strided(shape, strides, device="meta").is_contiguous():
+            return Weight(
+                name,
+                self.dtype,
+                tuple(shape),
+                lambda low, high: self.read(offset + low, offset + high),
+                self.is_read_whole,
+            )
+
+        def read(low: int, high: int) -> torch.Tensor:
+            return self.read(offset, offset + span).as_strided(shape, strides).reshape(-1)[low:high]
+
+        return Weight(name, self.dtype, tuple(shape), read, is_read_whole=True)
 
 
 class Export:
@@ -50,9 +73,19 @@ class Export:
         if not isinstance(limit, int | float) or not limit > 0:
             raise ZeroshardError(f'max_shard_size={max_shard_size!r} is no size. Give bytes, or text such as "5GB".')
         self.bare = path.suffix == ".safetensors"  # one file, with nothing beside it
-        self.folder, self.single = (path.parent, path.name) if self.bare else (path, SINGLE)
+        self.path = path
+        self.folder = path.parent if self.bare else path
+        self.stem = "model"
         self.limit = math.inf if self.bare else limit
         self.metadata = {"format": "pt"} | ({"zeroshard ranks": json.dumps(list(ranks))} if ranks else {})
+
+    @property
+    def single(self) -> str:
+        return self.path.name if self.bare else f"{self.stem}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
 
     def _dtype_of(self, weight: Weight) -> torch.dtype:
         return self.dtype if self.dtype and weight.dtype in FLOATS.values() else weight.dtype
@@ -62,7 +95,8 @@ class Export:
 
     def write(self, weights: Sequence[Weight], transformers: dict[str, Any]) -> None:
         """An earlier export stays as it is until every new file is on the disk."""
-        weights = [weight for weight in weights if weight.name not in transformers["tied"]]
+        self.stem = huggingface.stem_of(transformers)
+        weights = _as_saved(weights, transformers)
         for weight in (weight for weight in weights if self._dtype_of(weight) not in CODES):
             raise ZeroshardError(f"{weight.name} is {weight.dtype}, which safetensors cannot hold. Use complex64.")
         shards = self._split(weights)
@@ -70,7 +104,7 @@ class Export:
         documents = {} if self.bare else huggingface.config_files(transformers, self._main_dtype(weights))
         if len(shards) > 1:
             places = {weight.name: name for name, held in shards.items() for weight in held}
-            documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
+            documents[self.index] = {"metadata": {"total_size": total}, "weight_map": places}
         pending = {
             name: self.folder / f"zeroshard-export-{number}.partial"
             for number, name in enumerate([*shards, *documents])
@@ -99,7 +133,9 @@ class Export:
             size += self._nbytes(weight)
         if len(shards) == 1:
             return {self.single: shards[0]}
-        return {f"model-{number:05}-of-{len(shards):05}.safetensors": held for number, held in enumerate(shards, 1)}
+        return {
+            f"{self.stem}-{number:05}-of-{len(shards):05}.safetensors": held for number, held in enumerate(shards, 1)
+        }
 
     def _main_dtype(self, weights: Sequence[Weight]) -> torch.dtype | None:
         counts: Counter[torch.dtype] = Counter()
@@ -118,21 +154,24 @@ class Export:
     def _publish(self, pending: dict[str, Path]) -> None:
         """What a loader opens first goes first and comes back last, so that it never reads a mix of two exports."""
         with files.writing(self.folder):
-            stale = [] if self.bare else [name for name in self._earlier() if name != self.single or INDEX in pending]
+            stale = (
+                [] if self.bare else [name for name in self._earlier() if name != self.single or self.index in pending]
+            )
             for name in stale:
                 (self.folder / name).unlink()
-            for name in sorted(pending, key=lambda name: name in (self.single, INDEX)):
+            for name in sorted(pending, key=lambda name: name in (self.single, self.index)):
                 os.replace(pending[name], self.folder / name)
         files.sync_folder(self.folder)
 
     def _earlier(self) -> list[str]:
         names = os.listdir(self.folder)
-        first = [name for name in ([self.single] if self.bare else [INDEX, SINGLE]) if name in names]
-        return first + sorted(name for name in names if _NUMBERED.fullmatch(name) and not self.bare)
+        first = [name for name in ([self.single] if self.bare else [self.index, self.single]) if name in names]
+        numbered = re.compile(rf"{self.stem}-\d{{5}}-of-\d{{5}}\.safetensors")
+        return first + sorted(name for name in names if numbered.fullmatch(name) and not self.bare)
 
     def _refuse_another_groups_files(self) -> None:
         ours = self.metadata.get("zeroshard ranks")
-        for name in [name for name in self._earlier() if name != INDEX][:1] if ours else ():
+        for name in [name for name in self._earlier() if name != self.index][:1] if ours else ():
             try:
                 with files.open_regular(self.folder / name) as file:
                     header = parse(read_header(file))
@@ -149,6 +188,17 @@ class Export:
         with files.writing(self.folder):
             for name in filter(_PENDING.fullmatch, os.listdir(self.folder)):
                 files.remove(self.folder / name)
+
+
+def _as_saved(weights: Sequence[Weight], description: dict[str, Any]) -> list[Weight]:
+    """Under the names that `save_pretrained` gives them."""
+    views: dict[str, list[tuple[Any, ...]]] = {}
+    for name, (source, *place) in description.get("views", {}).items():
+        views.setdefault(source, []).append((name, *place))
+    saved = []
+    for weight in (weight for weight in weights if weight.name not in description["tied"]):
+        saved += [weight.view(*view) for view in views[weight.name]] if weight.name in views else [weight]
+    return saved
 
 
 def _cast(block: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ from zeroshard.checkpoint.weights import FLOATS, MAX_SHARD_SIZE
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     summary = "write a checkpoint's whole weights as safetensors, in the Hugging Face layout"
     parser = subparsers.add_parser("export", help=summary, description=summary)
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that zeroshard.save() wrote")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that zeroshard.save() or DeepSpeed wrote")
     parser.add_argument("out", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
     parser.add_argument("--dtype", help=f"{', '.join(FLOATS)} (default: as saved)")
     parser.add_argument(

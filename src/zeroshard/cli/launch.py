@@ -26,6 +26,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="ranks over all hosts (default: one an accelerator)")
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file, handed on to prepare")
+    parser.add_argument(
+        "--drop-in", action="store_true", help="shard a script for stock Trainer, Accelerate or DeepSpeed, unchanged"
+    )
     parser.add_argument("--hosts", type=int, metavar="N", help="the number of hosts (default: 1)")
     parser.add_argument("--host-rank", type=int, metavar="I", help="this host's number, from 0")
     parser.add_argument("--address", help="where the other hosts reach host 0")
@@ -62,7 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if launch.cpu else str(launch.devices)
     given = {name: getattr(arguments, name) for name in ("ranks", "hosts", "host_rank", "address", "port")}
     launch = dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
-    return run_job(place(launch), command, module=arguments.module, grace=arguments.grace)
+    config = str(file.path) if file is not None and file.value("stage") != 0 else ""
+    return run_job(
+        place(launch), command, module=arguments.module, grace=arguments.grace, drop_in=arguments.drop_in, config=config
+    )
 
 
 def place(launch: configfile.Launch) -> Job:

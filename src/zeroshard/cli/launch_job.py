@@ -77,8 +77,13 @@ class _Stopping:
                 os.killpg(rank, number)
 
 
-def run_job(job: Job, command: Sequence[str], *, module: bool, grace: float = GRACE) -> int:
-    """Run the ranks to their end, and return the status that the shell should see."""
+def run_job(
+    job: Job, command: Sequence[str], *, module: bool, grace: float = GRACE, drop_in: bool = False, config: str = ""
+) -> int:
+    """Run the ranks to their end, and return the status that the shell should see.
+
+    `config` is the path of a file that the job is expected to shard by.
+    """
     if job.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
     if "LOGLEVEL" not in os.environ:  # torchrun's own switch. Unasked, its log would bury the rank's error.
@@ -91,7 +96,8 @@ def run_job(job: Job, command: Sequence[str], *, module: bool, grace: float = GR
         for stop in _STOPS:
             signal.signal(stop, stopping.begin)
         # By its path and not with -m, which would import torch before the script could set its environment.
-        arguments = ["-u", launch_rank.__file__, name, "module" if module else "script", *command]
+        kind = "module" if module else "script"
+        arguments = ["-u", launch_rank.__file__, name, kind, "drop-in" * drop_in, config, *command]
         try:
             elastic_launch(_torchrun_config(job, folder), sys.executable)(*arguments)
         except ChildFailedError as error:

@@ -6,6 +6,7 @@ path and imports only the standard library, so the script starts as it would und
 
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import runpy
@@ -14,6 +15,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 RUNNING = ".running"
 FAILED = ".failed"
@@ -22,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    folder, kind, target, *arguments = sys.argv[1:]
+    folder, kind, drop_in, config, target, *arguments = sys.argv[1:]
     pid = os.getpid()
     marker = Path(folder, f"{pid}{RUNNING}")
     marker.touch()
@@ -32,11 +34,14 @@ def main() -> None:
     sys.argv = [target, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
+    at_the_end = _drop_in().install(bool(drop_in), config) if drop_in or config else None
     try:
         if kind == "module":
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
+        if at_the_end is not None and os.getpid() == pid:
+            at_the_end()
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise  # A forked child of the script, or a clean exit.
@@ -44,6 +49,16 @@ def main() -> None:
     finally:
         if os.getpid() == pid:
             marker.unlink(missing_ok=True)
+
+
+def _drop_in() -> Any:
+    """By its path too, since importing the package would import torch."""
+    path = Path(__file__).parent.parent / "integrations" / "drop_in.py"
+    spec = importlib.util.spec_from_file_location("zeroshard_drop_in", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _record(error: BaseException, path: Path) -> int:

@@ -5,11 +5,12 @@ and an account (`reader`), and ends as a `ConfigFile`, which travels in `Config.
 """
 
 from zeroshard.configfile.account import Account, Entry, Verdict
-from zeroshard.configfile.plain import follow, honour
-from zeroshard.configfile.reader import hand_on, handed_on, read, read_inline
+from zeroshard.configfile.plain import SCHEDULED_STEPS, follow, honour
+from zeroshard.configfile.reader import hand_on, handed_on, is_used, note_use, read, read_inline
 from zeroshard.configfile.record import Arguments, ConfigFile, Launch
 
 __all__ = [
+    "SCHEDULED_STEPS",
     "Account",
     "Arguments",
     "ConfigFile",
@@ -20,6 +21,8 @@ __all__ = [
     "hand_on",
     "handed_on",
     "honour",
+    "is_used",
+    "note_use",
     "read",
     "read_inline",
 ]

@@ -32,7 +32,17 @@ def _warmed(done: int, steps: int, kind: str) -> float:
     return max(done, 0) / steps if kind == "linear" else math.log(max(done, 0) + 1, steps)
 
 
-class WarmupLR(LRScheduler):
+class _Curve(LRScheduler):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It takes the state of DeepSpeed's class too."""
+        if "last_batch_iteration" not in state_dict:
+            return super().load_state_dict(state_dict)
+        self.last_epoch = state_dict["last_batch_iteration"] + 1
+        self._last_lr = self.get_lr()
+        return None
+
+
+class WarmupLR(_Curve):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -75,7 +85,7 @@ class WarmupDecayLR(WarmupLR):
         return max(self.total_steps - done, 0) / max(self.total_steps - self.warmup_steps, 1)
 
 
-class WarmupCosineLR(LRScheduler):
+class WarmupCosineLR(_Curve):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -106,7 +116,7 @@ class WarmupCosineLR(LRScheduler):
         return [base * (floor + (1 - floor) * height) for base in self.base_lrs]
 
 
-class LRRangeTest(LRScheduler):
+class LRRangeTest(_Curve):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -126,7 +136,7 @@ class LRRangeTest(LRScheduler):
         return [low * (1 + self.rate * intervals) for low in self.lows]
 
 
-class OneCycle(LRScheduler):
+class OneCycle(_Curve):
     """Up, down, then a slow decay. Adam's first beta moves the opposite way."""
 
     def __init__(

@@ -261,7 +261,8 @@ KEYS = Section(
             """comms_config monitor_config distributed_backend gradient_checkpointing zero_allow_untested_optimizers
             zero3_init_flag zero3_save_16bit_model use_node_local_storage seed logging cuda_visible_devices""",
         ),
-    }
+    },
+    ignored_by="DeepSpeed",
 )
 
 

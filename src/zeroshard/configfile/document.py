@@ -55,6 +55,17 @@ class Node:
             return "{" + ", ".join(f"{name}: {item.text}" for name, item in self.value.items()) + "}"
         return "none" if self.value is None else self.value
 
+    def plain(self) -> Any:
+        """As `json.load` would give it, for a script that looks into its config."""
+        if isinstance(self.value, dict):
+            return {name: item.plain() for name, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        try:
+            return self.value and json.loads(self.value)
+        except ValueError:
+            return self.value
+
     def leaves(self) -> Iterator[Node]:
         if isinstance(self.value, dict) and self.value:
             for child in self.value.values():

@@ -18,7 +18,7 @@ from zeroshard.configfile.record import Arguments, ConfigFile, agree
 from zeroshard.configfile.values import AUTO
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
-_POSITION = "scheduled_steps"
+SCHEDULED_STEPS = "scheduled_steps"
 
 
 def honour(file: ConfigFile | None, model: nn.Module, optimizer: Optimizer | None, ranks: int) -> Optimizer | None:
@@ -116,13 +116,13 @@ class _Follower:
         self._path = file.path
         self._scheduler: LRScheduler = file.build_scheduler(optimizer)
         self._first_state = copy.deepcopy(self._scheduler.state_dict())
-        optimizer.param_groups[0][_POSITION] = 0
+        optimizer.param_groups[0][SCHEDULED_STEPS] = 0
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        position = optimizer.param_groups[0].get(_POSITION, 0)
-        if position != self._scheduler.last_epoch or _POSITION not in optimizer.param_groups[0]:
+        position = optimizer.param_groups[0].get(SCHEDULED_STEPS, 0)
+        if position != self._scheduler.last_epoch or SCHEDULED_STEPS not in optimizer.param_groups[0]:
             self._replay(optimizer, position)
         rates = tuple(float(group["lr"]) for group in optimizer.param_groups)
         if not agree(rates, [float(rate) for rate in self._scheduler.get_last_lr()]):
@@ -134,7 +134,7 @@ class _Follower:
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not getattr(optimizer, "step_was_skipped", False):
             self._advance()
-            optimizer.param_groups[0][_POSITION] = self._scheduler.last_epoch
+            optimizer.param_groups[0][SCHEDULED_STEPS] = self._scheduler.last_epoch
 
     def _replay(self, optimizer: Optimizer, position: int) -> None:
         """After a load. Some schedulers compute each rate from the one before, so there is no jumping ahead."""
@@ -143,7 +143,7 @@ class _Follower:
             group["lr"] = rate
         for _ in range(position):
             self._advance()
-        optimizer.param_groups[0][_POSITION] = position
+        optimizer.param_groups[0][SCHEDULED_STEPS] = position
 
     def _advance(self) -> None:
         with warnings.catch_warnings():

@@ -19,6 +19,7 @@ from zeroshard.errors import ZeroshardError
 _PATH_VARIABLE = "ZEROSHARD_CONFIG"
 # A script may change folder before `prepare`, and the file may name another by a relative path.
 _FOLDER_VARIABLE = "ZEROSHARD_LAUNCH_DIR"
+_used: set[Path] = set()
 
 
 def read(path: str | os.PathLike[str], working_dir: Path | None = None) -> ConfigFile:
@@ -58,6 +59,16 @@ def handed_on() -> ConfigFile | None:
     path = os.environ.get(_PATH_VARIABLE)
     folder = os.environ.get(_FOLDER_VARIABLE)
     return read(path, Path(folder) if folder else None) if path else None
+
+
+def note_use(file: ConfigFile | None) -> None:
+    """A model is being sharded as this file says."""
+    if file is not None:
+        _used.add(file.path)
+
+
+def is_used(path: str) -> bool:
+    return Path(path) in _used
 
 
 def _is_accelerate(nodes: Mapping[str, Node], path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,6 +166,7 @@ class Section:
     rules: Mapping[str, Rule]
     shorthand: Rule | None = None
     prefix: str = dataclasses.field(default="", kw_only=True)  # Keys may be written with it or without.
+    ignored_by: str = dataclasses.field(default="", kw_only=True)  # The framework, if it passes over unknown keys here.
 
     def __call__(self, node: Node, reading: Reading) -> None:
         if isinstance(node.value, dict):
@@ -193,6 +195,10 @@ class Section:
             return Verdict.NOT_NEEDED, f"it belongs under `{next(iter(homes))}`, and is not needed there either"
         if homes:
             return Verdict.REFUSED, f"it has no effect at this level. Move it under `{next(iter(homes))}`"
+        inner = [pair for rules in sections.values() for pair in rules.items()]
+        that_matter = [key for key, rule in (*self.rules.items(), *inner) if not isinstance(rule, NotNeeded)]
+        if self.ignored_by and not difflib.get_close_matches(name[:100], that_matter, 1, 0.7):
+            return Verdict.NOT_NEEDED, f"{self.ignored_by} does not read it either"
         guess = self.prefix + nearest(name.removeprefix(self.prefix)[:100], self.rules)
         return Verdict.REFUSED, f"there is no such key. Did you mean `{guess}`? If not, remove it"
 

@@ -43,8 +43,11 @@ _forward_of = ddp.forward_of  # models that earlier releases pickled look for it
 class Engine:
     """The model's hooks keep it alive, and parameters refer to it only weakly, so it dies with its model."""
 
+    made = 0  # in this process
+
     def __init__(self, model: nn.Module, config: Config, plan: ShardingPlan, context: ShardContext) -> None:
         """Shard the model in place. Every rank calls this, and it blocks while the first rank's weights arrive."""
+        Engine.made += 1
         self.model = model
         self.config = config
         self.context = context

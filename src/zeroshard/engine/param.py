@@ -51,7 +51,8 @@ class ParamState:
         self.split = bucket.splits[place]
         self.master = bucket.param_masters[place]
         self.grad_shard = bucket.param_grads[place]
-        self.master_is_wider = param.dtype != bucket.dtype  # than the parameter was before `prepare`
+        self.original_dtype = param.dtype  # before `prepare`
+        self.master_is_wider = param.dtype != bucket.dtype
         # A contiguous gradient of this dtype is in the bucket's order already.
         is_usual = like.is_contiguous() and bucket.compute_dtype.is_floating_point
         self.usual_grad_dtype = bucket.compute_dtype if is_usual else None

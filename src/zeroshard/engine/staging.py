@@ -76,6 +76,8 @@ class StagedParameter(ShardedParameter):
 class Staging:
     """The newest parameters stay plain, so that their module initialises them as ever. Older ones are sharded."""
 
+    open = 0  # how many are taking new parameters
+
     def __init__(self, config: Config, context: ShardContext, baseline: int) -> None:
         self.config = config
         self.context = context
@@ -169,6 +171,18 @@ class Staging:
 def replace(param: Any, values: torch.Tensor) -> None:
     """Make `param` a plain parameter of these values, keeping its identity."""
     _compat.swap(param, plain_parameter(param, values))
+
+
+def unstage(param: torch.Tensor) -> None:
+    """Make a parameter whole and plain again, if it is staged. One rank alone may call this, and it blocks."""
+    if isinstance(param, StagedParameter):
+        with _compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
+            replace(param, whole(param))
+
+
+def is_building() -> bool:
+    """Whether this is within `sharded_init`."""
+    return Staging.open > 0
 
 
 def staging_of(model: nn.Module) -> Staging | None:

@@ -1,4 +1,4 @@
-"""zeroshard under Accelerate, transformers' Trainer and Lightning. docs/integrations.md is the manual.
+"""zeroshard under other libraries. docs/integrations.md and docs/drop-in.md are the manual.
 
-Each module needs its extra, so this package imports none of them. They use zeroshard's public interface alone.
+Each module needs its extra, so this package imports none of them.
 """

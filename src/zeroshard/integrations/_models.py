@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import sys
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +17,28 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config
-from zeroshard.engine.engine import engines_in
+from zeroshard import Config, ZeroshardWarning, _compat
+from zeroshard.checkpoint import saving
+from zeroshard.comm.control.meetings import Meetings, Wish
+from zeroshard.comm.control.session import Session
+from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.comm.tape import Kind
+from zeroshard.engine.engine import engine_of, engines_in
+from zeroshard.engine.param import state_of
+from zeroshard.integrations import _saved_dtypes
+from zeroshard.memory.buffer import HOST
+from zeroshard.tensor import parts
 
+PATIENCE = 60.0  # seconds that a rank which may be alone waits for the others
+_WORTH_SAYING = (
+    "shard_size",
+    "offload_optimizer",
+    "offload_params",
+    "memory_budget",
+    "compact_state",
+    "compress_traffic",
+)
 _configs: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
 
 
@@ -38,6 +59,41 @@ def prepare_once(model: nn.Module, optimizer: Optimizer | None, config: Config) 
         zeroshard.release(model)
     zeroshard.prepare(model, optimizer, config)
     _configs[model] = config
+    _saved_dtypes.install(model, host_state)
+    if dist.get_rank() == 0:
+        print(f"zeroshard: {_describe(model)}", file=sys.stderr, flush=True)
+
+
+def _describe(model: nn.Module) -> str:
+    engine = engine_of(model, "prepare")
+    config = engine.config
+    mesh = engine.context.mesh
+    params = list(model.parameters())
+    counts = sum(param.numel() for param in params), sum(param.numel() for param in params if param.requires_grad)
+    how = [f"stage {config.stage} on {mesh.size} rank{'s' * (mesh.size > 1)}", config.precision]
+    how += [f"{name}={getattr(config, name)}" for name in _WORTH_SAYING if getattr(config, name)]
+    return f"{type(model).__name__}, {counts[0]:,} parameters of which {counts[1]:,} train: {', '.join(how)}"
+
+
+def all_have_come(session: Session, operation: str, token: Json, patience: float) -> bool:
+    """For a call that one rank alone may make: whether all are making it now, with the same token.
+
+    It blocks until they are, until one is seen to wait elsewhere, or for `patience` seconds. All get the same answer.
+    """
+    if not isinstance(session, TreeSession):
+        return True
+    with session.uninterrupted(operation):
+        session.finish_failed_backward()
+        wish = Wish(operation, max(Kind) + 1, patience)
+        return session.shared(Meetings).meet(wish, [operation, token], if_alike) is not None
+
+
+def can_save_sharded(model: nn.Module, optimizers: Sequence[Optimizer], otherwise: str) -> bool:
+    """If `zeroshard.save` would refuse them, this warns, and adds `otherwise`. Every rank calls it, and it blocks."""
+    cause = saving.obstacle(model, optimizers)
+    if cause is not None:
+        warnings.warn(f"{otherwise} The cause: {cause}", ZeroshardWarning, stacklevel=2)
+    return cause is None
 
 
 def parameters_of(optimizer: Optimizer) -> set[nn.Parameter]:
@@ -77,8 +133,13 @@ def sharded_state(model: nn.Module) -> dict[str, Any]:
     return model.state_dict(keep_vars=True) if takes_it else model.state_dict()
 
 
-def host_state(model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | None = None) -> dict[str, Any]:
-    """The state dict in host memory. The device holds one whole parameter at a time, and tied ones stay tied."""
+def host_state(
+    model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | None = None, exact: bool = False
+) -> dict[str, Any]:
+    """The state dict in host memory. The device holds one whole parameter at a time, and tied ones stay tied.
+
+    Unless it must be `exact`, each weight has the dtype that it came in, and not that of its master.
+    """
     state = sharded_state(model)
     copies = {}
     for key, value in list(state.items()):
@@ -86,9 +147,18 @@ def host_state(model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | N
             state[key] = value.detach().cpu() if isinstance(value, torch.Tensor) else value
         elif wanted is not None and not wanted(key, value):
             del state[key]
+        elif _compat.inner_tensors(value) is not None:
+            state[key] = parts.with_whole_parts(value.detach(), HOST)
         else:
             if value not in copies:
+                p = state_of(value)
+                dtype = value.dtype if exact or p is None else p.original_dtype
                 with zeroshard.gathered(value):
-                    copies[value] = value.detach().to("cpu", copy=True)
+                    copies[value] = value.detach().to("cpu", dtype, copy=True)
             state[key] = copies[value].detach()
     return state
+
+
+def checkpoint_state(model: nn.Module, writes: bool) -> dict[str, Any]:
+    """For a checkpoint that every rank assembles and one writes. Training goes on from it, so it has the masters."""
+    return host_state(model, exact=True) if writes else sharded_state(model)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,14 +16,30 @@ from zeroshard.config import fill, resolve
 from zeroshard.configfile import Arguments
 
 Source = Config | str | os.PathLike[str] | None
+DeepSpeedSource = Mapping[str, Any] | str | os.PathLike[str]
+# True while Trainer makes an Accelerator that it will not use, and that `--drop-in` must therefore leave alone.
+wants_stock_accelerator = contextvars.ContextVar("wants_stock_accelerator", default=False)
 
 
-def from_deepspeed(config: Mapping[str, Any] | str | os.PathLike[str], name: str) -> Config:
+def from_deepspeed(config: DeepSpeedSource, name: str) -> Config:
     """What frameworks accept as a DeepSpeed config: a path, a dict, or JSON text."""
     if isinstance(config, os.PathLike) or (isinstance(config, str) and not config.lstrip().startswith("{")):
         return Config.from_file(config)
     file = configfile.read_inline(config, name)
     return Config(**file.options(), file=file)
+
+
+def is_unstated(source: Source) -> bool:
+    """Whether nothing says how to shard, so that the options of `sharded_init`, or else the defaults, apply."""
+    return source is None and configfile.handed_on() is None
+
+
+def init_without_deepspeed(args: Any, post_init: Callable[[], None]) -> None:
+    """Finish transformers' TrainingArguments, with `deepspeed` left for zeroshard to read."""
+    args.use_cpu = args.use_cpu or ranks_share_cpus()
+    config, args.deepspeed = args.deepspeed, None
+    post_init()
+    args.deepspeed = config
 
 
 def settle(config: Config, arguments: Arguments) -> Config:

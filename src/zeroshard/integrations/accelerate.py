@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import enum
 import inspect
+import math
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +21,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.integrations import _extras, _models, _scaling, _settings
+from zeroshard.engine.engine import engines_in
+from zeroshard.engine.staging import staging_of
+from zeroshard.integrations import _extras, _models, _pretrained, _scaling, _settings
 from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
@@ -31,6 +37,7 @@ _extras.require("accelerate.utils.deepspeed", "accelerate", ["DummyOptim", "Dumm
 import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
+from accelerate.state import AcceleratorState  # noqa: E402
 from accelerate.utils import GradScalerKwargs  # noqa: E402
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
 
@@ -39,6 +46,8 @@ __all__ = ["Accelerator", "DummyOptim", "DummyScheduler"]
 
 _RIVAL_ARGUMENTS = ("deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
 _RIVAL_VARIABLES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
+_SCHEDULER = "scheduler.bin"
+_WORTH_A_WARNING = 1 << 28  # bytes of weights
 
 
 class Accelerator(accelerate.Accelerator):
@@ -49,14 +58,16 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
         given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
-        config = _source(zero, given.pop("deepspeed_plugin", None))
+        plugin = given.pop("deepspeed_plugin", None)
+        config = _source(zero, plugin)
         _refuse_rivals(given)
-        arguments = Arguments(precision=_precision(given), accumulation_steps=_accumulation_steps(given))
-        config = _settings.settle(config, arguments)
+        self._is_unstated = plugin is None and _settings.is_unstated(zero)
+        self._arguments = Arguments(precision=_precision(given), accumulation_steps=_accumulation_steps(given))
         handler = next(
             (each for each in given.get("kwargs_handlers") or () if isinstance(each, GradScalerKwargs)), None
         )
-        self.zero = _scaling.with_scaler(config, handler and handler.to_kwargs())
+        self._scaler_settings = handler and handler.to_kwargs()
+        config = _settings.settle(config, self._arguments)
 
         given["mixed_precision"] = "no" if config.precision == "fp32" else config.precision
         given["cpu"] = given.get("cpu") or _settings.ranks_share_cpus()
@@ -66,11 +77,27 @@ class Accelerator(accelerate.Accelerator):
                 f"The job has {_settings.launched_ranks()} ranks, but Accelerate was set up earlier for "
                 f"{self.num_processes}. Create this Accelerator first, or pass cpu=True to the earlier PartialState."
             )
-        self.native_amp = config.precision != "fp32"  # on the CPU, Accelerate would leave fp16 off
-        self.scaler = _scaling.ScalerView.of(self.zero)
-        self._saving = False
+        self._saving: _Saving | None = None
         self._trained: list[nn.Module] = []  # the models that DDP would wrap
+        self._has_checked_saving = False
+        self._plugins_config = plugin and copy.deepcopy(plugin.deepspeed_config)
+        if plugin is not None:
+            self.state.__class__ = _StateWithPlugin
+            self.state.scripts_plugin = plugin
+        self._configure(config)
+        _pretrained.expect(plugin and config)
+
+    def _configure(self, config: Config) -> None:
+        self.zero = _scaling.with_scaler(_settings.settle(config, self._arguments), self._scaler_settings)
+        self.native_amp = self.zero.precision != "fp32"  # on the CPU, Accelerate would leave fp16 off
+        self.scaler = _scaling.ScalerView.of(self.zero)
         self._fill(Arguments(ranks=self.num_processes))
+
+    def _follow_plugin(self) -> None:
+        """Scripts fill in their plug-in's config, as with the batch size, before they prepare."""
+        if self._plugins_config is not None and self.state.scripts_plugin.deepspeed_config != self._plugins_config:
+            self._plugins_config = copy.deepcopy(self.state.scripts_plugin.deepspeed_config)
+            self._configure(_source(None, self.state.scripts_plugin))
 
     def _fill(self, arguments: Arguments) -> ConfigFile | None:
         if self.zero.file is None:
@@ -81,6 +108,7 @@ class Accelerator(accelerate.Accelerator):
         return file
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        self._follow_plugin()
         file = self._fill(Arguments(micro_batch_size=self._micro_batch_size(args), ranks=self.num_processes))
         built = {id(item): _build_optimizer(file, item) for item in args if isinstance(item, DummyOptim)}
         items = [built.get(id(item), item) for item in args]
@@ -132,16 +160,23 @@ class Accelerator(accelerate.Accelerator):
         params = list(model.parameters())
         if not params:
             return
+        self._follow_stagings_options(model)
         places = self.device_placement if device_placement is None else device_placement
-        if places and self.zero.device is None and not params[0].is_meta:
-            model.to(self.device)
+        if places and self.zero.device is None and any(type(param) is not nn.Parameter for param in params):
+            model.to(self.device)  # bitsandbytes quantises as it moves. Other models move bucket by bucket
         _models.prepare_once(model, optimizer, _models.on_device(self.zero, self.device if places else None))
         for wrapper in self._optimizers:
             adopt(wrapper.optimizer)
 
+    def _follow_stagings_options(self, model: nn.Module) -> None:
+        if self._is_unstated and (staging := staging_of(model)) is not None:
+            self._is_unstated = False
+            self._configure(staging.config)
+
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
+        self._follow_stagings_options(model)
         if evaluation_mode and self.zero.stage < 3 and not _models.is_prepared(model):  # there is nothing to shard
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         self._shard(model, device_placement, None)
@@ -153,19 +188,23 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
         wrapper = optimizer if isinstance(optimizer, _Optimizer) else _Optimizer(_inner(optimizer))
-        wrapper.after_step = self._share_buffers
+        wrapper.after_step = self._after_step
         adopt(wrapper.optimizer)
         if wrapper not in self._optimizers:
             self._optimizers.append(wrapper)
         return wrapper
 
-    def _share_buffers(self) -> None:
+    def _after_step(self) -> None:
+        if not self._has_checked_saving:  # the optimizer's state exists only now
+            self._has_checked_saving = True
+            self._shardable_pairs()
         if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
             for model in self._trained:
                 _models.share_buffers(model, self.zero)
 
     def free_memory(self, *objects: Any) -> Any:
         self._trained = []
+        self._has_checked_saving = False
         return super().free_memory(*objects)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
@@ -187,9 +226,10 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole weights in host memory. One rank may call this alone."""
-        if self._saving and not self._writes:  # save_state asks on every rank
+        if self._saving is not None and not self._writes:  # save_state asks on every rank
             return {}
-        return _models.host_state(self.unwrap_model(model) if unwrap else model)
+        exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
+        return _models.host_state(self.unwrap_model(model) if unwrap else model, exact=exact)
 
     @property
     def _writes(self) -> bool:
@@ -200,11 +240,12 @@ class Accelerator(accelerate.Accelerator):
     ) -> Path:
         """Accelerate's folder, with a sharded checkpoint of each model in place of `optimizer.bin`.
 
-        With `sharded=False` the folder is Accelerate's own, and loads without zeroshard.
+        With `sharded=False`, or if the main process calls this alone, the folder is Accelerate's own.
         """
-        pairs = self._pairs() if sharded and not self.project_configuration.save_on_each_node else {}
+        may_shard = sharded and not self.project_configuration.save_on_each_node
+        pairs = self._shardable_pairs() if may_shard and self._all_are_saving() else {}
         whole = self._optimizers if self._writes and not pairs else []
-        with _set(self, "_optimizers", whole), _set(self, "_saving", True):
+        with _set(self, "_optimizers", whole), _set(self, "_saving", _Saving.SHARDED if pairs else _Saving.WHOLE):
             folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
         for index in range(len(self._models)):
             if index in pairs:
@@ -213,21 +254,52 @@ class Accelerator(accelerate.Accelerator):
                 shutil.rmtree(_shards(folder, index))
         return folder
 
+    def _all_are_saving(self) -> bool:
+        """Scripts for DDP save on the main process alone, and those for DeepSpeed on all."""
+        engines = [engine for model in self._models for engine in engines_in(model)]
+        patience = _models.PATIENCE if self.is_local_main_process else math.inf
+        if not engines or _models.all_have_come(engines[0].context.session, "save_state()", None, patience):
+            return True
+        if self._writes and sum(engine.nbytes for engine in engines) > _WORTH_A_WARNING:
+            warnings.warn(
+                "save_state() was called on the main process alone, which therefore gathers the optimizer's whole "
+                "state in its host's memory. Call it on every rank, and each writes only its shards.",
+                ZeroshardWarning,
+                stacklevel=3,
+            )
+        return False
+
+    def _shardable_pairs(self) -> dict[int, tuple[nn.Module, list[Optimizer]]]:
+        """As `_pairs`, and empty too if a sharded checkpoint cannot hold them. Every rank calls this."""
+        pairs = self._pairs()
+        otherwise = "Checkpoints will be pickles, for which the main process gathers the optimizer's whole state."
+        return pairs if all(_models.can_save_sharded(*pair, otherwise) for pair in pairs.values()) else {}
+
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
-        """Load a folder of this class's `save_state`, or of Accelerate's own."""
+        """Load a folder of this class's `save_state`, or of Accelerate's own under DDP or DeepSpeed."""
         pairs = self._pairs()
         optimizers = list(self._optimizers)
+        schedulers = list(self._schedulers)
 
         def load_shards(models: list[nn.Module], folder: str) -> None:
-            if pairs and all(_shards(Path(folder), index).is_dir() for index in pairs):
+            found = {index: shards for index in pairs if (shards := _saved_shards(Path(folder), index))}
+            if pairs and len(found) == len(pairs):
                 for index, pair in pairs.items():
-                    zeroshard.load(_shards(Path(folder), index), *pair, random_state=False)
-                # Accelerate loads whatever is left in these two lists.
-                models[:] = [model for model in models if self._models.index(model) not in pairs]
+                    extra = zeroshard.load(found[index], *pair, random_state=False)
+                    # DeepSpeed keeps a scheduler of its own in its checkpoint.
+                    if extra and extra.get("lr_scheduler") and not Path(folder, _SCHEDULER).exists() and schedulers:
+                        schedulers.pop(0).load_state_dict(extra["lr_scheduler"])
+                # Accelerate loads whatever is left in these lists.
+                paired = [self._models[index] for index in pairs]
+                models[:] = [model for model in models if model not in paired]
                 optimizers.clear()
 
         self.wait_for_everyone()  # the main process may still be writing
-        with self.register_load_state_pre_hook(load_shards), _set(self, "_optimizers", optimizers):
+        with (
+            self.register_load_state_pre_hook(load_shards),
+            _set(self, "_optimizers", optimizers),
+            _set(self, "_schedulers", schedulers),
+        ):
             super().load_state(input_dir, load_kwargs, **kwargs)
 
     def _pairs(self) -> dict[int, tuple[nn.Module, list[Optimizer]]]:
@@ -236,6 +308,21 @@ class Accelerator(accelerate.Accelerator):
         found = {index: (model, _optimizers_of(model, self._optimizers)) for index, model in enumerate(models)}
         placed = sum(len(own) for _, own in found.values()) == len(self._optimizers)
         return {index: pair for index, pair in found.items() if pair[1] and placed}
+
+
+class _Saving(enum.Enum):
+    """What `save_state` is writing."""
+
+    SHARDED = enum.auto()
+    WHOLE = enum.auto()
+
+
+class _StateWithPlugin(AcceleratorState):
+    """Scripts read their DeepSpeedPlugin back from `accelerator.state`. Accelerate goes by `distributed_type`."""
+
+    @property
+    def deepspeed_plugin(self) -> Any:
+        return self.scripts_plugin
 
 
 class _Optimizer(AcceleratedOptimizer):
@@ -274,6 +361,12 @@ def _optimizers_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Op
 
 def _shards(folder: Path, index: int) -> Path:
     return folder / ("zeroshard" if index == 0 else f"zeroshard_{index}")
+
+
+def _saved_shards(folder: Path, index: int) -> Path | None:
+    """Those of `save_state`, or DeepSpeed's."""
+    candidates = _shards(folder, index), folder / ("pytorch_model" if index == 0 else f"pytorch_model_{index}")
+    return next((each for each in candidates if each.is_dir()), None)
 
 
 @contextlib.contextmanager
@@ -319,7 +412,7 @@ def _refuse_rivals(given: dict[str, Any]) -> None:
         if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
             raise ZeroshardError(
                 f"ACCELERATE_USE_{name} is set, as `accelerate launch` does for such a file, so two libraries would "
-                "shard one model. Start the job with: zeroshard launch --config FILE script.py"
+                "shard one model. Start the job with: zeroshard launch --drop-in --config FILE script.py"
             )
 
 

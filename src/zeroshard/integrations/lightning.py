@@ -9,7 +9,6 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +17,8 @@ from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import Config, ZeroshardError, configfile
-from zeroshard.config import resolve
 from zeroshard.configfile import Arguments
-from zeroshard.integrations import _extras, _models, _scaling, _settings
+from zeroshard.integrations import _extras, _models, _scaling, _settings, _strategies
 from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = (
@@ -38,11 +36,6 @@ else:
 
 __all__ = ["ZeroStrategy"]
 
-_PRECISIONS = {"32-true": None, "bf16-mixed": "bf16", "16-mixed": "fp16"}
-_DDP_OPTIONS = (
-    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"),
-    *("process_group_backend", "start_method"),
-)
 _SHARDED = "zeroshard"  # a key of a checkpoint whose optimizer is in a folder beside it, and that folder's suffix
 
 
@@ -62,13 +55,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         broadcast_buffers: bool = True,
         **options: Any,
     ) -> None:
-        ddp = {name: options.pop(name) for name in _DDP_OPTIONS if name in options}
-        if isinstance(options.get("timeout"), timedelta):  # DDPStrategy's; zeroshard's is a number
-            ddp["timeout"] = options.pop("timeout")
-        options.pop("find_unused_parameters", None)  # they are always found
-        super().__init__(**ddp)
-        source = _settings.from_deepspeed(config, "config") if isinstance(config, Mapping) else config
-        self.zero = self._stated = resolve(source, options)
+        super().__init__(**_strategies.take_ddp_options(options))
+        self.zero = self._stated = _strategies.stated(config, options)
         self._sharded_checkpoints = sharded_checkpoints
         self._broadcast_buffers = broadcast_buffers
         self._settled = False
@@ -90,13 +78,13 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         clip = trainer.gradient_clip_val
         arguments = Arguments(
             # In a "true" precision the plugin casts the model, and zeroshard's fp32 leaves its dtypes alone.
-            precision=_PRECISIONS.get(plugin.precision, "fp32"),
+            precision=_strategies.PRECISIONS.get(plugin.precision, "fp32"),
             max_grad_norm=0 if clip and trainer.gradient_clip_algorithm == "value" else clip,
             accumulation_steps=trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None,
             ranks=self.world_size,
         )
         config = _settings.settle(self._stated, arguments)
-        self.zero = _scaling.with_scaler(config, None if config.file else _scaler_settings(plugin))
+        self.zero = _scaling.with_scaler(config, None if config.file else _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" or self.zero.loss_scale is not None:
             if type(plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision):
                 raise ZeroshardError(
@@ -210,7 +198,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         return result
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return _models.host_state(self._module) if self.is_global_zero else _models.sharded_state(self._module)
+        return _models.checkpoint_state(self._module, self.is_global_zero)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return super().optimizer_state(optimizer) if self.is_global_zero and not self._sharded_checkpoints else {}
@@ -256,7 +244,7 @@ class MixedPrecision(pl.plugins.Precision):
     """Autocast and zeroshard's loss scale. Named as Lightning's, since a checkpoint files the scale by class."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        names: dict[str, Any] = {ours or "fp32": name for name, ours in _PRECISIONS.items()}
+        names: dict[str, Any] = {ours or "fp32": name for name, ours in _strategies.PRECISIONS.items()}
         self.precision = names[config.precision]
         self.scaler = _scaling.ScalerView.of(config)
         self._scaled = config.loss_scale is not None
@@ -284,16 +272,6 @@ class MixedPrecision(pl.plugins.Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler:
             self.scaler.load_state_dict(state_dict)
-
-
-def _scaler_settings(plugin: Any) -> dict[str, Any] | None:
-    scaler = getattr(plugin, "scaler", None)
-    if scaler is None:
-        return None
-    state = scaler.state_dict()
-    if not state:
-        return {"enabled": False}
-    return {"init_scale": state["scale"]} | {key: state[key] for key in state if key.startswith(("growth", "backoff"))}
 
 
 def _shards(checkpoint: Any) -> Path:

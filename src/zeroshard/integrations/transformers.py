@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
+from zeroshard.checkpoint import opening
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments, ConfigFile
+from zeroshard.engine.staging import staging_of
 from zeroshard.integrations import _extras, _models, _scaling, _settings
 
 _OVERRIDDEN = (
     "create_accelerator_and_postprocess _build_accelerator_args create_optimizer create_scheduler _save "
-    "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_from_checkpoint"
+    "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_from_checkpoint _load_best_model "
+    "_save_checkpoint"
 )
 _HOOKS = [*(f"Trainer.{name}" for name in _OVERRIDDEN.split()), "TrainingArguments._setup_devices"]
 _extras.require("accelerate", "transformers")
@@ -43,25 +47,37 @@ class TrainingArguments(transformers.TrainingArguments):
     """
 
     def __post_init__(self) -> None:
-        self.use_cpu: bool = self.use_cpu or _settings.ranks_share_cpus()
-        config: Any = self.deepspeed
-        self.deepspeed: Any = None
-        super().__post_init__()
-        self.deepspeed = config
+        _settings.init_without_deepspeed(self, super().__post_init__)
 
 
 class Trainer(transformers.Trainer):
     """Takes Trainer's arguments, and `zero`: a `Config`, or the path of a DeepSpeed or Accelerate file.
 
     Without `zero` it uses `args.deepspeed`, the file of `zeroshard launch`, or zeroshard's defaults.
-    For a subclass of transformers' Trainer, put this one first: `class Sharded(Trainer, Seq2SeqTrainer)`.
+    For a subclass of transformers' Trainer, inherit from both: `class Sharded(Seq2SeqTrainer, Trainer)`.
     """
 
     optimizer: Any
     lr_scheduler: Any
+    _zero_source: _settings.Source = None
+    _saves_masters = False  # while it writes a checkpoint that has no shards
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A library's constructor that comes before ours, and that names all its arguments, learns `zero` too."""
+        super().__init_subclass__(**kwargs)
+        init = cls.__init__
+        known = inspect.signature(init).parameters
+        if "zero" not in known and not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+
+            @functools.wraps(init)
+            def init_with_zero(self: Trainer, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
+                self._zero_source = zero or self._zero_source
+                init(self, *args, **kwargs)
+
+            cls.__init__ = init_with_zero  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
-        self._zero_source = zero
+        self._zero_source = zero or self._zero_source
         super().__init__(*args, **kwargs)
         if self.zero.file is not None and self.optimizer is not None:
             configfile.follow(self.zero.file, self.optimizer, schedule=False)
@@ -76,7 +92,12 @@ class Trainer(transformers.Trainer):
             vars(self.args).pop("_setup_devices", None)  # cached, with this rank as the only one
             _ = self.args.device
         # Trainer names Accelerate's class outright, so ours is built from the same arguments and takes its place.
-        super().create_accelerator_and_postprocess()
+        token = _settings.wants_stock_accelerator.set(True)
+        try:
+            super().create_accelerator_and_postprocess()
+        finally:
+            _settings.wants_stock_accelerator.reset(token)
+        configfile.note_use(self.zero.file)
         self.accelerator = Accelerator(**self._accelerator_args, zero=dataclasses.replace(self.zero, file=None))
         keywords = getattr(self.gather_function, "keywords", {})  # type: ignore[has-type]
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **keywords)
@@ -84,7 +105,7 @@ class Trainer(transformers.Trainer):
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         args = self.args
         config = _settings.settle(
-            _source(self._zero_source, args),
+            _source(self._zero_source, args, self.model),
             Arguments(
                 precision=None if args.mixed_precision == "no" else args.mixed_precision,
                 max_grad_norm=args.max_grad_norm or 0,
@@ -132,12 +153,23 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if state_dict is None and self.args.should_save:
-            state_dict = _models.host_state(self._model, _adapter_filter(self._model))
+            state_dict = _models.host_state(self._model, _adapter_filter(self._model), exact=self._saves_masters)
         super()._save(output_dir, state_dict=state_dict)
 
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._saves_masters = not (self.args.save_only_model or self._saves_shards())
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self._saves_masters = False
+
+    def _saves_shards(self) -> bool:
+        """An adapter's optimizer is small, and a sharded checkpoint would repeat the whole frozen model."""
+        is_wanted = not self.args.save_on_each_node and _adapter_filter(self._model) is None
+        return is_wanted and bool(self.accelerator._shardable_pairs())
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # An adapter's optimizer is small, and a sharded checkpoint would repeat the whole frozen model.
-        if self.args.save_on_each_node or _adapter_filter(self._model) is not None:
+        if not self._saves_shards():
             return super()._save_optimizer_and_scheduler(output_dir)
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         zeroshard.save(Path(output_dir, _SHARDS), self._model, self.optimizer.optimizer)
@@ -146,18 +178,32 @@ class Trainer(transformers.Trainer):
         return None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not (self.is_in_train and _has_shards(resume_from_checkpoint)):  # else the weights come with the optimizer
+        if not (self.is_in_train and _shards_in(resume_from_checkpoint)):  # else the weights come with the optimizer
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
+    def _load_best_model(self) -> None:
+        """The weights in transformers' own files may be rounded, or have other names than the model's."""
+        shards = _shards_in(str(self.state.best_model_checkpoint))
+        if shards is None:
+            super()._load_best_model()
+        else:
+            zeroshard.load(shards, self._model, random_state=False)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not _has_shards(checkpoint):
+        shards = checkpoint and _shards_in(checkpoint)
+        if not checkpoint or not shards:
             return super()._load_optimizer_and_scheduler(checkpoint)
-        zeroshard.load(Path(checkpoint, _SHARDS), self._model, self.optimizer.optimizer, random_state=False)
-        return self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        extra = zeroshard.load(shards, self._model, self.optimizer.optimizer, random_state=False)
+        own_file = Path(checkpoint, SCHEDULER_NAME)
+        state = torch.load(own_file, weights_only=True) if own_file.is_file() else extra["lr_scheduler"]
+        return self.lr_scheduler.load_state_dict(state)
 
 
-def _has_shards(checkpoint: str) -> bool:
-    return Path(checkpoint, _SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file()
+def _shards_in(checkpoint: str) -> Path | None:
+    """Ours, or DeepSpeed's."""
+    if Path(checkpoint, _SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file():
+        return Path(checkpoint, _SHARDS)
+    return Path(checkpoint) if Path(checkpoint, opening.LATEST).is_file() else None
 
 
 def _adapter_filter(model: Any) -> Any:
@@ -170,9 +216,10 @@ def _adapter_filter(model: Any) -> Any:
     return lambda key, param: param.requires_grad or param in embeddings or not adapters.isdisjoint(key.split("."))
 
 
-def _source(zero: _settings.Source, args: Any) -> Config:
+def _source(zero: _settings.Source, args: Any, model: nn.Module | None) -> Config:
     if not args.deepspeed:
-        return resolve(zero, {})
+        staging = staging_of(model) if isinstance(model, nn.Module) and _settings.is_unstated(zero) else None
+        return resolve(zero, {}) if staging is None else staging.config
     if zero is not None:
         raise ZeroshardError("The Trainer is given `zero`, and its arguments have `deepspeed`. Drop one.")
     return _settings.from_deepspeed(args.deepspeed, "deepspeed")
@@ -182,7 +229,7 @@ def _check(args: Any) -> None:
     if args.deepspeed_plugin is not None:
         raise ZeroshardError(
             "These TrainingArguments have started DeepSpeed. Import them from zeroshard.integrations.transformers, "
-            "and start the job with `zeroshard launch` or torchrun."
+            "or start the job with `zeroshard launch --drop-in`."
         )
     if args.fsdp:
         raise ZeroshardError("`fsdp` cannot be combined with zeroshard. Drop it, and pass zero=Config(stage=3).")

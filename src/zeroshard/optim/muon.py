@@ -53,7 +53,7 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], operation
         sets = [matrices[first : first + mesh.shard_size] for first in range(0, mesh.size, mesh.shard_size)]
         length = max(1, *(sum(_part_sizes(each)) for each in sets))
         rows = torch.zeros(len(sets), length, dtype=torch.bfloat16, device=context.device)
-        parts = {}
+        parts: dict[ParamState | None, torch.Tensor] = {}
         for row, each in zip(rows, sets, strict=True):
             parts |= dict(zip(each, row[: sum(_part_sizes(each))].split(_part_sizes(each)), strict=True))
         present = [p for p in matrices if p is not None]

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from zeroshard import _compat
+from zeroshard.comm.control.watchdog import EDITING
 from zeroshard.comm.server import READING
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.kernels.formats import Format
@@ -189,12 +190,12 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
     """
     storages = [storage for storage in storages if storage.materialized is None]
     if storages:
-        refuse_graph_capture(storages[0].context.device, f"an in-place {verb}")
+        refuse_graph_capture(storages[0].context.device, f"{EDITING} {verb}")
     with contextlib.ExitStack() as whole_edit:
         for session, context in {storage.context.session: storage.context for storage in storages}.items():
             session.before_use(storage.shard for storage in storages)
             if context.region is None:  # neither a signal nor another thread comes before the buckets have followed
-                whole_edit.enter_context(session.uninterrupted(f"an in-place {verb}"))
+                whole_edit.enter_context(session.uninterrupted(f"{EDITING} {verb}"))
                 whole_edit.enter_context(session.gate.mutating())
         with _agreeing(storages, verb, operands):
             for storage in storages:
@@ -213,14 +214,14 @@ def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[
 
     for context in {storage.context for storage in storages}:
         if context.mesh.shard_size == 1 and context.region is None:
-            context.session.finish_transfers(f"an in-place {verb}")
+            context.session.finish_transfers(f"{EDITING} {verb}")
 
     with contextlib.ExitStack() as mutations:
         for session, context in contexts.items():
             if context.region is not None:
                 context.note_operands(operands)
             else:
-                operation = f"an in-place {verb} of {storages[0].name}"
+                operation = f"{EDITING} {verb} of {storages[0].name}"
                 merged = mutations.enter_context(session.mutation(operation, Digest(operands).vote()))
                 merged.check(operation)
                 session.shared(DeviceNumbers).note(operation, operands)

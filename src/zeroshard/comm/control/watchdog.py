@@ -44,6 +44,11 @@ SAME_LINES = (
     "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
     "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
 )
+EDITING = "an in-place"  # how the operation of an edit begins
+_SAME_EDITS = (
+    "Every rank must make the same edits of weights and gradients. peft's merge_and_unload() and a moving average's "
+    "copy_to() are such edits: call them on every rank, or on one rank with a copy.deepcopy of the model."
+)
 
 
 class Agreement(NamedTuple):
@@ -348,7 +353,8 @@ class Watchdog:
         if self.failure is None:
             self.fail(
                 f"{self.name(min(self.left))} has left its loop and finished its script, "
-                f"but {self.name(self.rank)} waits for it in {operation}. {SAME_LINES}"
+                f"but {self.name(self.rank)} waits for it in {operation}. "
+                f"{_SAME_EDITS if operation.startswith(EDITING) else SAME_LINES}"
             )
         return ZeroshardError(self.failure)
 
@@ -377,7 +383,8 @@ class Watchdog:
     def mismatch(self, peer: int, theirs: str, ours: str) -> ZeroshardError:
         """End the job because two ranks are in different operations."""
         (first, one), (second, other) = sorted([(peer, theirs), (self.rank, ours)])
-        return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {SAME_LINES}")
+        fix = _SAME_EDITS if one.startswith(EDITING) != other.startswith(EDITING) else SAME_LINES
+        return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {fix}")
 
     def tell_all(self, kind: str, *fields: Json) -> None:
         for peer in range(len(self._world_ranks)):

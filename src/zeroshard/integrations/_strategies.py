@@ -1,0 +1,40 @@
+"""What the strategies for Lightning's Trainer and for Fabric have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from zeroshard import Config
+from zeroshard.config import resolve
+from zeroshard.integrations import _settings
+
+PRECISIONS = {"32-true": None, "bf16-mixed": "bf16", "16-mixed": "fp16"}
+_DDP_OPTIONS = (
+    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"),
+    *("process_group_backend", "start_method"),
+)
+
+
+def take_ddp_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove those that are `DDPStrategy`'s, and return the ones that it should get."""
+    ddp = {name: options.pop(name) for name in _DDP_OPTIONS if name in options}
+    if isinstance(options.get("timeout"), timedelta):  # DDPStrategy's; zeroshard's is a number
+        ddp["timeout"] = options.pop("timeout")
+    options.pop("find_unused_parameters", None)  # they are always found
+    return ddp
+
+
+def stated(config: _settings.Source | Mapping[str, Any], options: dict[str, Any]) -> Config:
+    return resolve(_settings.from_deepspeed(config, "config") if isinstance(config, Mapping) else config, options)
+
+
+def scaler_settings(plugin: Any) -> dict[str, Any] | None:
+    scaler = getattr(plugin, "scaler", None)
+    if scaler is None:
+        return None
+    state = scaler.state_dict()
+    if not state:
+        return {"enabled": False}
+    return {"init_scale": state["scale"]} | {key: state[key] for key in state if key.startswith(("growth", "backoff"))}
