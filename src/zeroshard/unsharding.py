@@ -36,12 +36,13 @@ def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Ten
     params = source.parameters() if isinstance(source, nn.Module) else [source] if torch.is_tensor(source) else source
     with contextlib.ExitStack() as undo:
         for p in dict.fromkeys(filter(None, map(state_of, params))):  # type: ignore[arg-type]
-            undo.enter_context(_plain(p))
+            undo.enter_context(plain(p))
         yield
 
 
 @contextlib.contextmanager
-def _plain(p: ParamState) -> Iterator[None]:
+def plain(p: ParamState, keeps_edits: bool = True) -> Iterator[None]:
+    """`gathered`, for one parameter."""
     param = p.param
     p.engine.forward.invalidate(param)
     with _compat.no_torch_function(), torch.inference_mode(False):
@@ -61,7 +62,7 @@ def _plain(p: ParamState) -> Iterator[None]:
             param.grad = other.grad if other.shape == param.shape else param.grad
             if (other.shape, other.dtype) != (param.shape, param.dtype):
                 param.data = other.data  # raises, with the fix
-            if raw.checksum(other) != before:
+            if keeps_edits and raw.checksum(other) != before:
                 values = flatten_like(other.detach().to(param.device), p.like)
                 with editing([param._sharded_storage], "edit within zeroshard.gathered()", [values]):
                     param._sharded_storage.scatter(0, values)
@@ -93,11 +94,11 @@ def _release(engine: Engine) -> None:
             for optimizer in optimizers:
                 state.make_whole(optimizer.state.get(p.param))
             grad = p.param.grad
-            plain = p.param._unsharded()
+            unsharded = p.param._unsharded()
             grad = whole(grad) if isinstance(grad, ShardedTensor) else grad
-            p.become(plain)
+            p.become(unsharded)
             p.param.grad = grad
-            del plain
+            del unsharded
             p.accumulation_node = None
             p.materialize_aliases()
         quantised.release(engine.parts)

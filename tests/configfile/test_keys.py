@@ -183,3 +183,10 @@ def test_the_loss_scale_moves_as_the_fp16_section_says(write, consecutive, scale
         scaler.update()
         seen.append(scaler.get_scale())
     assert seen == scales
+
+
+def test_a_key_that_deepspeed_ignores_and_that_resembles_none_of_ours_is_let_through(write):
+    config = Config.from_file(write(zero(stage=3) | {"log": {"every": 10}, "run_name": "first"}))
+
+    assert config.stage == 3
+    assert "DeepSpeed does not read it either" in str(config.file.account)

@@ -252,7 +252,7 @@ def test_contradictions_and_rivals_are_refused(tmp_path):
     for message, arguments in refusals.items():
         with new_script(), pytest.raises(ZeroshardError, match=message):
             Accelerator(**arguments)
-    with new_script(), pytest.raises(ZeroshardError, match="zeroshard launch --config"):
+    with new_script(), pytest.raises(ZeroshardError, match="zeroshard launch --drop-in --config"):
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         Accelerator()
     with new_script(), pytest.raises(ZeroshardError, match=r"contradicts the argument lr=0\.2"):
@@ -275,3 +275,26 @@ def test_the_stock_accelerator_trains_a_prepared_model(stage, make_optimizer):
                 (epoch(accelerator, model, optimizer, loader, scheduler), outcome(accelerator, model, loader))
             )
     assert_same(*results)
+
+
+def test_without_settings_those_of_sharded_init_apply():
+    with new_script():
+        accelerator = Accelerator()
+        with zeroshard.sharded_init(offload_optimizer="cpu"):
+            model = network()
+        model, *rest = set_up(accelerator, make_model=lambda: model)
+        epoch(accelerator, model, *rest)
+        assert (accelerator.zero.stage, accelerator.zero.offload_optimizer) == (3, "cpu")
+        assert held(model, "parameters") < 0.8
+
+
+def test_the_main_process_may_save_the_state_alone_while_the_others_train_on(tmp_path):
+    with new_script():
+        accelerator = ours()
+        model, *rest = set_up(accelerator)
+        epoch(accelerator, model, *rest)
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+        expected = epoch(accelerator, model, *rest)
+        accelerator.load_state(tmp_path)
+        assert_same(epoch(accelerator, model, *rest), expected)

@@ -289,3 +289,101 @@ def test_the_stock_trainer_trains_a_prepared_model(tmp_path):
             assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
             results.append(outcome(trainer))
     assert_same(*results)
+
+
+class Library(transformers.Trainer):
+    """As TRL's trainers do, it names all its arguments."""
+
+    def __init__(self, model, args, train_dataset):
+        super().__init__(model, args, train_dataset=train_dataset)
+
+
+def test_zero_is_taken_whichever_base_comes_first(tmp_path):
+    for bases in ((Library, Trainer), (Trainer, Library)):
+        with new_script():
+            trainer = type("Both", bases, {})(gpt2(), arguments(tmp_path), texts(8), zero=Config(stage=3))
+            assert trainer.zero.stage == trainer.accelerator.zero.stage == 3
+
+
+def test_without_settings_those_of_sharded_init_apply(tmp_path):
+    with new_script():
+        with zeroshard.sharded_init(offload_optimizer="cpu"):
+            model = gpt2()
+        trainer = Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=texts(8))
+        trainer.train()
+        assert (trainer.zero.stage, trainer.zero.offload_optimizer) == (3, "cpu")
+        assert held(model, "parameters") < 0.8
+
+
+def test_a_model_that_came_in_bf16_is_saved_so_and_resumes_from_its_masters(tmp_path):
+    with new_script():
+        args = arguments(tmp_path, bf16=True, max_steps=2, save_strategy="steps", save_steps=1)
+        trainer = trainer_for(3, gpt2().bfloat16(), args)
+        trainer.train()
+        trainer.save_model(tmp_path / "by the trainer")
+        if dist.get_rank() == 0:
+            trainer.model.save_pretrained(tmp_path / "by itself")
+        dist.barrier()
+        masters = dict(trainer.model.state_dict())
+        for name in ("by the trainer", "by itself", "checkpoint-2"):
+            opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+            assert_same(dict(opened.state_dict()), {key: value.bfloat16() for key, value in masters.items()}, 0)
+        resumed = trainer_for(3, gpt2().bfloat16(), args)
+        resumed.train(str(tmp_path / "checkpoint-1"))
+        assert_same(dict(resumed.model.state_dict()), masters, 0)
+
+
+class Projecting(torch.optim.SGD):
+    """As GaLore does, it keeps an object in its state."""
+
+    def step(self, closure=None):
+        self.state[self.param_groups[0]["params"][0]]["projector"] = range(3)
+        return super().step(closure)
+
+
+def test_state_that_only_a_pickle_holds_is_named_at_the_first_step_and_is_saved(tmp_path):
+    with new_script():
+        model = gpt2()
+        args = arguments(tmp_path, max_steps=1)
+        trainer = trainer_for(3, model, args, optimizers=(Projecting(model.parameters()), None))
+        with pytest.warns(ZeroshardWarning, match="Checkpoints will be pickles.*projector.* is a range"):
+            trainer.train()
+        trainer._save_checkpoint(model, None)
+        dist.barrier()
+        assert (tmp_path / "checkpoint-1" / "optimizer.pt").exists()
+
+
+def quantised_by_torchao():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))}
+
+
+def quantised_by_bitsandbytes():
+    return {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+
+
+@pytest.mark.parametrize("quantised", [quantised_by_torchao, quantised_by_bitsandbytes])
+def test_adapters_on_an_8_bit_base_are_checkpointed_and_resume(tmp_path, quantised):
+    sizes = {"vocab_size": 29, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    if dist.get_rank() == 0:
+        llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+        llama.save_pretrained(tmp_path / "base")
+    dist.barrier()
+
+    def trained(checkpoint):
+        with new_script():
+            base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **quantised())
+            model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+            args = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+            Trainer(model, args, train_dataset=texts(20), zero=Config(stage=3)).train(checkpoint)
+            return [param.detach().clone() for param in model.parameters() if param.requires_grad]
+
+    assert_same(trained(None), trained(str(tmp_path / "checkpoint-1")))
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_merging_adapters_on_one_rank_is_named():
+    model, _ = zeroshard.prepare(lora(), stage=3)
+    with pytest.raises(ZeroshardError, match=r"merge_and_unload\(\).*call them on every rank"):
+        model.merge_and_unload() if dist.get_rank() == 0 else dist.barrier()

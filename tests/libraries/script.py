@@ -12,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 
-WORDS = ["<pad>", "<eos>", "<unk>", *"the a cat dog bird sees likes hears red big small and".split()]
+WORDS = ["<pad>", "<eos>", "<unk>", "the", "a", "cat", "dog", "bird", "sees", "likes", "red", "big", "and"]
 ARGUMENTS = {
     "max_steps": 3,
     "per_device_train_batch_size": 2,
@@ -114,7 +114,9 @@ def diffusion(name):
     encoder = transformers.AutoModel.from_pretrained(BERT).requires_grad_(False)
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
     sizes = {"block_out_channels": [8], "layers_per_block": 1, "norm_num_groups": 2, "attention_head_dim": 2}
-    unet = diffusers.UNet2DConditionModel(4, 2, 2, **blocks, **sizes, cross_attention_dim=16)
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=4, in_channels=2, out_channels=2, **blocks, **sizes, cross_attention_dim=16
+    )
     average = EMAModel(unet.parameters(), 0.5, model_cls=type(unet), model_config=unet.config)
 
     def save_hook(models, weights, folder):
@@ -125,7 +127,9 @@ def diffusion(name):
                 weights.pop()
 
     def load_hook(models, folder):
-        average.load_state_dict(EMAModel.from_pretrained(Path(folder, "average"), type(unet)).state_dict())
+        average.load_state_dict(
+            EMAModel.from_pretrained(Path(folder, "average"), diffusers.UNet2DConditionModel).state_dict()
+        )
         while models:
             saved = diffusers.UNet2DConditionModel.from_pretrained(folder, subfolder="unet")
             accelerator.unwrap_model(models.pop()).load_state_dict(saved.state_dict())
@@ -154,6 +158,11 @@ def diffusion(name):
     epoch()
     if accelerator.distributed_type == accelerate.DistributedType.DEEPSPEED or accelerator.is_main_process:
         accelerator.save_state(f"{name}/checkpoint")
+    if accelerator.is_main_process:
+        average.store(unet.parameters())
+        average.copy_to(unet.parameters())
+        accelerator.unwrap_model(unet).save_pretrained(f"{name}/final/validated")
+        average.restore(unet.parameters())
     epoch()
     accelerator.wait_for_everyone()
     accelerator.load_state(f"{name}/checkpoint")
@@ -161,8 +170,9 @@ def diffusion(name):
     epoch()
     if accelerator.is_main_process:
         transformers.AutoModel.from_pretrained(BERT)  # as a validation pipeline is loaded
-        average.save_pretrained(f"{name}/final/average")
         accelerator.unwrap_model(unet).save_pretrained(f"{name}/final/unet")
+        average.copy_to(unet.parameters())
+        accelerator.unwrap_model(unet).save_pretrained(f"{name}/final/average")
     accelerator.wait_for_everyone()
 
 

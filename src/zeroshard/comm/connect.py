@@ -15,6 +15,7 @@ import torch.distributed as dist
 from zeroshard import _compat, _patches
 from zeroshard.comm import shm
 from zeroshard.comm.control import monitor, waits
+from zeroshard.comm.control.meetings import Meetings
 from zeroshard.comm.control.session import PREPARING, LocalSession, Session
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.joining import Joining
@@ -109,6 +110,7 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
     session.backends.append(data)
     p2p = P2P(data)
     server = RemoteServer(session, p2p)
+    session.shared(Meetings)  # another rank's offer may come at any time
     session.watchdog.open()
     monitor.watch_users_calls(session)
     return Connection(session, p2p, server, devices)

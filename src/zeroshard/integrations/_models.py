@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import math
+import os
 import sys
 import warnings
 import weakref
@@ -30,7 +32,7 @@ from zeroshard.integrations import _saved_dtypes
 from zeroshard.memory.buffer import HOST
 from zeroshard.tensor import parts
 
-PATIENCE = 60.0  # seconds that a rank which may be alone waits for the others
+_PATIENCE = 60.0  # seconds
 _WORTH_SAYING = (
     "shard_size",
     "offload_optimizer",
@@ -75,15 +77,17 @@ def _describe(model: nn.Module) -> str:
     return f"{type(model).__name__}, {counts[0]:,} parameters of which {counts[1]:,} train: {', '.join(how)}"
 
 
-def all_have_come(session: Session, operation: str, token: Json, patience: float) -> bool:
+def all_have_come(session: Session, operation: str, token: Json = None) -> bool:
     """For a call that one rank alone may make: whether all are making it now, with the same token.
 
-    It blocks until they are, until one is seen to wait elsewhere, or for `patience` seconds. All get the same answer.
+    It blocks until they are, or until one is seen to wait elsewhere. A main process, which is the one that scripts
+    let act alone, waits a minute at most. All get the same answer.
     """
     if not isinstance(session, TreeSession):
         return True
     with session.uninterrupted(operation):
         session.finish_failed_backward()
+        patience = _PATIENCE if os.environ.get("LOCAL_RANK", "0") == "0" else math.inf
         wish = Wish(operation, max(Kind) + 1, patience)
         return session.shared(Meetings).meet(wish, [operation, token], if_alike) is not None
 

@@ -68,7 +68,7 @@ def load(from_pretrained: Callable[[], Any], name: object) -> Any:
     if config is None:
         return from_pretrained()
     session = _connect(config).session
-    if not _models.all_have_come(session, "from_pretrained()", [next(_loads), str(name)], _models.PATIENCE):
+    if not _models.all_have_come(session, "from_pretrained()", [next(_loads), str(name)]):
         return from_pretrained()
     with zeroshard.sharded_init(config):
         loaded = from_pretrained()

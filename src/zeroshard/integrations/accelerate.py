@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import enum
 import inspect
-import math
 import os
 import shutil
 import warnings
@@ -257,8 +256,7 @@ class Accelerator(accelerate.Accelerator):
     def _all_are_saving(self) -> bool:
         """Scripts for DDP save on the main process alone, and those for DeepSpeed on all."""
         engines = [engine for model in self._models for engine in engines_in(model)]
-        patience = _models.PATIENCE if self.is_local_main_process else math.inf
-        if not engines or _models.all_have_come(engines[0].context.session, "save_state()", None, patience):
+        if not engines or _models.all_have_come(engines[0].context.session, "save_state()"):
             return True
         if self._writes and sum(engine.nbytes for engine in engines) > _WORTH_A_WARNING:
             warnings.warn(

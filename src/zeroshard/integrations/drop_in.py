@@ -157,10 +157,25 @@ def _deepspeed_config(module: Any) -> None:
     module.HfDeepSpeedConfig.__init__ = init
 
 
+def _moving_average(module: Any) -> None:
+    def take_over(name: str) -> None:
+        method = getattr(module.EMAModel, name)
+
+        @functools.wraps(method)
+        def on_any_ranks(self: Any, parameters: Any) -> None:
+            getattr(_ours("_averages"), name)(functools.partial(method, self), parameters)
+
+        setattr(module.EMAModel, name, on_any_ranks)
+
+    take_over("copy_to")
+    take_over("restore")
+
+
 _TAKE_OVER: dict[str, Callable[[Any], None]] = {
     "accelerate.accelerator": _accelerator,
     "transformers.trainer": lambda module: _instantiate_ours(module.Trainer, "transformers"),
     "transformers.training_args": _training_arguments,
     "transformers.modeling_utils": _from_pretrained,
     "transformers.integrations.deepspeed": _deepspeed_config,
+    "diffusers.training_utils": _moving_average,
 }

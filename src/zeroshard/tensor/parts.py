@@ -46,10 +46,19 @@ def parts_of(param: torch.Tensor) -> dict[str, torch.Tensor]:
         return {}
     by_place: dict[object, tuple[str, torch.Tensor]] = {}
     for path, tensor in _within(param, "", _DEPTH):
+        if _is_a_copy_of(param, tensor):  # transformers leaves one in an 8-bit weight, until its first forward pass
+            tensor.data = param.data
         by_place.setdefault(_place(tensor), (path, tensor))
     parts = dict(by_place.values())
     is_packed = param.dtype.itemsize == 1 and param.dtype != torch.bool  # wider integers are indices and counts
     return parts if is_packed or parts.keys() - {""} else {}
+
+
+def _is_a_copy_of(param: torch.Tensor, tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or isinstance(param, ShardedTensor) or _compat.inner_tensors(param) is not None:
+        return False
+    is_alike = (tensor.shape, tensor.dtype, tensor.device) == (param.shape, param.dtype, param.device)
+    return is_alike and not param.is_meta and _place(tensor) != _place(param) and torch.equal(tensor, param.data)
 
 
 def is_worth_sharding(part: torch.Tensor) -> bool:

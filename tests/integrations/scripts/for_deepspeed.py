@@ -40,7 +40,10 @@ def config(stage, optimizer):
         "gradient_accumulation_steps": PASSES,
         "gradient_clipping": 0.7,
         "optimizer": {"type": optimizer, "params": settings},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 0.05, "warmup_num_steps": 3, "total_num_steps": 9}},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": {"warmup_max_lr": 0.05, "warmup_num_steps": 3, "total_num_steps": 9},
+        },
         "zero_optimization": {"stage": stage, "sub_group_size": 20},
         "zero_allow_untested_optimizer": True,
     }
@@ -55,17 +58,19 @@ def train(args, case):
     stage, optimizer = int(case[0]), case[2:]
     torch.manual_seed(0)
     first = Model()
-    with deepspeed.zero.Init(enabled=stage == 3):
+    with deepspeed.zero.Init(config_dict_or_path=config(stage, optimizer), enabled=stage == 3):
         model = Model()
     with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
         if dist.get_rank() == 0:
             for param, values in zip(model.parameters(), first.parameters(), strict=True):
                 param.data.copy_(values)
     groups = [
-        {"params": [param for param in model.parameters() if param.ndim > 1]},
-        {"params": [param for param in model.parameters() if param.ndim == 1], "weight_decay": 0.0},
+        {"params": [param for name, param in model.named_parameters() if "weight" in name]},
+        {"params": [param for name, param in model.named_parameters() if "bias" in name], "weight_decay": 0.0},
     ]
-    engine, _, _, scheduler = deepspeed.initialize(args, model, model_parameters=groups, config=config(stage, optimizer))
+    engine, _, _, scheduler = deepspeed.initialize(
+        args, model, model_parameters=groups, config=config(stage, optimizer)
+    )
     seen = {"losses": [], "norms": [], "rates": [], "boundaries": []}
     if args.resume:
         _, state = engine.load_checkpoint(Path(args.resume, case))

@@ -18,7 +18,7 @@ from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import raw
 from zeroshard.memory.shard import Shard
-from zeroshard.tensor.sharded import ShardedTensor
+from zeroshard.tensor.sharded import ShardedTensor, whole
 
 
 @dataclass(eq=False)
@@ -28,11 +28,18 @@ class _Copy:
     values: torch.Tensor  # an alias of the copy, which outlives the user's if they have edited it
     version: int | None  # of the copy when it last had the parameter's values; None once it is known to differ
     fingerprint: torch.Tensor | None  # for an edit through `.data`, until the next forward pass or step
+    unedited: torch.Tensor  # its fingerprint when it last had the parameter's values
     held: Any = None  # a weak reference to the user's tensor
 
     def look(self) -> None:
         if self.fingerprint is not None and not torch.equal(self.fingerprint, raw.fingerprint(self.values)):
             self.version = None
+
+    def source_has_changed(self) -> bool:
+        """It may block. A step at a rate of 0, as torch's `get_state_dict` makes, changes only the version."""
+        if _compat.version_of(self.source) == self.source_version:
+            return False
+        return not torch.equal(self.unedited, raw.fingerprint(whole(self.source, self.unedited.device)))
 
     @property
     def is_edited(self) -> bool:
@@ -52,7 +59,8 @@ class HandedOut:
     def add(self, source: ShardedTensor, copy: torch.Tensor) -> None:
         key = source._sharded_storage.shard.key, source.storage_offset(), source.shape
         versions = _compat.version_of(source), _compat.version_of(copy)
-        entry = _Copy(source, versions[0], copy.detach(), versions[1], raw.fingerprint(copy))
+        fingerprint = raw.fingerprint(copy)
+        entry = _Copy(source, versions[0], copy.detach(), versions[1], fingerprint, fingerprint)
         users = _compat.storage_users(copy)
         copies = self._copies
         is_finalizing = sys.is_finalizing
@@ -110,7 +118,7 @@ class HandedOut:
             self.paused = False
 
     def _carry(self, key: object, entry: _Copy) -> None:
-        if _compat.version_of(entry.source) != entry.source_version:
+        if entry.source_has_changed():
             self._copies.pop(key, None)
             raise ZeroshardError(
                 f"state_dict()'s tensor for {entry.source._sharded_storage.name} was edited in place, but it is a "
@@ -118,6 +126,6 @@ class HandedOut:
                 "dict to load_state_dict(), or clone the tensor first."
             )
         entry.version = _compat.version_of(entry.values)
-        entry.fingerprint = raw.fingerprint(entry.values)
+        entry.fingerprint = entry.unedited = raw.fingerprint(entry.values)
         entry.source.copy_(entry.values)
         entry.source_version = _compat.version_of(entry.source)

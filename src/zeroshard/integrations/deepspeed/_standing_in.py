@@ -17,7 +17,7 @@ _HOMES = {
     **{name: f".{name}" for name in ("accelerator", "comm", "ops", "ops.adam", "utils", "zero")},
     **dict.fromkeys(("ops.adam.cpu_adam", "ops.adam.fused_adam"), ".ops.adam"),
     **dict.fromkeys(("runtime.zero", "runtime.zero.partition_parameters"), ".zero"),
-    **dict.fromkeys(("runtime.utils", "runtime.dataloader", "utils.logging"), ".utils"),
+    **dict.fromkeys(("runtime.utils", "runtime.dataloader", "utils.logging", "compression.helper"), ".utils"),
     "": "",
     "runtime": None,
     "runtime.engine": ".engine",

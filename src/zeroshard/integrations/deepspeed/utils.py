@@ -14,6 +14,8 @@ from zeroshard.integrations.deepspeed import _absent
 __all__ = [
     "RepeatingLoader",
     "logger",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -41,6 +43,14 @@ def set_z3_leaf_modules(model: torch.nn.Module, leaf_module_classes: Any, *args:
     """Returns the modules of these classes. Nothing need be done to them, since ranks may run different experts."""
     names = {getattr(each, "__name__", each) for each in leaf_module_classes}
     return [module for module in model.modules() if type(module).__name__ in names]
+
+
+def recursive_getattr(model: torch.nn.Module, module_name: str) -> torch.nn.Module:
+    return model.get_submodule(module_name)
+
+
+def recursive_setattr(model: torch.nn.Module, module_name: str, module: torch.nn.Module) -> None:
+    model.set_submodule(module_name, module)
 
 
 class RepeatingLoader:
