@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from support import models
 from support.frameworks import assert_same, held, samples
 from support.launching import SCRIPTS, launch
@@ -19,6 +20,7 @@ from zeroshard.integrations import deepspeed
 DEEPSPEEDS = Path(__file__).parent.parent / "checkpoint" / "deepspeed"
 CASES = ["1-AdamW", "2-SGD", "3-AdamW"]
 SCRIPT = SCRIPTS / "for_deepspeed.py"
+needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="`make deepspeed` installs it")
 
 
 def assert_deepspeeds_results(folder, recorded=DEEPSPEEDS):
@@ -43,13 +45,24 @@ def test_a_run_begun_under_deepspeed_goes_on_with_its_results(tmp_path):
     assert_deepspeeds_results(tmp_path)
 
 
-@pytest.mark.skipif(find_spec("deepspeed") is None, reason="`make deepspeed` installs it")
+@needs_deepspeed
 def test_the_installed_deepspeed_gives_the_same_results(tmp_path):
     with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
         launch(SCRIPT, *CASES, folder=tmp_path / "theirs")
     launch("--drop-in", SCRIPT, *CASES, "--resume", tmp_path / "theirs", folder=tmp_path / "ours")
 
     assert_deepspeeds_results(tmp_path / "ours", tmp_path / "theirs")
+
+
+@needs_deepspeed
+def test_trainer_and_accelerate_go_on_from_what_they_saved_under_the_installed_deepspeed(tmp_path):
+    script = SCRIPTS / "with_a_deepspeed_config.py"
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):  # where Accelerate gives DeepSpeed only one rank
+        launch(script, folder=tmp_path / "theirs", ranks=1)
+    launch("--drop-in", script, tmp_path / "theirs", folder=tmp_path / "ours", ranks=1)
+
+    for name in ("trainer", "accelerate"):
+        assert_same(*(load_file(tmp_path / side / name / "model.safetensors") for side in ("ours", "theirs")))
 
 
 def mlp():

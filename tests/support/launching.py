@@ -20,7 +20,7 @@ def launch(*arguments, folder, ranks=2, seconds=150, check=True):
     """Returns all that the job printed."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "zeroshard", "launch", "--ranks", str(ranks), *map(str, arguments)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     job = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     try:
         printed = job.communicate(timeout=seconds)[0].decode()

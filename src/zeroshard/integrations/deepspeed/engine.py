@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.local_rank = comm.get_local_rank()
         self.world_size = self.dp_world_size = dist.get_world_size()
         self.device = hardware.local_device()
+        self.tput_timer = SimpleNamespace(update_epoch_count=lambda: None)  # which only starts a log line anew
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
 
         config = fill(config, Arguments(ranks=self.world_size))
