@@ -14,7 +14,7 @@ FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")
 # Lowest first, as docs/architecture.md lists them. A module may import from its own layer and from those before it.
 LAYERS = [
     {"errors", "states", "sizes", "layout", "randomness", "_compat", "_patches", "hardware", "streams", "scaler"}
-    | {"forks", "signals", "stopping"},
+    | {"forks", "signals", "stopping", "boxes"},
     {"config", "configfile", "estimate"},
     {"kernels"},
     {"memory"},
@@ -22,7 +22,8 @@ LAYERS = [
     {"tensor"},
     {"engine"},
     {"optim"},
-    {"startup", "validation", "building", "preparing", "unsharding", "report", "step_reports", "checkpoint"},
+    {"startup", "validation", "building", "preparing", "unsharding", "report", "step_reports", "checkpoint"}
+    | {"meshes", "autotp"},
     {"__init__"},
     {"cli", "demo", "integrations", "__main__"},
 ]
@@ -31,7 +32,7 @@ LAYER_OF = {name: height for height, layer in enumerate(LAYERS) for name in laye
 PRIVATE_ATTRIBUTES = {
     *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_make_subclass", "_schema", "_overloadname"),
     *("_register_state_dict_hook", "_register_load_state_dict_pre_hook", "_patch_step_function", "_opt_called"),
-    *("_wrapped_by_lr_sched", "_indices", "_values", "_get_backend"),
+    *("_wrapped_by_lr_sched", "_indices", "_values", "_get_backend", "_local_tensor", "_spec"),
 }
 MAY_TOUCH_INTERNALS = {"_compat.py", "_patches.py"}
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import (
@@ -118,11 +119,6 @@ def with_inner_tensors(wrapper: Any, change: Callable[[torch.Tensor], torch.Tens
     return transform_subclass(wrapper, lambda _, inner: change(inner))
 
 
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors and storage objects refer to the tensor's memory."""
     return torch._C._storage_Use_Count(storage_id(tensor))
@@ -184,6 +180,50 @@ def span(*words: str) -> Any:
     if profiling():
         return torch.profiler.record_function(" ".join(("zeroshard", *words)))
     return contextlib.nullcontext()
+
+
+# DTensors. Their module is slow to import, so that is left to the script.
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and issubclass(type(tensor), module.DTensor)
+
+
+def local_of(value: Any) -> Any:
+    """A DTensor's local tensor itself, and not a view of it. Anything else is given back as it is."""
+    return value._local_tensor if is_dtensor(value) else value
+
+
+def set_local(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def layout_of(dtensor: Any) -> Any:
+    """Its mesh, placements, sizes and strides, without its values."""
+    return dtensor._spec
+
+
+def new_dtensor(local: torch.Tensor, layout: Any, cls: Any = None) -> Any:
+    """A DTensor around this very tensor, with no link to it for autograd."""
+    cls = cls or sys.modules["torch.distributed.tensor"].DTensor
+    with no_torch_function():
+        if layout.tensor_meta.dtype != local.dtype:
+            layout = layout.shallow_copy_with_tensor_meta(layout.tensor_meta._replace(dtype=local.dtype))
+        dtensor = cls.__new__(cls, local.detach() if local.requires_grad else local, layout, requires_grad=False)
+    dtensor._local_tensor = local
+    return dtensor
+
+
+def swap_dtensors(old: Any, new: Any) -> None:
+    swap(old, new)
+    old._local_tensor, new._local_tensor = new._local_tensor, old._local_tensor
+    old._spec, new._spec = new._spec, old._spec
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from."""
+    return mesh._get_root_mesh()
 
 
 # Autograd
@@ -425,12 +465,18 @@ def wait_for_collective(work: torch.ScriptObject) -> None:
 def disarm_ddp(ddp: Any) -> None:
     """Stop a DistributedDataParallel wrapper from reducing, and free its buckets."""
     ddp._remove_autograd_hooks()
-    ddp.reducer = ddp.logger = None
+    ddp.logger = None
+    ddp.reducer = _NoReducer()
+
+
+class _NoReducer:
+    def prepare_for_backward(self, outputs: object) -> None:
+        """A pipeline's stage calls this before its last backward pass."""
 
 
 def rearm_ddp(ddp: Any) -> None:
     """Have the wrapper reduce its module's parameters as they are now, with the communication hooks that it had."""
-    if ddp.reducer is not None:
+    if not isinstance(ddp.reducer, _NoReducer):
         ddp._remove_autograd_hooks()
     parameters, sparse = ddp._build_params_for_reducer()
     ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from zeroshard import _patches, configfile, hardware, startup
+from zeroshard import _compat, _patches, configfile, hardware, startup
+from zeroshard.boxes import Box
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Session
 from zeroshard.config import Config, resolve
+from zeroshard.engine.divisions import Division
 from zeroshard.engine.staging import BUILDING, Staging, replace
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import meter, placement
@@ -119,12 +121,17 @@ def initialisers(model: nn.Module) -> list[tuple[str, nn.Module, Callable[[], No
 
 
 @torch.no_grad()
-def materialise(model: nn.Module, staging: Staging) -> None:
+def materialise(model: nn.Module, staging: Staging, divisions: Mapping[Any, Division]) -> None:
+    """A DTensor is initialised whole, so that it gets the values that the unsplit model would."""
     device = staging.context.device
     with _building(staging):
         for name, module, initialise in initialisers(model):
             fresh = {}
+            dtensors = {key: param for key, param in module._parameters.items() if _compat.is_dtensor(param)}
             for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if key in dtensors:
+                    tensor = nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+                    module._parameters[key] = tensor
                 if tensor.is_meta:
                     fresh[key] = values = torch.empty_like(tensor, device=device)
                     values.fill_(torch.nan if values.is_floating_point() else 0)
@@ -136,9 +143,24 @@ def materialise(model: nn.Module, staging: Staging) -> None:
             for key in fresh:
                 if getattr(module, key).isnan().any():
                     raise _no_values(name + key, module)
-            fresh = values = None  # type: ignore[assignment]
+            for key, dtensor in dtensors.items():
+                _take_part(dtensor, getattr(module, key), divisions[dtensor].box)
+                module._parameters[key] = dtensor
+            fresh = values = tensor = None  # type: ignore[assignment]
             for param in module.parameters(recurse=False):
-                staging.note(module, param)
+                if param not in divisions or divisions[param].expert_group is None:  # staging would make experts alike
+                    staging.note(module, _compat.local_of(param))
+
+
+def _take_part(dtensor: Any, values: torch.Tensor, box: Box) -> None:
+    part = values.new_empty(box.shape)
+    for ours, theirs in box.overlaps(Box.all_of(values.shape)):
+        part[ours] = values[theirs]
+    local = _compat.local_of(dtensor)
+    if local.is_meta:
+        replace(local, part)
+    else:  # it is tied, and another module has been here
+        local.copy_(part)
 
 
 def _no_values(name: str, module: nn.Module) -> ZeroshardError:

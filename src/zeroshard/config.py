@@ -5,19 +5,22 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from zeroshard import configfile
 from zeroshard.errors import ZeroshardError, nearest
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.sizes import parse_bytes
 
+Group = dist.ProcessGroup | DeviceMesh
+_A_GROUP = 'a process group that holds this rank, or one dimension of a mesh, such as mesh["dp"]'
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
     "precision": ("fp32", "bf16", "fp16"),
@@ -46,8 +49,9 @@ class Config:
     max_grad_norm: float | None = None
     units: Sequence[type[nn.Module]] | None = None
     overlap: bool = True
-    process_group: dist.ProcessGroup | None = None
-    model_parallel_group: dist.ProcessGroup | None = None
+    process_group: Group | None = None
+    model_parallel_group: Group | None = None
+    experts: Mapping[type[nn.Module] | nn.Module | nn.Parameter, Group] | None = None
     shard_size: int | None = None
     offload_optimizer: str | None = None
     offload_params: str | None = None
@@ -115,7 +119,12 @@ class Config:
                 object.__setattr__(self, name, entries)
         for name in ("process_group", "model_parallel_group"):
             group = getattr(self, name)
-            _require(self, name, isinstance(group, dist.ProcessGroup | None), "a process group that holds this rank")
+            _require(self, name, group is None or as_group(group) is not None, _A_GROUP)
+        is_valid = isinstance(self.experts, Mapping) and all(
+            isinstance(key, type | nn.Module | nn.Parameter) and as_group(group) for key, group in self.experts.items()
+        )
+        expected = 'a dict from modules, their classes or parameters to groups, such as {Experts: mesh["ep"]}'
+        _require(self, "experts", self.experts is None or is_valid, expected)
 
     def _check_placement(self) -> None:
         _require(self, "device", self.device is None or _names_a_device(self.device), 'a device, such as "cuda"')
@@ -130,6 +139,13 @@ class Config:
                 raise ZeroshardError(f'{name}="disk" needs a folder to write to. Set offload_dir.')
             if getattr(self, name) and budget is not None:
                 raise ZeroshardError(f"{name} contradicts memory_budget, which chooses the placement. Drop one.")
+
+
+def as_group(option: object) -> dist.ProcessGroup | None:
+    """The process group that an option stands for, if it stands for one."""
+    if isinstance(option, DeviceMesh) and option.ndim == 1 and option.get_coordinate() is not None:
+        return option.get_group()
+    return option if isinstance(option, dist.ProcessGroup) else None
 
 
 def resolve(config: Config | str | os.PathLike[str] | None, options: dict[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class BucketShape:
     compute_bytes: int
     trainable: bool
     formats: Formats = field(default_factory=Formats)
+    expert_ways: int = 1  # the size of its expert-parallel group
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,18 @@ class Estimate:
         return self.resident + self.masters + self.gradients + self.optimizer
 
 
-def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, shard_size: int, moments: int = 2) -> Estimate:
-    """`shard_size` ranks hold one copy of the model. `moments` counts the optimizer's tensors for each parameter."""
+def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, set_size: int, moments: int = 2) -> Estimate:
+    """`set_size` ranks hold one copy of the model. `moments` counts the optimizer's tensors for each parameter."""
     resident = 0
     masters = 0
     gradients = 0
     within = 0  # bytes sent to the other shard ranks
     between = 0  # and to the replica ranks
     collectives = 0
-    replicas = ranks // shard_size
     sizes = []
     for bucket in buckets:
+        shard_size = math.gcd(set_size, ranks // bucket.expert_ways)
+        replicas = ranks // bucket.expert_ways // shard_size
         length = lay_out(bucket.numels, shard_size, any(bucket.formats))[0].length
         unsharded = length * shard_size * bucket.compute_bytes
         shard = length * bucket.master_bytes

@@ -12,13 +12,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _patches, building, configfile, hardware, startup, validation
-from zeroshard.comm import connect
+from zeroshard import _patches, autotp, building, configfile, hardware, meshes, startup, validation
+from zeroshard._compat import local_of
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING, Session
+from zeroshard.comm.model_parallel import ModelParallel, all_or_none
 from zeroshard.config import Config, resolve
 from zeroshard.engine import initial_values, quantised
-from zeroshard.engine.engine import Engine
+from zeroshard.engine.divisions import divisions_of
+from zeroshard.engine.engine import Contexts, Engine
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.plan import COMPUTE_DTYPES, ShardingPlan, plan_sharding, upcast_norm_buffers
 from zeroshard.engine.staging import Staging, staging_of
@@ -62,9 +64,13 @@ def prepare(
         config = staging.config
     device = startup.chosen_device(config, options) or _device_of(model, staging)
     ddp_group = model.process_group if isinstance(model, DistributedDataParallel) else None
+    options = options | autotp.split(model, optimizer, config, options, device)
+    surroundings = meshes.Surroundings(model, config, options)
     connection = startup.join(config, options, device, ddp_group)
     with connection.session.uninterrupted(PREPARING), connection.session.naming_deaths(PREPARING):
-        job = _prepare(model, optimizer, config, options, device, connection)
+        surroundings.reach(connection.session)
+        job = _prepare(model, optimizer, config, options, device, connection, surroundings)
+    autotp.check_first_inputs(model, job.config)
     _warn_if_slow(device, job.config.precision)
     _warn_if_without_masters(job)
     _warn_if_left_whole(job)
@@ -79,27 +85,30 @@ def _prepare(
     options: dict[str, Any],
     device: torch.device,
     connection: Connection,
+    surroundings: meshes.Surroundings,
 ) -> _Job:
     session = connection.session
 
     # Nothing changes until every rank has passed every check.
-    with session.all_or_none(PREPARING):
+    with all_or_none(surroundings.sessions, PREPARING):
         job = _validate(model, optimizer, resolve(config, options), device, connection)
-        description = validation.describe(model, job.optimizer, job.config, device.type)
-    _agree(description, session)
+        surroundings.check(device)
+        description = validation.describe(model, job.optimizer, job.config, device.type, job.plan.divisions)
+    _agree(description, surroundings.sessions)
+    model_parallel = surroundings.settle(model, job.config)
     staging = staging_of(model)
     job, tiers = _place(job, connection, staging)
 
     moves = staging is not None or any(param.device != device for param in model.parameters() if not param.is_meta)
     if building.on_meta(model):
-        building.materialise(model, building.new_staging(job.config, connection, device))
-    context = _make_context(job, connection, tiers)
+        building.materialise(model, building.new_staging(job.config, connection, device), job.plan.divisions)
+    contexts = _make_contexts(job, connection, tiers, model_parallel)
     with session.failing_together(PREPARING), torch.no_grad():
-        _shard(job, context)
+        _shard(job, contexts)
         if moves:
             _move_the_rest(job)
 
-    context.preload_cpu_kernels(compact=job.config.compact_state or job.config.compress_traffic)
+    contexts[None].preload_cpu_kernels(compact=job.config.compact_state or job.config.compress_traffic)
     tiers.pool.clear()
     raw.trim()
     return job
@@ -119,21 +128,22 @@ def _validate(
     """Check this rank's arguments, and plan the buckets and units."""
     validation.check_arguments(model, optimizer)
     validation.check_devices(model, config)
-    optimizer = configfile.honour(config.file, model, optimizer, connection.session.size)
+    optimizer = configfile.honour(config.file, model, optimizer, connection.session.size * autotp.size_in(config))
     startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
-    plan = plan_sharding(model, config, device)
+    plan = plan_sharding(model, config, device, divisions_of(model, config.experts, connection.session.group))
     if optimizer is not None and config.compact_state:
-        compact = {planned.param for bucket in plan.buckets for planned in bucket if planned.formats.stored}
+        compact = {planned.outer for bucket in plan.buckets for planned in bucket if planned.formats.stored}
         if any(param in compact for group in optimizer.param_groups for param in group["params"]):
             adam.refuse_others(optimizer, getattr(optimizer, "_unprepared", type(optimizer)))
     building.initialisers(model)  # refuses a meta tensor that nothing would fill
     return _Job(model, optimizer, config, device, plan, placement.budget_bytes(config, device))
 
 
-def _agree(description: validation.Description, session: Session) -> None:
-    """Raise on every rank if any has another model, optimizer or options than the first."""
+def _agree(description: validation.Description, sessions: list[Session]) -> None:
+    """Raise on every rank if any has another model, optimizer or options than the first of its process group."""
+    session = sessions[0]
     first = session.agree(PREPARING, description if session.rank == 0 else None)
-    with session.all_or_none(PREPARING):
+    with all_or_none(sessions, PREPARING):
         validation.compare(description, first or description, session.name(session.rank), session.name(0))
 
 
@@ -144,7 +154,7 @@ def _place(job: _Job, connection: Connection, staging: Staging | None) -> tuple[
     mesh = startup.mesh_for(config, connection)
     baseline = _memory_without(job.model, job.device) if staging is None else staging.baseline
     needs_at = functools.partial(
-        estimate, job.plan.shapes(), ranks=mesh.size, shard_size=mesh.shard_size, moments=_moments(job.optimizer)
+        estimate, job.plan.shapes(), ranks=mesh.size, set_size=mesh.shard_size, moments=_moments(job.optimizer)
     )
     budget = None if job.budget is None else session.agree(PREPARING, job.budget, min)
     with session.all_or_none(PREPARING):
@@ -155,20 +165,24 @@ def _place(job: _Job, connection: Connection, staging: Staging | None) -> tuple[
     return job._replace(config=config, budget=budget), tiers
 
 
-def _make_context(job: _Job, connection: Connection, tiers: Tiers) -> ShardContext:
+def _make_contexts(job: _Job, connection: Connection, tiers: Tiers, model_parallel: ModelParallel | None) -> Contexts:
     config = job.config
-    transport = startup.new_transport(config, connection, tiers.pool)
-    model_parallel = None
-    if config.model_parallel_group is not None and config.model_parallel_group.size() > 1:
-        model_parallel = connect.join(config.model_parallel_group, config.timeout).session
     is_plain = not (config.compact_state or config.compress_traffic)
-    if config.stage == 3 and is_plain and tiers.params_stay_put and Kind.PARAMETERS not in tiers.default:
-        transport.offer_masters()
-    return ShardContext(transport, tiers, model_parallel)
+    masters_stay = config.stage == 3 and is_plain and tiers.params_stay_put and Kind.PARAMETERS not in tiers.default
+    groups = {first.expert_ranks: first.division and first.division.expert_group for first, *_ in job.plan.buckets}
+    contexts = {}
+    for key, group in ({None: None} | groups).items():
+        experts, replicas = meshes.experts_in(group, connection.session) if group else (None, None)
+        transport = startup.new_transport(config, connection, tiers.pool, replicas)
+        if masters_stay:
+            transport.offer_masters()
+        contexts[key] = ShardContext(transport, tiers, model_parallel, experts)
+    return contexts
 
 
-def _shard(job: _Job, context: ShardContext) -> None:
+def _shard(job: _Job, contexts: Contexts) -> None:
     """Shard the model and the optimizer's state, and from now on notice optimizers and DDP wrappers that come later."""
+    context = contexts[None]
     context.session.set_timeout(job.config.timeout)
     configfile.note_use(job.config.file)
     _patches.count_registrations()
@@ -176,8 +190,11 @@ def _shard(job: _Job, context: ShardContext) -> None:
     if job.config.precision != "fp32":
         upcast_norm_buffers(job.model)
 
-    Engine(job.model, job.config, job.plan, context)  # the model's hooks keep it
-    initial_values.broadcast_rest(job.model, context, job.plan.ignored)
+    plain = [each.param for bucket in job.plan.buckets for each in bucket if each.dtensor is each.part_of is None]
+    for group in context.model_parallel.tensor_groups if context.model_parallel else ():
+        initial_values.broadcast_replicated(plain, group, job.device)
+    Engine(job.model, job.config, job.plan, contexts)  # the model's hooks keep it
+    initial_values.broadcast_rest(job.model, context, {*job.plan.ignored, *job.plan.divisions})
 
     ddp.watch_later_wrappers()
     adoption.adopt_every_optimizer()
@@ -200,7 +217,7 @@ def _memory_without(model: nn.Module, device: torch.device) -> int:
     """The memory that a budget does not count: on the CPU, all that the process holds but the model."""
     if device != HOST:
         return 0
-    return meter.in_use(device) - sum(param.nbytes for param in model.parameters() if not param.is_meta)
+    return meter.in_use(device) - sum(local_of(param).nbytes for param in model.parameters() if not param.is_meta)
 
 
 def _moments(optimizer: Optimizer | None) -> int:
@@ -235,7 +252,7 @@ def _warn_if_left_on_the_cpu(device: torch.device, config: Config) -> None:
 def _warn_if_left_whole(job: _Job) -> None:
     sizes = {}
     for name, param in job.model.named_parameters() if job.config.stage == 3 else ():
-        found = parts.parts_of(param).values() or [param]
+        found = parts.parts_of(param).values() or [local_of(param)]
         if param not in job.plan.ignored and not any(isinstance(part, ShardedTensor) for part in found):
             sizes[name] = param.numel() * param.element_size() if param.layout == torch.strided else 0
     if sum(sizes.values()) >= _WORTH_A_WARNING:

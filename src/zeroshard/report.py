@@ -68,7 +68,7 @@ def memory_report(model: nn.Module) -> MemoryReport:
     rows[IN_FLIGHT][device] = max(gathered, engine.context.tiers.pool.nbytes)
     rows[Kind.GRADIENTS.value][device] += _local_gradients(engine)
     for optimizer in engine.optimizers:
-        states = [optimizer.state.get(p.param) for p in engine.param_states]
+        states = [optimizer.state.get(p.outer) for p in engine.param_states]
         rows[Kind.STATE.value][device] += sum(map(_whole_bytes, _compat.tree_leaves(states)))
     tiers = engine.context.tiers
     budget = (tiers.limit, tiers.reserve) if isinstance(tiers, Budget) else (None, None)
@@ -81,4 +81,5 @@ def _local_gradients(engine: Engine) -> int:
 
 
 def _whole_bytes(value: object) -> int:
+    value = _compat.local_of(value)
     return value.nbytes if isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor) else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 from typing import Any
 
@@ -14,8 +15,8 @@ from zeroshard.comm import connect
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.cpu import CpuTransport
-from zeroshard.comm.transport import Mesh, Transport
-from zeroshard.config import Config
+from zeroshard.comm.transport import Mesh, Ranks, Transport
+from zeroshard.config import Config, as_group
 from zeroshard.engine.engine import engines
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.pool import Pool
@@ -29,7 +30,7 @@ _LARGE_MODELS = 1 << 20  # bytes
 def chosen_device(config: ConfigSource, options: dict[str, Any]) -> torch.device | None:
     """None without the `device` option, and also for a wrong one, which the checks then refuse on every rank."""
     try:
-        wanted = Config(device=_unchecked_option("device", config, options)).device
+        wanted = Config(device=unchecked_option("device", config, options)).device
         return None if wanted is None else hardware.find_device(wanted)
     except ZeroshardError:
         return None
@@ -39,8 +40,8 @@ def join(
     config: ConfigSource, options: dict[str, Any], device: torch.device, default_group: dist.ProcessGroup | None = None
 ) -> Connection:
     """Reach the other ranks before checking anything, so that they hear of an error on this one. It blocks."""
-    group = _unchecked_option("process_group", config, options) or default_group
-    if not isinstance(group, dist.ProcessGroup | None):
+    group = unchecked_option("process_group", config, options) or default_group
+    if group is not None and as_group(group) is None:
         Config(process_group=group)  # raises; there is no telling which ranks to tell
     _patches.allow_foreach(ShardedTensor)
     _patches.check_data_assignment(refuse_as_data)
@@ -48,9 +49,12 @@ def join(
         torch.accelerator.set_device_index(device)
     connect.start_process_group(device)
     _collect_dropped_models()
-    timeout = _unchecked_option("timeout", config, options)
-    is_valid = isinstance(timeout, int | float) and timeout > 0
-    return connect.join(group or _compat.world(), timeout if is_valid else Config.timeout)
+    return connect.join(as_group(group) or _compat.world(), timeout_in(config, options))
+
+
+def timeout_in(config: ConfigSource, options: dict[str, Any]) -> float:
+    timeout = unchecked_option("timeout", config, options)
+    return timeout if isinstance(timeout, int | float) and timeout > 0 else Config.timeout
 
 
 def _collect_dropped_models() -> None:
@@ -65,12 +69,15 @@ def mesh_for(config: Config, connection: Connection) -> Mesh:
     shard_size = 1 if config.stage == 0 else config.shard_size or size
     if size % shard_size:
         raise ZeroshardError(f"shard_size={shard_size} does not divide the group's {size} ranks. Choose one that does.")
-    return Mesh(connection.session.rank, size, shard_size)
+    return Mesh(connection.session.rank, range(size), shard_size)
 
 
-def new_transport(config: Config, connection: Connection, pool: Pool) -> Transport:
-    """Every rank calls this, and it blocks."""
-    return transport_for(pool.device)(connection, mesh_for(config, connection), pool, config.reduce_dtype)
+def new_transport(config: Config, connection: Connection, pool: Pool, replicas: Ranks | None = None) -> Transport:
+    """Every rank calls this, and it blocks. `replicas` are the ranks that have the same experts as this one."""
+    mesh = mesh_for(config, connection)
+    if replicas is not None:
+        mesh = Mesh(mesh.rank, replicas, math.gcd(mesh.shard_size, len(replicas)))
+    return transport_for(pool.device)(connection, mesh, pool, config.reduce_dtype)
 
 
 def transport_for(device: torch.device) -> type[Transport]:
@@ -78,6 +85,6 @@ def transport_for(device: torch.device) -> type[Transport]:
     return CpuTransport if device.type == "cpu" else CollectiveTransport
 
 
-def _unchecked_option(name: str, config: ConfigSource, options: dict[str, Any]) -> Any:
+def unchecked_option(name: str, config: ConfigSource, options: dict[str, Any]) -> Any:
     """An option that is needed to reach the other ranks, and so before the checks. No config file sets one."""
     return options.get(name, getattr(config, name, None))

@@ -92,7 +92,7 @@ def _release(engine: Engine) -> None:
         optimizers = list(engine.optimizers)
         for p in engine.param_states:
             for optimizer in optimizers:
-                state.make_whole(optimizer.state.get(p.param))
+                state.make_whole(optimizer.state.get(p.outer))
             grad = p.param.grad
             unsharded = p.param._unsharded()
             grad = whole(grad) if isinstance(grad, ShardedTensor) else grad
@@ -101,6 +101,8 @@ def _release(engine: Engine) -> None:
             del unsharded
             p.accumulation_node = None
             p.materialize_aliases()
+            if p.dtensor is not None:
+                p.dtensor.give_back()
         quantised.release(engine.parts)
     for optimizer in optimizers:
         disown(optimizer, engine)
@@ -109,7 +111,8 @@ def _release(engine: Engine) -> None:
     del engine.backward.engines[engine.serial]
     with session.mutation(_RELEASING, AnyRank(bool(engine.backward.engines))) as other_models_remain:
         session.unpublish([bucket.serial for bucket in engine.buckets])
-    context.transport.close()
+    for each in engine.contexts.values():
+        each.transport.close()
     if not other_models_remain.value:
         connect.leave(context.transport.connection)
     engine.dissolve()

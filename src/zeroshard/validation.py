@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zeroshard import hardware
+from zeroshard import _compat, hardware
 from zeroshard.config import Config
+from zeroshard.engine.divisions import Division
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 
@@ -57,9 +59,12 @@ def check_devices(model: nn.Module, config: Config) -> None:
         )
 
 
-def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, device_type: str) -> Description:
+def describe(
+    model: nn.Module, optimizer: Optimizer | None, config: Config, device_type: str, divisions: Mapping[Any, Division]
+) -> Description:
     options = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
     options["model_parallel_group"] = config.model_parallel_group and f"of {config.model_parallel_group.size()} ranks"
+    options["experts"] = config.experts and _names(model, [*config.experts])
     options["keep_fp32"] = config.keep_fp32 and _names(model, config.keep_fp32)
     options["ignore"] = config.ignore and _names(model, config.ignore)
     options["units"] = config.units and sorted(cls.__name__ for cls in config.units)
@@ -68,11 +73,12 @@ def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, devi
     first_names: dict[nn.Parameter, str] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         first_name = first_names.setdefault(param, name)
-        facts = [str(tuple(param.shape)), str(param.dtype)]
+        facts = _facts(param)
+        if (division := divisions.get(param)) is not None:
+            experts = division.expert_group
+            facts.append(f"experts over {experts.size()} ranks" if experts else f"its part {list(division.box.runs)}")
         if first_name != name:
             facts.append(f"tied to {first_name}")
-        if not param.requires_grad:
-            facts.append("frozen")
         if not param.is_sparse and not param.is_contiguous():
             facts.append(f"strides {param.stride()}")
         lines.append([name, ", ".join(facts)])
@@ -84,6 +90,20 @@ def describe(model: nn.Module, optimizer: Optimizer | None, config: Config, devi
         names = [first_names[param] for param in group["params"] if param in first_names]
         lines += [[f"The optimizer's group for {name}", str(number)] for name in names]
     return lines
+
+
+def describe_across_parts(model: nn.Module, config: Config, size: int) -> Description:
+    """What tensor-parallel ranks must have in common."""
+    lines = [[f"The option `{name}`", _text(getattr(config, name))] for name in ("precision", "max_grad_norm")]
+    lines.append(["The process group", f"of {size} ranks"])
+    return lines + [[name, ", ".join(_facts(param))] for name, param in model.named_parameters()]
+
+
+def _facts(param: Any) -> list[str]:
+    facts = [str(tuple(param.shape)), str(param.dtype)]
+    if _compat.is_dtensor(param):
+        facts.append(f"{list(param.placements)} on a mesh of {tuple(param.device_mesh.shape)}")
+    return facts if param.requires_grad else [*facts, "frozen"]
 
 
 def _names(model: nn.Module, entries: Sequence[object]) -> list[str]:

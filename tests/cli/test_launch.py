@@ -222,11 +222,11 @@ def test_a_port_in_use_is_named(launch):
 
 
 def test_a_mistake_is_reported_before_any_rank_starts(tmp_path, capsys):
-    (tmp_path / "ds.json").write_text('{"tensor_parallel": {"autotp_size": 2}}')
+    (tmp_path / "ds.json").write_text('{"sequence_parallel_size": 2}')
     for arguments, message in [
         ([], "no script to run"),
         ([str(tmp_path / "absent.py")], "no script"),
-        (["--config", str(tmp_path / "ds.json"), "-m", "this"], "autotp_size"),
+        (["--config", str(tmp_path / "ds.json"), "-m", "this"], "sequence_parallel_size"),
         (["--grace", "-1", "-m", "this"], "--grace"),
     ]:
         assert main(["launch", *arguments]) == 1

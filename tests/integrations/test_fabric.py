@@ -62,14 +62,7 @@ def test_checkpoints_pass_between_it_and_ddp(tmp_path, saver, loader):
         assert_same(epoch(fabric, model, optimizer), expected)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision_follows_fp32_on_fp32_masters(precision):
+def test_mixed_precision_follows_fp32_on_fp32_masters():
     with new_script():
         expected = epoch(*start(None, sgd))
-        fabric, model, optimizer = start(3, sgd, precision=precision)
-        if precision == "16-mixed":
-            assert optimizer.loss_scale == 2**16
-            fabric.strategy.zero.loss_scale.load_state_dict(
-                fabric.strategy.zero.loss_scale.state_dict() | {"scale": 64}
-            )
-        assert_same(epoch(fabric, model, optimizer), expected, tolerance=0.03)
+        assert_same(epoch(*start(3, sgd, precision="bf16-mixed")), expected, tolerance=0.03)

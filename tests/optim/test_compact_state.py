@@ -116,7 +116,7 @@ def test_stage_3_holds_what_the_plan_says_and_that_is_under_7_bytes():
     share = sum(param.numel() for param in model.parameters()) / 2
     held = zeroshard.memory_report(model).model_state
     plain = nn.Sequential(nn.Linear(1100, 1001), nn.Linear(1001, 33))
-    plan = plan_sharding(plain, Config(compact_state=True, units=[nn.Linear]), torch.device(DEVICE))
+    plan = plan_sharding(plain, Config(compact_state=True, units=[nn.Linear]), torch.device(DEVICE), {})
     assert held == pytest.approx(estimate(plan.shapes(), 3, 2, 2).model_state, rel=0.01)
     assert held < 6.25 * share
     if SIMULATED:

@@ -35,28 +35,62 @@ class Collection:
         self.tensors: dict[str, torch.Tensor] = {}
         self.pieces: list[Piece] = []
 
-    def put(self, tensor: torch.Tensor, trail: Trail, p: ParamState | None = None, parameter: str = "") -> str:
-        """Take a tensor, and return its key. If it is sharded as `p` is, each rank writes only its own elements."""
+    def put(
+        self,
+        tensor: torch.Tensor,
+        trail: Trail,
+        p: ParamState | None = None,
+        parameter: str = "",
+        at: int | None = None,
+    ) -> str:
+        """Take a tensor, and return its key. If it is sharded as `p` is, each rank writes only its own elements.
+
+        With `at`, the key is for the expert at that place of the expert group, which other ranks may be writing.
+        """
         key = self.prefix + "/".join(map(str, trail))
         while key in self.table:  # the keys 1 and "1" of one dict
             key += "'"
+        experts = p and p.bucket.context.experts
+        is_ours = at is None or experts is None or at == experts.place
         with _compat.no_torch_function():
             entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
-            self.tensors[key] = tensor
+            if is_ours:
+                self.tensors[key] = tensor
             is_part = p is None and not self.prefix and isinstance(tensor, ShardedTensor) and _is_in_a_bucket(tensor)
             if is_part or (p is not None and lines_up(tensor, p)):
+                assert isinstance(tensor, ShardedTensor)
                 entry |= {
                     "order": list(order_of(tensor if p is None else p.like)),
                     "parameter": parameter,
                     "pieces": [],
                 }
-                self._put_sharded(key, tensor)  # type: ignore[arg-type]
+                if isinstance(buffer := tensor._sharded_storage.shard.buffer, CompactBuffer):
+                    entry["format"] = buffer.format.name
+                own_key = key if p is None else self._add_boxes(key, p)
+                if is_ours:
+                    self._put_sharded(own_key, tensor)
                 return key
-            pieces = [[self.writer, 0, tensor.numel()]] if tensor.numel() else []
+            writer = self.writer if at is None or experts is None else experts.first_ranks[at]
+            pieces = [[writer, 0, tensor.numel()]] if tensor.numel() else []
             entry |= {"order": list(range(tensor.ndim)), "parameter": "", "pieces": pieces}
-            if pieces and self.rank == self.writer:
+            if pieces and self.rank == writer:
                 self.pieces.append(Piece(key, Encoding(tensor.dtype), 0, tensor.numel(), lambda: whole_blocks(tensor)))
         return key
+
+    def _add_boxes(self, key: str, p: ParamState) -> str:
+        """Say which part of a whole tensor this is. A stack of experts gets a key for each place. Returns our own."""
+        box = p.division and p.division.box
+        experts = p.bucket.context.experts
+        if not p.division or not box or box.shape == box.whole:
+            return key
+        if experts is None or p.division.in_list:
+            self.table[key]["box"] = box.as_json()
+            return key
+        entry = self.table[key]
+        keys = [f"{key}@{place}" if place else key for place in range(len(experts.first_ranks))]
+        for place, each in enumerate(keys):
+            self.table[each] = entry | {"box": box.at_place(place).as_json()} | ({"of": key} if place else {})
+        return keys[experts.place]
 
     def _put_sharded(self, key: str, tensor: ShardedTensor) -> None:
         """Replicas divide a large shard between them, and take turns at the small ones."""
@@ -68,8 +102,6 @@ class Collection:
         share = (mesh.replica_ranks.index(mesh.rank) + len(self.table)) % replicas
         buffer = shard.buffer
         form = buffer.format if isinstance(buffer, CompactBuffer) else None
-        if form is not None:
-            self.table[key]["format"] = form.name
         if share < shares:
             unit = 1 if form is None else layout.BLOCK
             edges = [*(shard.numel * edge // shares // unit * unit for edge in range(shares)), shard.numel]

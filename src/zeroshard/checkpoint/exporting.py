@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from zeroshard.checkpoint import files, huggingface, opening, tree
+from zeroshard.checkpoint import files, huggingface, joined, opening, saving, tree
 from zeroshard.checkpoint.collecting import flattened
 from zeroshard.checkpoint.deepspeed import DeepSpeedReader
 from zeroshard.checkpoint.first_rank import run_on_first_rank
-from zeroshard.checkpoint.group import explained, world_size
+from zeroshard.checkpoint.group import CheckpointGroup, explained, world_size
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.training_state import TrainingState, engines_of
@@ -20,8 +23,10 @@ from zeroshard.checkpoint.weights import MAX_SHARD_SIZE, Export, Weight
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.memory.buffer import HOST
+from zeroshard.tensor.context import ShardContext
 
 EXPORTING = "zeroshard.export()"
+_BETWEEN = "zeroshard-export.checkpoint"
 
 
 def export(
@@ -34,13 +39,18 @@ def export(
     """Write the whole weights as safetensors, in the folder `path`. A transformers model opens with `from_pretrained`.
 
     A path that ends in ".safetensors" gets that one file. Rank 0 writes, and may call this alone; any other rank that
-    calls it waits until rank 0 is done.
+    calls it waits until rank 0 is done. For a model that is split over a mesh, every rank must call it.
     """
-    engine = engines_of(model, EXPORTING)[0]
+    engines = engines_of(model, EXPORTING)
+    engine = engines[0]
     session = engine.context.session
     target = files.as_path(path, EXPORTING)
     ranks = session.world_ranks if session.size < world_size() else None
     job = Export(target, dtype, max_shard_size, ranks)
+    across = engine.context.model_parallel
+    if (across and across.is_on_a_mesh) or any(p.division for each in engines for p in each.param_states):
+        _export_split(engine.context, model, Export(target, dtype, max_shard_size))
+        return
 
     def write() -> None:
         training = TrainingState(model, None, EXPORTING)
@@ -48,6 +58,21 @@ def export(
         job.write([*weights, *_buffers(training.rest)], huggingface.describe(training.bare))
 
     run_on_first_rank(session, EXPORTING, f"{engine.serial} {path} {job.dtype} {job.limit}", write)
+
+
+def _export_split(context: ShardContext, model: nn.Module, job: Export) -> None:
+    """Through a checkpoint beside the export, since no rank can read the shards of another process group."""
+    group = CheckpointGroup(context, f"{EXPORTING} of a split model, which every rank must call")
+    folder = Path(group.from_leader(str(job.folder / _BETWEEN)))
+    try:
+        saving.save(folder, model)
+        with group.all_or_none():
+            if group.leads:
+                _write_checkpoint(folder, job, part=None)
+                shutil.rmtree(folder)
+    finally:
+        if group.leads:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _live(name: str, tensor: torch.Tensor) -> Weight:
@@ -78,19 +103,30 @@ def export_checkpoint(
     part: int | None = None,
 ) -> None:
     """What `export` would have written when the checkpoint was saved. It needs neither ranks nor the model's code."""
-    folder = files.as_path(checkpoint, "export")
     job = Export(files.as_path(path, "export"), dtype, max_shard_size)
-    parts = opening.parts_in(folder)
-    if part not in range(len(parts)) and (part is not None or len(parts) > 1):
-        raise ZeroshardError(
-            f"{folder} holds a model in {len(parts)} model-parallel parts. Choose one with --part, counting from 0."
-        )
-    with explained("The export"), parts[part or 0]() as reader:
+    _write_checkpoint(files.as_path(checkpoint, "export"), job, part)
+
+
+def _write_checkpoint(folder: Path, job: Export, part: int | None) -> None:
+    with explained("The export"), contextlib.ExitStack() as stack:
+        reader = _chosen([stack.enter_context(open_part()) for open_part in opening.parts_in(folder)], part)
         if isinstance(reader, DeepSpeedReader):  # whose blocks have no checksums of their own
             for rank in range(reader.size):
                 reader.check_own(rank)
         weights = [_stored(name, reader, stored) for name, stored in _without_parts(reader).items()]
         job.write([*weights, *_buffers(reader.own(0, "model"))], reader.part["transformers"])
+
+
+def _chosen(sources: list[Source], part: int | None) -> Source:
+    stages = joined.by_stage(sources)
+    is_ambiguous = joined.have_names_in_common([stage[0].parameters for stage in stages])
+    if part not in range(len(stages)) and (part is not None or is_ambiguous):
+        raise ZeroshardError(
+            f"{sources[0].folder} holds a model in {len(stages)} model-parallel parts, which are joined only if each "
+            "parameter has a name of its own. Choose one with --part, counting from 0."
+        )
+    sources = sources if part is None else stages[part]
+    return sources[0] if len(sources) == 1 and not joined.is_divided(sources[0]) else joined.Joined(sources)
 
 
 def _without_parts(reader: Source) -> dict[str, Stored]:

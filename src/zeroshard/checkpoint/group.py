@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
+from zeroshard.comm import model_parallel
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Merge
 from zeroshard.errors import ZeroshardError
@@ -21,10 +23,15 @@ class CheckpointGroup:
     def __init__(self, context: ShardContext, operation: str) -> None:
         self.session = context.session
         self.operation = operation
-        self._sessions = [context.session, *([context.model_parallel] if context.model_parallel else [])]
+        across = context.model_parallel
+        self._sessions = [context.session, *(across.sessions if across else ())]
         ours = context.session.world_ranks
-        groups = context.model_parallel.collect(operation, ours) if context.model_parallel else [ours]
-        self.groups = [list(group) for group in sorted(set(map(tuple, groups)))]
+        own = {str(ours): [ours, across.stage if across and across.tensor_groups else ours]}
+        parts = sorted(context.agree_across_the_model(operation, own, operator.or_).values())
+        self.groups = [ranks for ranks, _ in parts]
+        stages = list(dict.fromkeys(str(stage) for _, stage in parts))
+        self.stages = len(stages)  # of a pipeline. Tensor-parallel parts are of one stage
+        self.stage = stages.index(str(own[str(ours)][1]))
         self.part = self.groups.index(ours)
         self.number = sum(map(len, self.groups[: self.part])) + context.session.rank
         self.leads = self.number == 0
@@ -36,9 +43,7 @@ class CheckpointGroup:
 
     def agree(self, payload: Any, merge: Merge) -> Any:
         """`merge` must not mind getting a payload twice."""
-        for session in self._sessions:
-            payload = session.agree(self.operation, payload, merge)
-        return payload
+        return model_parallel.agree(self._sessions, self.operation, payload, merge)
 
     def from_leader(self, payload: Any) -> Any:
         return self.agree(payload if self.leads else None, lambda ours, theirs: theirs if ours is None else ours)
@@ -46,11 +51,8 @@ class CheckpointGroup:
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
         """If the block raises on any rank, every rank gets a ZeroshardError. The job can go on."""
-        with contextlib.ExitStack() as stack:
-            for session in reversed(self._sessions):
-                stack.enter_context(session.all_or_none(self.operation))
-            with explained(self.operation):
-                yield
+        with model_parallel.all_or_none(self._sessions, self.operation), explained(self.operation):
+            yield
 
     def has_died(self, rank: int) -> bool | None:
         """Whether a rank, as the world numbers it, is known to be dead. For any thread; ask again to learn more.

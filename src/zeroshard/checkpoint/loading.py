@@ -9,21 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import operator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from zeroshard import _compat, randomness
-from zeroshard.checkpoint import files, opening, optimizers
+from zeroshard.checkpoint import files, joined, opening, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
 from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
+from zeroshard.checkpoint.reader import Reader
 from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
@@ -43,9 +43,9 @@ _SAME_MODEL = "Build the model as it was built then."
 def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *, random_state: bool = True) -> Any:
     """Restore what `save` wrote, and return its `extra`. Every rank calls this. If it fails, nothing has changed.
 
-    The number of ranks, the stage and the precision may differ from the save's. Without an optimizer, only the model
-    is restored. With `random_state=False`, the random generators are left as they are. The folder may also be one that
-    DeepSpeed's `save_checkpoint` wrote.
+    The number of ranks, the mesh, the stage and the precision may differ from the save's. Without an optimizer, only
+    the model is restored. With `random_state=False`, the random generators are left as they are. The folder may also be
+    one that DeepSpeed's `save_checkpoint` wrote.
     """
     context = engines_of(model, LOADING)[0].context
     with context.session.uninterrupted(LOADING):
@@ -60,9 +60,13 @@ def _load(
         with group.all_or_none():
             folder = files.as_path(path, LOADING)
             training = TrainingState(model, optimizer, LOADING)
-            reader = stack.enter_context(_our_part(opening.parts_in(folder), group, folder))
-            training.count_ignored_as_own(shared=reader.parameters)
-            training.count_parts_as_parameters(shared=reader.parameters)
+            sources = [stack.enter_context(open_part()) for open_part in opening.parts_in(folder)]
+            saved = {name for source in sources for name in source.parameters}
+            training.count_ignored_as_own(shared=saved)
+            training.count_parts_as_parameters(shared=saved)
+        names = _names_by_stage(training, group)
+        with group.all_or_none():
+            reader = _our_part(sources, training, group, names)
             _check_parameters(training, reader)
             reader.describe_for(training)
             optimizers.check(training, reader)
@@ -83,13 +87,43 @@ def _load(
     return job.extra
 
 
-def _our_part(parts: Sequence[Callable[[], Source]], group: CheckpointGroup, folder: Path) -> Source:
-    if len(parts) != len(group.groups):
+def _names_by_stage(training: TrainingState, group: CheckpointGroup) -> dict[str, list[list[str]]]:
+    """Of its parameters and of the rest, for each of the job's stages."""
+    parameters = [whole_name for name in training.parameters for whole_name, _ in training.at_each_place(name)]
+    own = {str(group.stage): [parameters, list(training.rest)]}
+    return training.context.agree_across_the_model(LOADING, own, operator.or_)
+
+
+def _our_part(
+    sources: list[Source], training: TrainingState, group: CheckpointGroup, names: dict[str, list[list[str]]]
+) -> Source:
+    folder = sources[0].folder
+    stages = joined.by_stage(sources)
+    if len(sources) == len(group.groups):
+        sources = [sources[group.part], *sources]
+    saved_names = [stage[0].parameters for stage in stages]
+    if joined.have_names_in_common(saved_names) or joined.have_names_in_common([each for each, _ in names.values()]):
+        if len(stages) != group.stages:
+            raise ZeroshardError(
+                f"{folder} holds a model in {len(stages)} model-parallel parts, and this one has {group.stages}. Their "
+                "number can change only if each parameter has a name of its own, as in the unsplit model."
+            )
+        sources = [source for source in sources if source in stages[group.stage]]
+        names = {"": names[str(group.stage)]}
+    sources = list(dict.fromkeys(sources))
+    boxes = training.boxes()
+    elsewhere = {name for lists in names.values() for each in lists for name in each} - {*boxes, *training.rest}
+    is_whole = not elsewhere and all(box.shape == box.whole for box in boxes.values())
+    if len(sources) == 1 and is_whole and not joined.is_divided(sources[0]):
+        return sources[0]
+    if not isinstance(sources[0], Reader):
         raise ZeroshardError(
-            f"{folder} holds a model in {len(parts)} model-parallel parts, and this one has "
-            f"{len(group.groups)}. Only the number of data-parallel ranks may change."
+            f"{folder} is another library's checkpoint, which a split model cannot load. Load it into the unsplit "
+            "model, and save that."
         )
-    return parts[group.part]()
+    reader = joined.Joined(sources)
+    reader.keep(boxes, elsewhere)
+    return reader
 
 
 def _check_parameters(training: TrainingState, reader: Source) -> None:
@@ -104,13 +138,15 @@ def _check_parameters(training: TrainingState, reader: Source) -> None:
             f"{min(training.own_names.values())} is ignored, and so each rank's own, but {reader.folder} was saved by "
             f"{reader.size} ranks. Load it on as many."
         )
+    boxes = training.boxes()
     for name, param in wanted.items():
         stored = reader.parameters[name]
         first = training.names[param]
         castable = stored.dtype == param.dtype or (stored.dtype.is_floating_point and param.is_floating_point())
-        if stored.shape != param.shape or not castable:
+        shape = stored.shape if stored.box is None else stored.box.whole
+        if shape != boxes[name].whole or not castable:
             raise ZeroshardError(
-                f"{name} is {tuple(param.shape)} {param.dtype} in the model, but {stored.shape} {stored.dtype} in "
+                f"{name} is {boxes[name].whole} {param.dtype} in the model, but {shape} {stored.dtype} in "
                 f"{reader.folder}. {_SAME_MODEL}"
             )
         if stored is not reader.parameters[first]:
@@ -206,6 +242,7 @@ class _Load:
             if shard is not None and shard.buffer.kind is Kind.STATE and shard not in taken:
                 taken.add(shard)
                 self._in_place.append(_Fill(stored, shard, p.like))
+                tensor = p.like_outer(tensor)
             else:
                 tensor = state.zeros(p, key.rpartition("/")[2], dtype)
                 self._fresh.append(_Fill(stored, tensor._sharded_storage.shard, p.like))

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 import xxhash
 
+from zeroshard.boxes import Box
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
 from zeroshard.checkpoint.tensorfile import DTYPES, Encoding
@@ -22,7 +23,7 @@ from zeroshard.layout import BLOCK
 
 NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"
-VERSION = 2  # which adds the compact formats. A checkpoint without them is written as version 1
+VERSION = 3  # 2 adds the compact formats, and 3 divided tensors. A save has the lowest version that can hold it
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
 _LONGEST = 1 << 28  # bytes. A job of a thousand ranks writes a few million
 _LONGEST_UNCHECKED = 1 << 23  # JSON can take 25 times its size in memory, so more is parsed only if it is intact
@@ -60,6 +61,8 @@ class Stored:
     parameter: str  # for optimizer state that is sharded as a parameter is, that parameter's name
     pieces: tuple[tuple[int, int, int], ...]
     format: Format | None = None  # if the pieces hold its records, and not its elements
+    box: Box | None = None  # if it is a part of a whole tensor
+    of: str | None = None  # the key under which the others refer to that whole tensor, if it is not this one's
 
     @property
     def numel(self) -> int:
@@ -80,14 +83,9 @@ def file_name(save: str, number: int) -> str:
 
 def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
     """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
-    is_compact = any("format" in entry for part in parts for entry in part["tensors"].values())
-    content = {
-        "format": FORMAT,
-        "version": 2 if is_compact else 1,
-        "save": save,
-        "world size": world_size,
-        "parts": parts,
-    }
+    fields = {field for part in parts for entry in (part, *part["tensors"].values()) for field in entry}
+    version = 3 if fields & {"box", "stage"} else 2 if "format" in fields else 1
+    content = {"format": FORMAT, "version": version, "save": save, "world size": world_size, "parts": parts}
     _check(content)
     return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()
 
@@ -160,6 +158,7 @@ def _check(content: dict[str, Any]) -> None:
         expect(part["transformers"].get("views", {}), {str: (str, [int], [int], int)}, "views")
         own = part.get("own parameters", [])
         expect(own, [str], "own parameters")
+        expect(part.get("stage", 0), int, "stage")
         for optimizer in part["optimizers"]:
             held = {name for group in optimizer["groups"] for name in group["params"]}
             if strangers := (held - {*part["parameters"], *own}) | (optimizer["state"].keys() - held):
@@ -183,7 +182,11 @@ def stored_tensors(table: dict[str, Any], sizes: list[int]) -> dict[str, Stored]
         form = FORMATS.get(str(entry.get("format")))
         if "format" in entry and (not form or entry["dtype"] != "float32" or any(at % BLOCK for _, at, _ in pieces)):
             raise Malformed(f"{key} is not in a compact format as this zeroshard knows them")
-        stored = tensors[key] = Stored(key, DTYPES[entry["dtype"]], shape, order, entry["parameter"], pieces, form)
+        box = _box(key, entry, table)
+        stored = Stored(
+            key, DTYPES[entry["dtype"]], shape, order, entry["parameter"], pieces, form, box, entry.get("of")
+        )
+        tensors[key] = stored
         edges = [0, *(edge for _, *span in pieces for edge in span), stored.numel]
         if edges[::2] != edges[1::2] or any(start >= stop for _, start, stop in pieces):
             raise Malformed(f"the pieces of {key} do not make up its {stored.numel} elements")
@@ -192,3 +195,17 @@ def stored_tensors(table: dict[str, Any], sizes: list[int]) -> dict[str, Stored]
                 raise Malformed(f"{key} is larger than the file that should hold it")
             room[rank] -= nbytes
     return tensors
+
+
+def _box(key: str, entry: dict[str, Any], table: dict[str, Any]) -> Box | None:
+    if "box" not in entry and "of" not in entry:
+        return None
+    expect(entry, {"box": ([int], [[(int, int)]])}, key)
+    expect(entry.get("of", key), str, key)
+    box = Box.from_json(*entry["box"])
+    fits = len(box.runs) == len(box.whole) and list(box.shape) == entry["shape"] and entry.get("of", key) in table
+    if not fits or not all(
+        low < high <= size for runs, size in zip(box.runs, box.whole, strict=True) for low, high in runs
+    ):
+        raise Malformed(f"{key} does not lie within a whole tensor")
+    return box

@@ -14,9 +14,10 @@ from zeroshard.checkpoint import tree
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.source import Source
-from zeroshard.checkpoint.training_state import TrainingState
-from zeroshard.engine.param import state_of
+from zeroshard.checkpoint.training_state import TrainingState, distributed_like, undistributed
+from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.optim.state import lines_up
 from zeroshard.optim.step import PreparedOptimizer
 from zeroshard.tensor.sharded import ShardedTensor
 
@@ -42,16 +43,38 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
         settings = {
             key: tree.encode(group[key], (*trail, key), collection.put) for key in group if key not in _POSITIONAL
         }
-        entry["groups"].append({"params": held, "settings": settings})
+        whole_names = [whole_name for name in held for whole_name, _ in training.at_each_place(name)]
+        entry["groups"].append({"params": whole_names, "settings": settings})
         for position, name in zip(group["params"], held, strict=True):
             if name not in training.parameters:
                 states.pop(position, None)  # see `own_state`
             elif position in states:
-                put = functools.partial(collection.put, p=state_of(training.parameters[name]), parameter=name)
-                entry["state"][name] = tree.encode(states.pop(position), (title, name), put)
+                p = state_of(training.parameters[name])
+                state = states.pop(position)
+                if p is not None and p.division is not None:
+                    state = _compat.tree_map_only(torch.Tensor, functools.partial(_to_store, p), state)
+                for whole_name, at in training.at_each_place(name):
+                    put = functools.partial(collection.put, p=p, parameter=whole_name, at=at)
+                    entry["state"][whole_name] = tree.encode(state, (title, whole_name), put)
     entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
     entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
     return entry
+
+
+def _to_store(p: ParamState, tensor: torch.Tensor) -> torch.Tensor:
+    """Of a divided parameter's state: this rank's part if that is sharded as the parameter is, and else the whole."""
+    if lines_up(tensor, p):
+        return _compat.local_of(tensor)
+    _refuse_state_of_stacks(p, tensor)
+    return undistributed(tensor)
+
+
+def _refuse_state_of_stacks(p: ParamState | None, tensor: torch.Tensor) -> None:
+    if tensor.ndim and p is not None and p.division and p.dtensor is None and not p.division.in_list:
+        raise ZeroshardError(
+            f"The optimizer has state of shape {tuple(tensor.shape)} for {p.name}, and there is no telling how the "
+            "experts divide that. Make the parameter a DTensor with Shard(0), or leave the optimizer out."
+        )
 
 
 def own_state(training: TrainingState) -> list[dict[str, Any]]:
@@ -133,9 +156,11 @@ def _placed(state: Any, param: torch.Tensor, saved_dtype: torch.dtype, settings:
     """Whole tensors go where torch would put them: beside the parameter, except for a count of steps."""
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, ShardedTensor):
+        if isinstance(_compat.local_of(tensor), ShardedTensor):
             return tensor
-        return tensor.to(param.device, param.dtype if tensor.dtype == saved_dtype else tensor.dtype)
+        _refuse_state_of_stacks(state_of(param), tensor)
+        tensor = tensor.to(param.device, param.dtype if tensor.dtype == saved_dtype else tensor.dtype)
+        return distributed_like(param, tensor) if tensor.ndim else tensor
 
     placed = _compat.tree_map_only(torch.Tensor, place, state)
     if isinstance(state, dict) and torch.is_tensor(step := state.get("step")):

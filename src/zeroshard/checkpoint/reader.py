@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,10 +116,10 @@ def verify(path: files.StrPath) -> Summary:
     folder = files.as_path(path, "verify")
     content = manifest.read(folder)
     parts = content["parts"]
-    parameters = 0
+    parameters = {}
     nbytes = sum(record["size"] for part in parts for record in part["files"])
     with progress(f"Verifying {folder.name}", nbytes) as advance:
-        for part in parts:
+        for number, part in enumerate(parts):
             with Reader(folder, part) as reader:
                 reader.advance = advance
                 for rank in range(reader.size):
@@ -126,7 +127,9 @@ def verify(path: files.StrPath) -> Summary:
                         reader.own(rank, section)
                 for stored in reader.tensors.values():
                     reader.check(stored, 0, stored.numel)
-                parameters += sum(stored.numel for stored in set(reader.parameters.values()))
+                for stored in reader.parameters.values():
+                    shape = stored.shape if stored.box is None else stored.box.whole
+                    parameters[part.get("stage", number), stored.key] = math.prod(shape)
     optimizers = [optimizer["class"] for optimizer in parts[0]["optimizers"]]
     ranks = sum(len(part["files"]) for part in parts)
-    return Summary(content["version"], ranks, len(parts), parameters, optimizers, nbytes)
+    return Summary(content["version"], ranks, len(parts), sum(parameters.values()), optimizers, nbytes)

@@ -11,6 +11,7 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from zeroshard import randomness
+from zeroshard._compat import local_of
 from zeroshard.checkpoint import files, huggingface, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
@@ -18,7 +19,7 @@ from zeroshard.checkpoint.commit import PendingCommit, check_shared, partial
 from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
-from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
+from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of, undistributed
 from zeroshard.comm.control.votes import if_alike
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
@@ -110,11 +111,16 @@ class _Save:
         own = Collection(rank, writer=rank, prefix="rank/")
         keys = {}
         for param, name in training.names.items():
-            tree.check_storable(param, (name,))
-            keys[param] = shared.put(param, ("model", name), state_of(param))
+            tree.check_storable(local_of(param), (name,))
+            for whole_name, at in training.at_each_place(name):
+                keys[param, at] = shared.put(local_of(param), ("model", whole_name), state_of(param), at=at)
         scalers = [engine.scaler for engine in training.engines]
         self._description = {
-            "parameters": {name: keys[param] for name, param in training.parameters.items()},
+            "parameters": {
+                whole_name: keys[param, at]
+                for name, param in training.parameters.items()
+                for whole_name, at in training.at_each_place(name)
+            },
             "optimizers": [optimizers.describe(training, number, shared) for number in range(len(training.optimizers))],
             "scalers": [
                 tree.encode(each.state_dict() if isinstance(each, DynamicGradScaler) else None, ("scaler",), shared.put)
@@ -124,11 +130,16 @@ class _Save:
             "tensors": shared.table,
         }
         self._own = {
-            "model": {name: tree.encode(value, ("model", name), own.put) for name, value in training.rest.items()},
+            "model": {
+                name: tree.encode(undistributed(value), ("model", name), own.put)
+                for name, value in training.rest.items()
+            },
             "random": tree.encode(randomness.capture(training.context.device), ("random",), own.put),
             "extra": tree.encode(extra, ("extra",), own.put),
             "tensors": own.table,
         }
+        if self.group.stages < len(self.group.groups):
+            self._description["stage"] = self.group.stage
         if training.own_names:
             self._description["own parameters"] = list(training.own_names.values())
             self._own["optimizers"] = tree.encode(optimizers.own_state(training), ("optimizers",), own.put)

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from zeroshard import _compat
+from zeroshard.boxes import Box
 from zeroshard.engine.engine import Engine, engine_of, engines
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
@@ -43,7 +45,7 @@ class TrainingState:
         self.context.session.shared(HandedOut).look()
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
-        named = {self._name(key): value for key, value in self._state.items()}
+        named = {self._whole_name(key, value): value for key, value in self._state.items()}
         self.parameters: dict[str, torch.Tensor] = {
             name: value for name, value in named.items() if isinstance(value, nn.Parameter)
         }
@@ -53,7 +55,7 @@ class TrainingState:
             self.names.setdefault(param, name)
         for key, param in model.named_parameters():  # a state_dict hook may hide one that training changes
             if param not in self.names and state_of(param):
-                self.names[param] = self._name(key)
+                self.names[param] = self._whole_name(key, param)
                 self.parameters[self.names[param]] = param
         self.optimizers = _listed(optimizer, caller)
         self.own_names: dict[torch.Tensor, str] = {}  # of the parameters that count as each rank's own
@@ -99,6 +101,26 @@ class TrainingState:
             )
         return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
 
+    def at_each_place(self, name: str) -> list[tuple[str, int | None]]:
+        """For an expert in a list, its name at each place of the expert group. For any other, just its own."""
+        p = state_of(self.parameters.get(name))
+        experts = p and p.bucket.context.experts
+        if not (p and experts and p.division and p.division.in_list):
+            return [(name, None)]
+        return [(p.division.whole_name(name, at - experts.place), at) for at in range(len(experts.first_ranks))]
+
+    def boxes(self) -> dict[str, Box]:
+        """Which part of each whole parameter this rank's process group holds."""
+        divisions = {name: (p := state_of(param)) and p.division for name, param in self.parameters.items()}
+        return {name: each.box if each else Box.all_of(self.parameters[name].shape) for name, each in divisions.items()}
+
+    def _whole_name(self, key: str, value: object) -> str:
+        p = state_of(value)
+        experts = p and p.bucket.context.experts
+        return (
+            p.division.whole_name(self._name(key), experts.place) if p and p.division and experts else self._name(key)
+        )
+
     def _name(self, key: str) -> str:
         steps = key.split(".")
         return ".".join(
@@ -119,8 +141,25 @@ class TrainingState:
         """Load buffers and extra state through the modules' own code."""
         state = copy.copy(self._state)  # which keeps the modules' versions
         state.clear()
-        state.update({key: rest[name] for key in self._state if (name := self._name(key)) in rest})
+        for key, current in self._state.items():
+            if (name := self._name(key)) in rest:
+                state[key] = distributed_like(current, rest[name])
         self.model.load_state_dict(state, strict=False)
+
+
+def undistributed(value: Any) -> Any:
+    """A DTensor's whole values, for which all the ranks of its mesh block. Anything else is given back as it is."""
+    return value.detach().full_tensor() if _compat.is_dtensor(value) else value
+
+
+def distributed_like(like: Any, value: Any) -> Any:
+    """If `like` is a DTensor, a whole tensor on its mesh: with its placements if it has its shape, or else replicated."""
+    if not _compat.is_dtensor(like) or _compat.is_dtensor(value):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    placements = like.placements if value.shape == like.shape else None
+    return distribute_tensor(value, like.device_mesh, placements, src_data_rank=None)
 
 
 def _is_parallel(module: nn.Module | None) -> bool:

@@ -15,7 +15,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--max-shard-size", default=MAX_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)"
     )
-    parser.add_argument("--part", type=int, metavar="N", help="which part of a model-parallel checkpoint, from 0")
+    parser.add_argument("--part", type=int, metavar="N", help="only this stage of a model-parallel checkpoint, from 0")
     parser.set_defaults(run=run)
 
 

@@ -53,7 +53,7 @@ def rows(buckets: Sequence[BucketShape], ranks: int, shard_size: int | None = No
 
 
 def buckets_of(model: nn.Module, config: Config, device: torch.device) -> list[BucketShape]:
-    return plan_sharding(model, config, device).shapes()
+    return plan_sharding(model, config, device, {}).shapes()
 
 
 def stand_in(parameters: int) -> nn.Module:

@@ -75,7 +75,7 @@ class CollectiveTransport(Transport):
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
         if self._tape is None or not self._gathers_by_tape:
-            unsharded, work = self._launcher.all_gather(master)
+            unsharded, work = self._launcher.all_gather(master, self.mesh.shard_ranks)
             return Gather(unsharded, work and work.tracked())
         # Only the loop's thread launches, or the order would differ by rank.
         gather = self._tape.gather(self.model, master.key.serial) if self.session.on_the_loops_thread() else None
@@ -105,7 +105,7 @@ class CollectiveTransport(Transport):
         launcher = self._launcher
         ranks = self.mesh.shard_ranks
         if split.offset == 0 and split.numel == split.length * len(ranks):
-            return launcher.all_gather_in_place(unsharded, split, own)
+            return launcher.all_gather_in_place(unsharded, split, ranks, own)
 
         # The ranks' parts differ in size.
         part = unsharded[slice(*split.span(self.mesh.shard_rank))]
@@ -152,7 +152,7 @@ class CollectiveTransport(Transport):
         launcher = self._launcher
         ready = launcher.inbound.mark()
         from_first = functools.partial(_broadcast, values, 0)
-        if 0 in self.mesh.shard_ranks:
+        if self.mesh.in_first_set:
             first = launcher.launch(self.mesh.shard_ranks, from_first, ready, values)
             first.wait_for_gloo("a broadcast")
             ready = first.event or launcher.inbound.mark()

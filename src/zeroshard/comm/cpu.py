@@ -21,7 +21,7 @@ from zeroshard.comm.p2p import finish_all
 from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
-from zeroshard.comm.transport import Commit, Gather, Mesh, Terms, Transport
+from zeroshard.comm.transport import Commit, Gather, Mesh, Ranks, Terms, Transport
 from zeroshard.kernels.formats import SIGNED
 from zeroshard.layout import BLOCK, Split
 from zeroshard.memory.pool import Pool
@@ -75,7 +75,7 @@ class CpuTransport(Transport):
         ranks = self.mesh.replica_ranks
         return self._submit(functools.partial(self._all_gather, rows.view(-1), split, ranks, self._tag()))
 
-    def _all_gather(self, unsharded: torch.Tensor, split: Split, ranks: range, tag: int) -> Finish:
+    def _all_gather(self, unsharded: torch.Tensor, split: Split, ranks: Ranks, tag: int) -> Finish:
         def part_of(rank: int) -> list[torch.Tensor]:
             start, stop = split.span(ranks.index(rank))
             return [unsharded[start:stop]] if start < stop else []
@@ -137,7 +137,7 @@ class CpuTransport(Transport):
         phases.append(lambda: commit_all)
         return self._submit(_in_turn(phases))
 
-    def _scatter(self, runs: Sequence[Run], length: int, ranks: range, commit: Commit, compress: bool = False) -> Start:
+    def _scatter(self, runs: Sequence[Run], length: int, ranks: Ranks, commit: Commit, compress: bool = False) -> Start:
         """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox."""
         pieces = max(1, round(length / _PIECE))
         bounds = [*(length * piece // pieces // BLOCK * BLOCK for piece in range(pieces)), length]
@@ -148,7 +148,7 @@ class CpuTransport(Transport):
         self,
         runs: Sequence[Run],
         length: int,
-        ranks: range,
+        ranks: Ranks,
         commit: Commit,
         compress: bool,
         start: int,
@@ -200,17 +200,21 @@ class CpuTransport(Transport):
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> list[float]:
         sums = squares.tolist()
         if self.mesh.shard_size > 1:
-            # Every set of shard ranks has the same sums. The first speaks for all, so all get the very same numbers.
-            sums = self.session.agree(operation, sums if 0 in self.mesh.shard_ranks else [], _add) or sums
+            sums = self.mesh_agrees(operation, sums, _add)
         return [math.sqrt(value) for value in sums]
 
     def broadcast(self, values: torch.Tensor) -> Work:
         tag = self._tag()
 
+        first, *others = self.mesh.ranks
+        parent, children = self.session.parent, self.session.children
+        if self.mesh.size < self.session.size:  # the session's tree has other ranks in it
+            parent, children = (None, others) if self.mesh.rank == first else (first, [])
+
         def relay() -> None:
-            if self.session.parent is not None:
-                finish_all([self._p2p.irecv(self.session.parent, [values], tag)])
-            finish_all([self._p2p.isend(child, [values], tag) for child in self.session.children])
+            if parent is not None:
+                finish_all([self._p2p.irecv(parent, [values], tag)])
+            finish_all([self._p2p.isend(child, [values], tag) for child in children])
 
         return self._submit(lambda: relay)
 
@@ -219,7 +223,7 @@ class CpuTransport(Transport):
     def _tag(self) -> int:
         return self._first_tag + next(self._tags_used) % _TAGS_EACH
 
-    def _peers(self, ranks: range) -> list[int]:
+    def _peers(self, ranks: Ranks) -> list[int]:
         """The other ranks, starting after this one, so that not all ranks send to the same one at once."""
         own = ranks.index(self.mesh.rank)
         return [*ranks[own + 1 :], *ranks[:own]]
@@ -234,7 +238,7 @@ class CpuTransport(Transport):
 
 
 def _add(ours: list[float], theirs: list[float]) -> list[float]:
-    return [a + b for a, b in itertools.zip_longest(ours, theirs, fillvalue=0.0)]
+    return [a + b for a, b in zip(ours, theirs, strict=True)]
 
 
 def _rounding(commit: Commit, dtype: torch.dtype, headroom: int) -> Commit:

@@ -25,7 +25,7 @@ from zeroshard.comm.control import worker
 from zeroshard.comm.control.monitor import Monitor
 from zeroshard.comm.control.session import PREPARING, Session, Work
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.transport import Gather, Mesh
+from zeroshard.comm.transport import Gather, Mesh, Ranks
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 from zeroshard.layout import Split
@@ -75,7 +75,7 @@ class Launcher:
         self.session = session
         self.has_all_to_all = True
         self._device: torch.device | None = None
-        self._communicators: dict[range, _compat.Backend] = {}
+        self._communicators: dict[Ranks, _compat.Backend] = {}
         self._abandoned: list[Transfer] = []
         self._scratch: torch.Tensor | None = None
         self._monitor: Monitor | None = None
@@ -107,13 +107,13 @@ class Launcher:
                 self._monitor = Monitor(session)
                 self._monitor.watch(torch.accelerator.current_stream(device))
 
-    def _new_communicator(self, connection: Connection, name: str, ranks: range) -> _compat.Backend:
+    def _new_communicator(self, connection: Connection, name: str, ranks: Ranks) -> _compat.Backend:
         """Each costs device memory and seconds to build, so the session's models share them."""
         session = self.session
         assert self._device is not None
         if not isinstance(session, TreeSession):
             return _compat.fake_backend(ranks)
-        store = dist.PrefixStore(f"{name}/{ranks[0]}/{len(ranks)}", session.store)
+        store = dist.PrefixStore(f"{name}/{len(self._communicators)}/{ranks[0]}/{len(ranks)}", session.store)
         rank = ranks.index(session.rank)
         kind = _compat.backend_name(session.group, self._device)
         if _compat.nccl_backend(session.group, self._device):
@@ -126,7 +126,7 @@ class Launcher:
         session.backends.append(backend)
         return backend
 
-    def _warm_up(self, ranks: range, all_to_all: bool) -> None:
+    def _warm_up(self, ranks: Ranks, all_to_all: bool) -> None:
         """NCCL connects at the first use of each algorithm, and blocks until all ranks come. Do that now.
 
         Nothing can interrupt it, so another thread makes the calls, and this one watches for a death meanwhile.
@@ -153,13 +153,13 @@ class Launcher:
             self.has_all_to_all = False
         other.tolist()
 
-    def is_gloo(self, ranks: range) -> bool:
+    def is_gloo(self, ranks: Ranks) -> bool:
         return isinstance(self._communicators[ranks], dist.ProcessGroupGloo)
 
     # Launching
 
     def launch(
-        self, ranks: range, collective: Callable[[_compat.Backend], dist.Work], after: torch.Event | None, holds: object
+        self, ranks: Ranks, collective: Callable[[_compat.Backend], dist.Work], after: torch.Event | None, holds: object
     ) -> Transfer:
         """Queue a collective behind an event. Between a single rank there is only the event."""
         if len(ranks) == 1:
@@ -174,7 +174,7 @@ class Launcher:
             self._monitor.latest = event
         return Transfer(self.session, event, (), holds)
 
-    def count(self, values: torch.Tensor, ranks: range, passes: int = 1) -> None:
+    def count(self, values: torch.Tensor, ranks: Ranks, passes: int = 1) -> None:
         """Add a collective to the traffic's counters, as a ring would send it."""
         if len(ranks) > 1:
             self._traffic.messages += 1
@@ -192,22 +192,23 @@ class Launcher:
             self.session.bytes_copied += values.nbytes
         return event
 
-    def all_gather_in_place(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None) -> Transfer:
+    def all_gather_in_place(
+        self, unsharded: torch.Tensor, split: Split, ranks: Ranks, own: torch.Tensor | None
+    ) -> Transfer:
         """Fill `unsharded`. This rank's span of it comes from `own`, or is there already."""
-        ranks = self._shard_ranks(split)
         part = unsharded[slice(*split.span(ranks.index(self.session.rank)))]
         ready = self.inbound.mark() if own is None else self.copy_in(part, own)
         self.count(unsharded, ranks)
         return self.launch(ranks, lambda backend: _all_gather(backend, unsharded, part), ready, unsharded)
 
-    def all_gather(self, master: Shard) -> Gather:
+    def all_gather(self, master: Shard, ranks: Ranks) -> Gather:
         """Unshard a bucket into new memory."""
         self._drop_those_that_are_over()
         with torch.inference_mode(False):
             unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self._device)
-        return Gather(unsharded, self.all_gather_in_place(unsharded, master.split, master.weights()))
+        return Gather(unsharded, self.all_gather_in_place(unsharded, master.split, ranks, master.weights()))
 
-    def all_gather_for_others(self, master: Shard) -> None:
+    def all_gather_for_others(self, master: Shard, ranks: Ranks) -> None:
         """Take part in an all-gather that this rank has no use for. All of those share one buffer for the result."""
         self._drop_those_that_are_over()
         nbytes = master.split.numel * master.compute_dtype.itemsize
@@ -216,13 +217,9 @@ class Launcher:
                 self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             part = torch.empty(master.numel, dtype=master.compute_dtype, device=self._device)
         scratch = self._scratch[:nbytes]
-        ranks = self._shard_ranks(master.split)
         ready = self.copy_in(part, master.weights())
         self.count(scratch, ranks)
         self.abandon(self.launch(ranks, lambda backend: _all_gather(backend, scratch, part), ready, (scratch, part)))
-
-    def _shard_ranks(self, split: Split) -> range:
-        return Mesh(self.session.rank, self.session.size, split.numel // split.length).shard_ranks
 
     # Transfers that nobody will wait for
 

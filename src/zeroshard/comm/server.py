@@ -29,7 +29,7 @@ class Server:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._caught_up: tuple[int, range] | None = None
+        self._caught_up: dict[Sequence[int], int] = {}  # with these ranks, at this version
 
     def read(self, shard: Shard, ranks: Sequence[int], start: int, into: torch.Tensor) -> Work:
         """Start to fill the host tensor `into` with the whole tensor's elements from `start` on.
@@ -60,12 +60,12 @@ class Server:
         merge = functools.partial(merge_norms, order)
         return [functools.reduce(merge, terms) for terms in zip(*by_rank, strict=True)]
 
-    def catch_up(self, ranks: range) -> None:
+    def catch_up(self, ranks: Sequence[int]) -> None:
         """Block until these ranks have made every change that this one has. Any answer from them shows that."""
-        wanted = (self.session.version, ranks)
-        if self._caught_up != wanted:
+        version = self.session.version
+        if self._caught_up.get(ranks) != version:
             self.norms([], ranks, 2)
-            self._caught_up = wanted
+            self._caught_up[ranks] = version
 
     def model_dropped(self) -> None:
         """The garbage collector, on whichever thread it runs, is freeing a model."""

@@ -276,10 +276,11 @@ class Tape:
                 self._advance()  # first, since sending may wait for a peer, which must see that this rank is ahead
                 model.send_reductions(-entry.number)
                 return
+            master, ranks = model.masters[entry.number], model.shard_ranks[entry.number]
             if keep:
-                self._ahead.append((entry, self._launcher.all_gather(model.masters[entry.number])))
+                self._ahead.append((entry, self._launcher.all_gather(master, ranks)))
             else:
-                self._launcher.all_gather_for_others(model.masters[entry.number])
+                self._launcher.all_gather_for_others(master, ranks)
         self._advance()  # last, so that the entry stays on the tape if there was no memory for it
 
     def _advance(self) -> None:
@@ -333,7 +334,7 @@ class Tape:
         entry = Entry(model.serial, serial)
         self._head_is_due = True
         if entry in self._head:
-            self._early[entry] = self._launcher.all_gather(model.masters[serial])
+            self._early[entry] = self._launcher.all_gather(model.masters[serial], model.shard_ranks[serial])
 
     def remove(self, model: int) -> None:
         """The model is released, or has been collected. Any thread may call this."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Work
+from zeroshard.comm.control.votes import Json, Merge
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
@@ -22,29 +24,43 @@ Terms = Sequence[torch.Tensor] | torch.Tensor  # a list, or the rows of one tens
 Commit = Callable[[int, Terms], None]
 
 
+Ranks = range | tuple[int, ...]  # of a session
+
+
 @dataclass(frozen=True)
 class Mesh:
-    """The ranks of a group, in sets of `shard_size` neighbours. Each set holds one model between its ranks."""
+    """The ranks that hold the same parameters, in sets of `shard_size` neighbours. Each set holds one copy.
+
+    They are all of the session's, except for experts.
+    """
 
     rank: int
-    size: int
+    ranks: Ranks
     shard_size: int
 
     @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @functools.cached_property
     def shard_rank(self) -> int:
         """This rank's place in its set."""
-        return self.rank % self.shard_size
+        return self.ranks.index(self.rank) % self.shard_size
 
-    @property
-    def shard_ranks(self) -> range:
+    @functools.cached_property
+    def shard_ranks(self) -> Ranks:
         """This rank's set."""
-        first = self.rank - self.shard_rank
-        return range(first, first + self.shard_size)
+        first = self.ranks.index(self.rank) - self.shard_rank
+        return self.ranks[first : first + self.shard_size]
+
+    @functools.cached_property
+    def replica_ranks(self) -> Ranks:
+        """The ranks that hold the same shards as this one: one from each set."""
+        return self.ranks[self.shard_rank :: self.shard_size]
 
     @property
-    def replica_ranks(self) -> range:
-        """The ranks that hold the same shards as this one: one from each set."""
-        return range(self.shard_rank, self.size, self.shard_size)
+    def in_first_set(self) -> bool:
+        return self.shard_ranks[0] == self.ranks[0]
 
 
 class Gather(NamedTuple):
@@ -59,6 +75,7 @@ class Model(Protocol):
 
     serial: int
     masters: dict[int, Shard]  # each bucket's, by the bucket's serial
+    shard_ranks: dict[int, Ranks]  # the same
     nbytes: int  # of all its buckets, unsharded
     lookahead: float  # the bytes to all-gather ahead of their use
 
@@ -108,6 +125,15 @@ class Transport(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Free what this model alone uses."""
 
+    def mesh_agrees(self, operation: str, own: Json, merge: Merge) -> Json:
+        """Block for the shard ranks' payloads, merged. The first set speaks for all, so all get the very same."""
+
+        def merge_by_mesh(ours: dict[str, Json], theirs: dict[str, Json]) -> dict[str, Json]:
+            return ours | {key: merge(ours[key], each) if key in ours else each for key, each in theirs.items()}
+
+        key = str(self.mesh.ranks[0])
+        return self.session.agree(operation, {key: own} if self.mesh.in_first_set else {}, merge_by_mesh).get(key, own)
+
     # Masters
 
     def offer_masters(self) -> None:  # noqa: B027
@@ -145,7 +171,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def broadcast(self, values: torch.Tensor) -> Work:
-        """Start to copy the first rank's flat tensor to all."""
+        """Start to copy a flat tensor from the mesh's first rank to its others."""
 
     @abc.abstractmethod
     def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:

@@ -175,11 +175,12 @@ _ZERO = Section(
 )
 
 _TP_DETAILS = not_needed(
-    "it matters only with tensor parallelism",
+    "tensor parallelism follows the model's own tp_plan",
     """enabled dtype mpu tp_group tp_grain_size tp_overlap_comm injection_policy_tuple keep_module_on_host
     replace_with_kernel_inject partition_config preset_model vocab_parallel_lm_head""",
 )
 _TP_SIZE = Section({"tp_size": parallelism("tensor"), **_TP_DETAILS}, shorthand=parallelism("tensor"))
+_AUTOTP_SIZE = Sets("autotp_size", whole(0), auto=False)
 
 KEYS = Section(
     {
@@ -195,7 +196,7 @@ KEYS = Section(
         "optimizer": optimizers.read_section,
         "scheduler": schedules.read_section,
         "tensor_parallel": Section(
-            {"autotp_size": parallelism("tensor"), "tp": _TP_SIZE, "tensor_parallel": _TP_SIZE, **_TP_SIZE.rules},
+            {"autotp_size": _AUTOTP_SIZE, "tp": _TP_SIZE, "tensor_parallel": _TP_SIZE, **_TP_SIZE.rules},
             shorthand=parallelism("tensor"),
         ),
         "sequence_parallel_size": parallelism("sequence"),

@@ -106,6 +106,10 @@ class ConfigFile:
         return self.value("micro_batch_size")
 
     @property
+    def autotp_size(self) -> int:
+        return self.value("autotp_size") or 1
+
+    @property
     def has_optimizer(self) -> bool:
         return "optimizer" in self.settings
 
@@ -172,7 +176,7 @@ class ConfigFile:
         if problems:
             raise ZeroshardError("\n".join(problems))
         if arguments.ranks is not None:
-            settings |= _batch(settings, arguments.ranks)
+            settings |= _batch(settings, max(1, arguments.ranks // self.autotp_size))
         return dataclasses.replace(self, settings=settings, filled=True)
 
     def suggest(self, arguments: Arguments) -> ConfigFile:

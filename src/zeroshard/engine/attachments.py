@@ -51,6 +51,10 @@ class _WatchedParameters(dict[str, Any]):
         self.before_change(self.get(name))
         super().__delitem__(name)
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
 

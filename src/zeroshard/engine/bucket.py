@@ -371,6 +371,7 @@ class ParamViews:
         self.param_states = param_states
         self.attributes = attributes
         self.tensors: dict[ParamState, torch.Tensor] = {}
+        self._dtensors: dict[ParamState, torch.Tensor] = {}  # around those of them whose parameters are DTensors
         self._offsets = [p.split.offset for p in param_states]
         self._adapters = layers.adapters_for(attributes)
         self._bound: list[Attribute] = []
@@ -393,7 +394,7 @@ class ParamViews:
         return [
             attribute
             for attribute in self.attributes
-            if attribute.owner._parameters.get(attribute.name) is attribute.p.param
+            if attribute.owner._parameters.get(attribute.name) is attribute.p.outer
             and issubclass(type(attribute.p.param), ShardedParameter)  # isinstance() is slow for parameters
         ]
 
@@ -407,6 +408,7 @@ class ParamViews:
             ]
             if unsharded is not self._made_from or made_for != self._made_for:
                 self.tensors = _make_views([p for p, _, _ in made_for], unsharded)
+                self._dtensors = {p: p.dtensor.linked_to(v) for p, v in self.tensors.items() if p.dtensor is not None}
                 self._made_from = unsharded
                 self._made_for = made_for
         self._edit_counts = {p: _compat.version_of(p.version_probe) for p in self.tensors}
@@ -414,12 +416,12 @@ class ParamViews:
         self._bound = attributes
         self.bucket.mark_bound()
         for owner, name, p in attributes:
-            owner.__dict__[name] = self.tensors[p]
+            owner.__dict__[name] = self.tensors[p] if p.dtensor is None else self._dtensors[p]
             p.bound_since_step = True
         for adapter in self._adapters:
             adapter.after_bind()
         if not self.bucket.resident:
-            self._references_when_bound = _compat.references_to(unsharded, self.tensors.values())
+            self._references_when_bound = self._references()
 
     def unbind(self) -> None:
         """Take the views out of the modules. If forward has edited one, every rank must come here, and it blocks."""
@@ -442,6 +444,7 @@ class ParamViews:
         self.unbind()
         references = list(map(weakref.ref, self.tensors.values()))
         self.tensors = {}
+        self._dtensors = {}
         self._made_from = None
         mark_kept(references)
 
@@ -453,10 +456,11 @@ class ParamViews:
 
     def in_use(self) -> bool:
         """Whether forward holds on to a view, or to a view of one, and so may yet edit it."""
-        if self.bucket.state is not BucketState.BOUND:
-            return False
+        return self.bucket.state is BucketState.BOUND and self._references() > self._references_when_bound
+
+    def _references(self) -> int:
         assert self.bucket.unsharded is not None
-        return _compat.references_to(self.bucket.unsharded, self.tensors.values()) > self._references_when_bound
+        return _compat.references_to(self.bucket.unsharded, self.tensors.values())
 
     def write_back(self, param_states: Sequence[ParamState]) -> None:
         """Carry to the masters what forward has changed in these views."""

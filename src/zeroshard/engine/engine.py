@@ -36,6 +36,7 @@ from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor
 
+Contexts = dict[frozenset[int] | None, ShardContext]  # by the ranks of an expert-parallel group, or None for the rest
 engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
 _forward_of = ddp.forward_of  # models that earlier releases pickled look for it here
 
@@ -45,12 +46,15 @@ class Engine:
 
     made = 0  # in this process
 
-    def __init__(self, model: nn.Module, config: Config, plan: ShardingPlan, context: ShardContext) -> None:
+    def __init__(self, model: nn.Module, config: Config, plan: ShardingPlan, contexts: Contexts) -> None:
         """Shard the model in place. Every rank calls this, and it blocks while the first rank's weights arrive."""
         Engine.made += 1
+        context = contexts[None]
         self.model = model
         self.config = config
         self.context = context
+        self.contexts = contexts
+        self.is_split = context.model_parallel is not None or len(contexts) > 1
         self.serial = context.session.serial()
         self.autocast_dtype = COMPUTE_DTYPES[config.precision]
         self.scaler = config.loss_scale  # shared by the model's optimizers
@@ -68,6 +72,7 @@ class Engine:
         by_bucket = [self._shard_bucket(planned) for planned in plan.buckets]
 
         self.masters = {bucket.serial: bucket.to_gather for bucket in self.buckets}
+        self.shard_ranks = {bucket.serial: bucket.context.mesh.shard_ranks for bucket in self.buckets}
         self.nbytes = sum(bucket.nbytes for bucket in self.buckets)
         self.lookahead = _lookahead(self.buckets) if config.overlap else 0.0
         self.timer = StepTimer(context)
@@ -90,7 +95,8 @@ class Engine:
             )
         quantised.unshard_on_use(self.parts, self.forward)
         self._extend_model(roots, wrappers)
-        context.transport.enrol(self)
+        for each in contexts.values():
+            each.transport.enrol(self)
 
         self._registrations = _patches.registrations()
         weakref.finalize(self, context.tiers.pool.clear).atexit = False
@@ -101,14 +107,14 @@ class Engine:
         first = planned[0]
         numels = [each.param.numel() for each in planned]
         resident = self.config.stage < 3
-        bucket = Bucket(first.name, self.context, numels, first.dtype, first.compute_dtype, resident, first.formats)
+        context = self.contexts[first.expert_ranks]
+        bucket = Bucket(first.name, context, numels, first.dtype, first.compute_dtype, resident, first.formats)
         self.buckets.append(bucket)
         if first.part_of is not None:
             self.parts += quantised.shard(bucket, planned, self.undo)
             return []
         param_states = [
-            ParamState(self, len(self.param_states) + place, each.name, each.param, each.like(), bucket, place)
-            for place, each in enumerate(planned)
+            ParamState(self, len(self.param_states) + place, each, bucket, place) for place, each in enumerate(planned)
         ]
         initial_values.fill(bucket, param_states)
         for p in param_states:
@@ -116,6 +122,10 @@ class Engine:
             p.accumulation_node = _compat.accumulation_node(p.param)
             on_gradient = functools.partial(Backward.on_gradient, weakref.ref(p))
             self.undo.enter_context(p.accumulation_node.register_prehook(on_gradient))
+            if p.dtensor is not None:
+                from zeroshard.engine.interop import dtensors  # which takes a while, so only here
+
+                dtensors.take_over(p, on_gradient, self.undo)
         self.param_states += param_states
         return param_states
 
@@ -194,7 +204,7 @@ class Engine:
         """Refuse a trainable parameter that was added since `prepare`: each rank would train a copy of its own."""
         if self._registrations == _patches.registrations():
             return
-        own = {*map(id, self.ignored), *(id(p.param) for p in self.param_states)}  # ours are plain within gathered()
+        own = {*map(id, self.ignored), *(id(p.outer) for p in self.param_states)}  # ours are plain within gathered()
         for name, param in self.model.named_parameters():
             if id(param) not in own and isinstance(param, nn.Parameter) and param.requires_grad and not state_of(param):
                 raise ZeroshardError(

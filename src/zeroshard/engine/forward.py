@@ -439,6 +439,7 @@ class _Place(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+    layout: object  # of the DTensor around it, if there is one
 
 
 # What autograd keeps for backward: a tensor and its count of edits. For a weight, a probe of that count, and its place.
@@ -453,12 +454,14 @@ def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_te
     if not torch.is_grad_enabled() or _compat.saving_hooks_active() or _compat.in_transform():
         return None
 
-    def pack(tensor: torch.Tensor) -> _Saved:
+    def pack(saved: torch.Tensor) -> _Saved:
+        tensor = saved if type(saved) in _PLAIN_TYPES else _compat.local_of(saved)
         is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided
         bucket = prefetcher.bucket_of(tensor) if is_plain else None
         if bucket is None or tensor.dtype != bucket.compute_dtype or tensor.is_conj():
-            return tensor.detach(), _compat.version_of(tensor), None
-        place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            return saved.detach(), _compat.version_of(saved), None
+        layout = None if tensor is saved else _compat.layout_of(saved)
+        place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()), layout)
         probe = prefetcher.views[bucket].version_probe_at(place.offset)
         return probe, _compat.version_of(probe), place
 
@@ -474,6 +477,7 @@ def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_te
         if place is None:
             return tensor
         with _compat.unobserved():
-            return prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
+            view = prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
+        return view if place.layout is None else _compat.new_dtensor(view, place.layout)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

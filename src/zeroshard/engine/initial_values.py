@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from zeroshard import _compat
@@ -43,7 +44,7 @@ def fill(bucket: Bucket, param_states: Sequence[Member]) -> None:
 def _from_first_rank(bucket: Bucket, param_states: Sequence[Member]) -> None:
     context = bucket.context
     flat = context.tiers.pool.take(bucket.numel, bucket.dtype)
-    if context.session.rank == 0:
+    if context.mesh.rank == context.mesh.ranks[0]:
         flat.zero_()
         for p in param_states:
             p.make_view(flat).copy_(p.param.detach())
@@ -68,7 +69,7 @@ def _from_staging(bucket: Bucket, param_states: Sequence[Member]) -> None:
     bucket.fill(flat)
 
 
-def broadcast_rest(model: nn.Module, context: ShardContext, ignored: set[torch.Tensor]) -> None:
+def broadcast_rest(model: nn.Module, context: ShardContext, ignored: Container[torch.Tensor]) -> None:
     """The buffers, and the parameters that stay whole."""
     if context.session.size == 1:
         return
@@ -91,3 +92,14 @@ def broadcast_rest(model: nn.Module, context: ShardContext, ignored: set[torch.T
                 if 0 in tensor.stride():  # expanded, and so not writable
                     tensor.data = values.clone()
                 tensor.data.copy_(values)
+
+
+def broadcast_replicated(params: Iterable[torch.Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
+    """Before they are sharded: the plain parameters that each rank of a tensor-parallel group has a copy of."""
+    for param in params:
+        with _compat.no_torch_function():
+            own = param.detach().to(device).clone(memory_format=torch.contiguous_format)
+            values = own.clone()
+            dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
+            if not torch.equal(values, own):
+                param.detach().copy_(values)

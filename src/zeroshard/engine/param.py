@@ -18,6 +18,7 @@ from zeroshard.tensor.storage import ShardedStorage
 if TYPE_CHECKING:
     from zeroshard.engine.bucket import Bucket
     from zeroshard.engine.engine import Engine
+    from zeroshard.engine.plan import PlannedParam
 
 
 class GradState(enum.Enum):
@@ -36,21 +37,25 @@ class ParamState:
     since ranks divide the bucket and not each parameter.
     """
 
-    def __init__(
-        self, engine: Engine, index: int, name: str, param: nn.Parameter, like: torch.Tensor, bucket: Bucket, place: int
-    ) -> None:
+    def __init__(self, engine: Engine, index: int, planned: PlannedParam, bucket: Bucket, place: int) -> None:
+        param = planned.param
         self.engine = engine
         self.index = index  # among all the model's parameters, bucket after bucket
-        self.name = name
+        self.name = planned.name
         self.param: Any = param  # a PreparedParameter, except within `gathered`
+        self.dtensor = planned.dtensor  # the one around it, if there is one. See Note [Model parallelism]
+        self.outer = planned.outer  # what modules and optimizers hold
+        self.division = planned.division
         self.bucket = bucket
 
-        self.like = like  # on the meta device, with the parameter's sizes and strides
+        self.like = like = planned.like()  # on the meta device, with the parameter's sizes and strides
         self.shape = like.shape
         self.stride = like.stride()
         self.split = bucket.splits[place]
         self.master = bucket.param_masters[place]
         self.grad_shard = bucket.param_grads[place]
+        if self.division is not None:
+            self.master.divided_between = self.grad_shard.divided_between = self.division.groups
         self.original_dtype = param.dtype  # before `prepare`
         self.master_is_wider = param.dtype != bucket.dtype
         # A contiguous gradient of this dtype is in the bucket's order already.
@@ -65,6 +70,10 @@ class ParamState:
     def make_view(self, unsharded: torch.Tensor) -> torch.Tensor:
         """The parameter as a plain tensor, within its unsharded bucket."""
         return unsharded.as_strided(self.shape, self.stride, unsharded.storage_offset() + self.split.offset)
+
+    def like_outer(self, local: torch.Tensor) -> Any:
+        """A tensor in this parameter's layout, as the user gets it: within a DTensor, if the parameter is."""
+        return local if self.dtensor is None else self.dtensor.around(local)
 
     def shard(self, cls: type[ShardedParameter]) -> None:
         """Turn the parameter into a `cls` over its master, in place, and free its whole values."""

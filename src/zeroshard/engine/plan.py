@@ -7,7 +7,7 @@ import collections
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from torch import nn
 
 from zeroshard import _compat, layout
 from zeroshard.config import Config
+from zeroshard.engine.divisions import Division, ranks_in
 from zeroshard.engine.interop.ignored import ignored_tensors, tensors_named_by
 from zeroshard.engine.staging import StagedParameter
 from zeroshard.errors import ZeroshardError
 from zeroshard.estimate import BucketShape
 from zeroshard.tensor import parts
-from zeroshard.tensor.sharded import ShardedTensor, is_dense, local_part
+from zeroshard.tensor.sharded import ShardedTensor, is_dense, local_parameter, local_part
 
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NORMS = (_compat.NORM_BASE, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -37,6 +38,19 @@ class PlannedParam:
     compute_dtype: torch.dtype
     formats: layout.Formats
     part_of: nn.Module | None = None  # if it is no parameter, but a part of a quantised one in this module
+    dtensor: Any = None  # if it is the local tensor of one
+    division: Division | None = None
+
+    @property
+    def outer(self) -> Any:
+        """What modules and optimizers hold."""
+        return self.param if self.dtensor is None else self.dtensor
+
+    @property
+    def expert_ranks(self) -> frozenset[int] | None:
+        """Those of its expert-parallel group, if it has one."""
+        group = self.division and self.division.expert_group
+        return ranks_in(group) if group else None
 
     def like(self) -> torch.Tensor:
         """A meta tensor with the sizes and strides that the sharded parameter will have."""
@@ -47,7 +61,7 @@ class PlannedParam:
     def for_layout(self) -> layout.Weight:
         """A bucket holds one kind."""
         kind = (self.dtype, self.compute_dtype, self.param.requires_grad, self.formats, self.part_of is None)
-        return layout.Weight(self.param.numel() * self.compute_dtype.itemsize, kind)
+        return layout.Weight(self.param.numel() * self.compute_dtype.itemsize, (*kind, self.expert_ranks))
 
 
 class PlannedUnit(NamedTuple):
@@ -61,6 +75,7 @@ class ShardingPlan:
     buckets: list[list[PlannedParam]]
     units: list[PlannedUnit]
     ignored: set[torch.Tensor]  # parameters and buffers that stay each rank's own
+    divisions: Mapping[Any, Division]
 
     def shapes(self) -> list[BucketShape]:
         """What an estimate of memory needs to know."""
@@ -69,32 +84,38 @@ class ShardingPlan:
             first = bucket[0]
             numels = [planned.param.numel() for planned in bucket]
             itemsizes = first.dtype.itemsize, first.compute_dtype.itemsize
-            shapes.append(BucketShape(numels, *itemsizes, first.param.requires_grad, first.formats))
+            ways = len(first.expert_ranks or [0])
+            shapes.append(BucketShape(numels, *itemsizes, first.param.requires_grad, first.formats, ways))
         return shapes
 
 
-def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> ShardingPlan:
+def plan_sharding(
+    model: nn.Module, config: Config, device: torch.device, divisions: Mapping[Any, Division]
+) -> ShardingPlan:
     """Every rank gets the same plan from the same model. No other rank is involved."""
     ignored = ignored_tensors(model, config.ignore)
     for name, param in model.named_parameters():
-        if param in ignored and isinstance(param, ShardedTensor):
+        is_expert = param in divisions and divisions[param].expert_group and not _compat.is_dtensor(param)
+        if (param in ignored and isinstance(param, ShardedTensor)) or (is_expert and _has_shared_values(param)):
             raise ZeroshardError(
-                f"{name} is to be ignored, but it is sharded already and has the first rank's values. Build it outside "
-                "sharded_init()."
+                f"{name} is {'an expert' if is_expert else 'to be ignored'}, but it would have the first rank's values "
+                "on every rank. Build it outside sharded_init(), and not on the meta device."
             )
     in_fp32 = _kept_in_fp32(model, device) | _asked_for_in_fp32(model, config.keep_fp32)
     params = [
-        _planned(name, param, config, param in in_fp32)
+        _planned(name, param, config, param in in_fp32, divisions.get(param))
         for name, param in model.named_parameters()
-        if param not in ignored and not parts.parts_of(param) and _shardable(name, param)
+        if param not in ignored and not parts.parts_of(param) and _shardable(name, local_parameter(param))
     ]
     _refuse_shared_memory(params)
     _refuse_aliases(model, params)
 
     modules: dict[str, nn.Module] = {}
-    indices = {planned.param: [index] for index, planned in enumerate(params)}
+    indices = {planned.outer: [index] for index, planned in enumerate(params)}
     for name, param in model.named_parameters():
         if param not in ignored and (found := _planned_parts(model, name, param, config)):
+            if param in divisions:
+                raise ZeroshardError(f"{name} is quantised, and cannot be one of the `experts`. Name it in `ignore`.")
             indices[param] = list(range(len(params), len(params) + len(found)))
             params += found
     root = _node("", model, indices, tuple(config.units or ()), modules, set())
@@ -106,7 +127,11 @@ def plan_sharding(model: nn.Module, config: Config, device: torch.device) -> Sha
     search = layout.search if device.type == "cpu" else layout.by_blocks
     cuts, buckets = search(root, weights, message_bytes(device))
     units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
-    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units, ignored)
+    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units, ignored, divisions)
+
+
+def _has_shared_values(param: torch.Tensor) -> bool:
+    return isinstance(param, StagedParameter) or param.is_meta
 
 
 def message_bytes(device: torch.device) -> int:
@@ -152,12 +177,13 @@ def _asked_for_in_fp32(model: nn.Module, wanted: Sequence[Any] | None) -> set[to
     return tensors_named_by("keep_fp32", model, wanted)
 
 
-def _planned(name: str, param: nn.Parameter, config: Config, in_fp32: bool) -> PlannedParam:
+def _planned(name: str, param: nn.Parameter, config: Config, in_fp32: bool, division: Division | None) -> PlannedParam:
     """The compact formats are for the matrices that train."""
     dtype, compute_dtype = _dtypes(param, COMPUTE_DTYPES[config.precision], in_fp32)
     may_round = param.requires_grad and param.ndim > 1 and dtype == torch.float32 and not in_fp32
     formats = layout.Formats(may_round and config.compact_state, may_round and config.compress_traffic)
-    return PlannedParam(name, param, dtype, compute_dtype, formats)
+    dtensor = param if _compat.is_dtensor(param) else None
+    return PlannedParam(name, local_parameter(param), dtype, compute_dtype, formats, None, dtensor, division)
 
 
 def _planned_parts(model: nn.Module, name: str, param: nn.Parameter, config: Config) -> list[PlannedParam]:
@@ -202,7 +228,7 @@ def _shardable(name: str, param: nn.Parameter) -> bool:
     if not ordinary and param.requires_grad:
         raise ZeroshardError(
             f"{name} is a {type(param).__name__} of {param.dtype} with layout {param.layout}, which cannot be sharded. "
-            "Make it a dense nn.Parameter or freeze it; do not combine zeroshard with FSDP or DTensor."
+            "Make it a dense nn.Parameter or freeze it; do not combine zeroshard with FSDP."
         )
     return ordinary
 

@@ -22,7 +22,7 @@ from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.engine.bucket import Bucket
-from zeroshard.engine.interop import sparse_embedding
+from zeroshard.engine.interop import sparse_embedding, unaveraged
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.summing import Sum
 from zeroshard.errors import ZeroshardError
@@ -69,7 +69,7 @@ class Report(NamedTuple):
 class _BucketGrads:
     """One bucket's gradients: what earlier passes taught, and where they stand in this one."""
 
-    def __init__(self, index: int, param_states: Sequence[ParamState]) -> None:
+    def __init__(self, index: int, param_states: Sequence[ParamState], first_norm: int) -> None:
         self.index = index
         self.param_states = param_states
         self.bucket = param_states[0].bucket
@@ -78,6 +78,7 @@ class _BucketGrads:
         self.shards = [p.grad_shard for p in param_states]
         self.offsets = [p.split.offset for p in param_states]
         self.span = slice(param_states[0].index, param_states[-1].index + 1)  # among all the model's parameters
+        self.norms = slice(first_norm, first_norm + len(param_states))  # among those of its context
 
         self.expected = sum(p.param.requires_grad for p in param_states)  # gradients; a guess until it is `learned`
         self.learned = False
@@ -135,7 +136,11 @@ class Reducer:
         self._serial = context.session.serial()
         self._downloads = Downloads(context.device)
         self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
-        self._buckets = [_BucketGrads(index, param_states) for index, param_states in enumerate(buckets)]
+        self._buckets: list[_BucketGrads] = []
+        self._counts: collections.Counter[ShardContext] = collections.Counter()  # of parameters
+        for index, param_states in enumerate(buckets):
+            self._buckets.append(_BucketGrads(index, param_states, self._counts[param_states[0].bucket.context]))
+            self._counts[param_states[0].bucket.context] += len(param_states)
         self._param_states = [p for param_states in buckets for p in param_states]
         self._bucket_of = [grads for grads in self._buckets for _ in grads.param_states]  # by parameter
         # Twice the second largest bucket, since the largest may be a huge embedding.
@@ -159,7 +164,10 @@ class Reducer:
         self._peer_is_blocked = False
         self._all_have_come = False  # to the agreement that ends the pass
         self._has_graph = False  # whether this is backward(create_graph=True)
-        self._squares = torch.zeros(len(self._param_states), dtype=torch.float64, device=self.context.device)
+        self._squares = {
+            context: torch.zeros(count, dtype=torch.float64, device=context.device)
+            for context, count in self._counts.items()
+        }
         for grads in self._buckets:
             grads.begin()
 
@@ -201,7 +209,7 @@ class Reducer:
             flat = flat.to(p.bucket.dtype, copy=True)
             if loss_scale != 1:
                 flat.div_(loss_scale)
-            p.param.grad = flat.as_strided(p.shape, p.stride).data
+            p.param.grad = unaveraged.as_gradient(p, flat.as_strided(p.shape, p.stride).data)
         elif state is GradState.LOCAL:
             if isinstance(earlier, ShardedTensor):  # the user assigned some other sharded tensor
                 earlier = whole(earlier)
@@ -280,12 +288,12 @@ class Reducer:
             if cleared is not None and p not in had_grad and cleared.materialized is None:
                 cleared.materialize()  # the user still holds a gradient that zero_grad() cleared
 
-        transport = self.context.transport
+        transport = bucket.context.transport
         with _compat.span("reduce", bucket.name), self.context.session.failing_together(BACKWARD):
             self.context.tiers.observe(in_forward=False)
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             factor = 1 / (self.context.mesh.size * self._loss_scale)
-            squares = self._squares[grads.span]
+            squares = self._squares[bucket.context][grads.norms]
             commit = Sum(grads.param_states, grads.offsets, had_grad, grads.sent, factor, squares, self._downloads)
             grads.sent = True
             flats = list(map(sending.get, grads.param_states))
@@ -327,7 +335,10 @@ class Reducer:
     def conclude(self, merged: Report, completed: bool) -> list[ParamState]:
         """Block for the sums, set `param.grad` and its norm, and learn. Returns the parameters that any rank used."""
         self._wait_until_in_flight(0)
-        norms = self.context.transport.all_reduce_norms(self._squares, BACKWARD) if completed else []
+        norms = {
+            context: context.transport.all_reduce_norms(squares, BACKWARD) if completed else []
+            for context, squares in self._squares.items()
+        }
         self._downloads.finish()
         self.sent = 0
         if not completed:
@@ -340,7 +351,7 @@ class Reducer:
                 _compat.raw_grad.__set__(p.param, grad)
         for grads in self._buckets:
             if grads.sent:
-                for shard, norm in zip(grads.shards, norms[grads.span], strict=True):
+                for shard, norm in zip(grads.shards, norms[grads.bucket.context][grads.norms], strict=True):
                     shard.norm = norm
                     shard.factor = 1.0
             if merged.buckets:  # a pass that gave the model nothing says nothing of its order

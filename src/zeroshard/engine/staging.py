@@ -186,7 +186,8 @@ def is_building() -> bool:
 
 
 def staging_of(model: nn.Module) -> Staging | None:
-    return next((param._staging for param in model.parameters() if isinstance(param, StagedParameter)), None)
+    params = map(_compat.local_of, model.parameters())
+    return next((param._staging for param in params if isinstance(param, StagedParameter)), None)
 
 
 def _can_shard(param: torch.Tensor) -> bool:

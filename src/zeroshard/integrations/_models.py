@@ -110,12 +110,13 @@ def accumulating(model: nn.Module, config: Config) -> contextlib.AbstractContext
     return no_sync() if no_sync is not None and config.stage < 2 else contextlib.nullcontext()
 
 
-def share_buffers(model: nn.Module, config: Config) -> None:
+def share_buffers(model: nn.Module) -> None:
     """Give every rank rank 0's buffers, after a step.
 
     DDP does so before the next forward pass, to the same effect. There it would stop one rank from evaluating alone.
     """
-    if dist.get_world_size(config.process_group) == 1:
+    session = engine_of(model, "a step").context.session
+    if session.size == 1:
         return
     kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
     for buffer in model.buffers():
@@ -124,8 +125,8 @@ def share_buffers(model: nn.Module, config: Config) -> None:
             kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
     for buffers in kinds.values():
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        dist.broadcast(flat.view(torch.uint8), group=config.process_group, group_src=0)
-        if dist.get_rank(config.process_group) != 0:
+        dist.broadcast(flat.view(torch.uint8), group=session.group, group_src=0)
+        if session.rank != 0:
             for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
                 buffer.copy_(values.view(buffer.shape))
 

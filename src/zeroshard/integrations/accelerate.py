@@ -199,7 +199,7 @@ class Accelerator(accelerate.Accelerator):
             self._shardable_pairs()
         if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
             for model in self._trained:
-                _models.share_buffers(model, self.zero)
+                _models.share_buffers(model)
 
     def free_memory(self, *objects: Any) -> Any:
         self._trained = []

@@ -91,7 +91,7 @@ class ZeroStrategy(DDPStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, **kwargs)
         for engine in getattr(optimizer, "_engines", ()) if self._broadcast_buffers else ():
-            _models.share_buffers(engine.model, self.zero)
+            _models.share_buffers(engine.model)
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -194,7 +194,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(*args, **kwargs)
         if self._broadcast_buffers:
-            _models.share_buffers(self._module, self.zero)
+            _models.share_buffers(self._module)
         return result
 
     def lightning_module_state_dict(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Shard:
         "buffer",
         "cast",
         "compute_dtype",
+        "divided_between",
         "factor",
         "holder",
         "key",
@@ -55,6 +56,7 @@ class Shard:
         self.cast: torch.Tensor | None = None  # a copy in the compute dtype, of a bucket's offloaded masters
         self.factor: torch.Tensor | float = 1.0
         self.norm: torch.Tensor | float | None = None  # the 2-norm of the whole tensor, where it is known
+        self.divided_between: tuple[Any, ...] = ()  # process groups, if that tensor is itself a part of a parameter
 
     def stored(self, start: int | None = None, stop: int | None = None) -> torch.Tensor:
         """Elements [start, stop) of the tensor as they are stored, on their tier. By default, all that are here."""

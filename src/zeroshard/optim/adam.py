@@ -97,7 +97,7 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
     updates = []
     for _, members in itertools.groupby(in_order, operator.attrgetter("bucket")):
         param_states = list(members)
-        updates.append(_BucketUpdate(param_states, [all_states[p.param] for p in param_states]))
+        updates.append(_BucketUpdate(param_states, [all_states[p.outer] for p in param_states]))
     counts = [count for each in updates for count in each.counts]
     _count(counts, 1)
     if flag is not None:
@@ -235,6 +235,7 @@ def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
         earlier: Any = state.get(key)
         if getattr(earlier, "_checked_for", None) is p.master:
             continue
+        earlier = sharded_state.local_state(earlier, p)
         is_fit = sharded_state.lines_up(earlier, p) and earlier.dtype == torch.float32
         if not is_fit or sharded_state.lacks_its_format(earlier, p, key):
             state[key] = sharded_state.zeros(p, key, torch.float32)

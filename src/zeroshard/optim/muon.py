@@ -30,6 +30,7 @@ def applies(optimizer: Optimizer, cls: type, param_states: Sequence[ParamState])
         and len(contexts) == 1
         and all(context.mesh.size > 1 and context.transport.has_all_to_all for context in contexts)
         and all(p.bucket.dtype == torch.float32 and len(p.shape) == 2 and p.split.numel for p in param_states)
+        and all(p.division is None for p in param_states)
         and all(_has_usual_state(optimizer, p) for p in param_states)
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 
 from zeroshard import streams
 from zeroshard.engine.param import ParamState
@@ -38,7 +39,8 @@ def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
     contexts = {p.bucket.context for p in param_states}
     return (
         bool(contexts)
-        and all(is_accelerator(context.device) and context.model_parallel is None for context in contexts)
+        and all(is_accelerator(context.device) for context in contexts)
+        and not any(context.model_parallel and context.model_parallel.stage_groups for context in contexts)
         and not any(context.tiers.default or isinstance(context.tiers, Budget) for context in contexts)
         and all(p.grad_shard.norm is not None for p in param_states)
     )
@@ -47,12 +49,14 @@ def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
 class OverflowFlag:
     """The decision, on the accelerator. The fused update reads it there, and the host only when it is asked.
 
-    It comes from the gradients' norms, which are the same on every rank.
+    It comes from the gradients' norms, which are the same on all the ranks that hold the same part of the model.
     """
 
     def __init__(self, param_states: Sequence[ParamState]) -> None:
         device = param_states[0].bucket.context.device
         total = norms.stack([p.grad_shard.norm for p in param_states], device).sum(dtype=torch.float32)  # type: ignore[misc]
+        for group in _groups_with_other_parts(param_states):
+            dist.all_reduce(total, group=group)
         self.on_device = total.mul_(0).nan_to_num_(1.0)  # 1 if it is infinite or not a number, and else 0
         self.if_set: list[Callable[[], None]] = []  # undo what the host has done as if the step were taken
         self._on_host = self.on_device.to("cpu", non_blocking=True)
@@ -67,3 +71,9 @@ class OverflowFlag:
             if is_set:
                 undo()
         return is_set
+
+
+def _groups_with_other_parts(param_states: Sequence[ParamState]) -> list[dist.ProcessGroup]:
+    model_parallel = param_states[0].bucket.context.model_parallel
+    of_experts = [p.division.expert_group for p in param_states if p.division and p.division.expert_group]
+    return list(dict.fromkeys([*of_experts, *(model_parallel.tensor_groups if model_parallel else ())]))

@@ -28,11 +28,11 @@ def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamSta
                 yield group, p
 
 
-def zeros(p: ParamState, key: str, dtype: torch.dtype) -> ShardedTensor:
+def zeros(p: ParamState, key: str, dtype: torch.dtype) -> Any:
     """New state in the parameter's shape. All ranks make it at the same point."""
     name = f"the optimizer's {key} for {p.name}"
     storage = ShardedStorage.zeros(p.bucket.context, p.split, dtype, name, _format_for(p, key, dtype))
-    return ShardedTensor.over(storage, p.shape, p.stride)
+    return p.like_outer(ShardedTensor.over(storage, p.shape, p.stride))
 
 
 def _format_for(p: ParamState, key: object, dtype: torch.dtype) -> Format | None:
@@ -45,7 +45,16 @@ def lacks_its_format(value: ShardedTensor, p: ParamState, key: object) -> bool:
     return not is_compact and _format_for(p, key, value.dtype) is not None
 
 
+def local_state(value: Any, p: ParamState) -> Any:
+    """The local tensor of a DTensor that is divided as its parameter is. Anything else is given back as it is."""
+    if p.dtensor is None or not _compat.is_dtensor(value):
+        return value
+    is_alike = (value.shape, value.placements) == (p.dtensor.shape, p.dtensor.placements)
+    return _compat.local_of(value) if is_alike else value
+
+
 def lines_up(value: Any, p: ParamState) -> bool:
+    value = local_state(value, p)
     return (
         isinstance(value, ShardedTensor)
         and value._sharded_storage.context is p.bucket.context
@@ -59,13 +68,14 @@ def shard(optimizer: Optimizer) -> None:
     """Within a mutation: replace each whole state tensor that has its parameter's shape by a sharded one."""
     with _compat.no_torch_function(), torch.no_grad():
         for _, p in param_states_of(optimizer):
-            _shard_within(optimizer.state.get(p.param), p)
+            _shard_within(optimizer.state.get(p.outer), p)
 
 
 def _shard_within(state: Any, p: ParamState) -> None:
     if not isinstance(state, dict | list):
         return
-    for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+    for key, held in state.items() if isinstance(state, dict) else enumerate(state):
+        value = local_state(held, p)
         if isinstance(value, ShardedTensor) and lacks_its_format(value, p, key) and lines_up(value, p):
             state[key] = zeros(p, str(key), value.dtype)
             state[key]._sharded_storage.shard.write(value._sharded_storage.shard.read())
@@ -86,11 +96,11 @@ def _shard_within(state: Any, p: ParamState) -> None:
 
 def wants_sharding(key: object, value: torch.Tensor, p: ParamState) -> bool:
     # For a scalar parameter, a count of steps cannot be told from a moment by its shape. Both stay whole.
-    plain = not isinstance(value, ShardedTensor) and value.layout == torch.strided
+    plain = not isinstance(value, ShardedTensor) and not _compat.is_dtensor(value) and value.layout == torch.strided
     return plain and value.shape == p.shape and value.ndim > 0 and key != "step"
 
 
-def sharded(value: torch.Tensor, p: ParamState, key: str, dtype: torch.dtype) -> ShardedTensor:
+def sharded(value: torch.Tensor, p: ParamState, key: str, dtype: torch.dtype) -> Any:
     """New state with these values. Only this rank's part of them leaves the device that they are on."""
     tensor = zeros(p, key, dtype)
     tensor._sharded_storage.shard.write(flatten_like(value, p.like)[slice(*p.master.span)])
@@ -101,12 +111,14 @@ def make_whole(state: Any) -> None:
     for tensor in _compat.tree_leaves(state):
         if type(tensor) is ShardedTensor:
             _compat.swap(tensor, whole(tensor))
+        elif _compat.is_dtensor(tensor) and isinstance(_compat.local_of(tensor), ShardedTensor):
+            _compat.swap_dtensors(tensor, tensor.unsharded())
 
 
 def move_whole_state(optimizer: Optimizer) -> None:
     """The model has moved to another device. State that is not sharded follows it, by torch's rule for a load."""
     for group, p in param_states_of(optimizer):
-        state = optimizer.state.get(p.param, {})
+        state = optimizer.state.get(p.outer, {})
         steps_on_device = group.get("fused") or group.get("capturable")
         for key, value in state.items():
             if key != "step" or steps_on_device:

@@ -22,9 +22,16 @@ StateDict = dict[str, Any]
 
 def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     """The same containers with whole, plain tensors: on the device if all of them fit there, else on the host."""
-    nbytes = sum(leaf.nbytes for leaf in _compat.tree_leaves(state_dict) if isinstance(leaf, ShardedTensor))
-    device = context.tiers.device_for_whole(nbytes)
-    return _compat.tree_map_only(ShardedTensor, functools.partial(whole, device=device), state_dict)
+    leaves = map(_compat.local_of, _compat.tree_leaves(state_dict))
+    device = context.tiers.device_for_whole(sum(leaf.nbytes for leaf in leaves if isinstance(leaf, ShardedTensor)))
+
+    def plain(tensor: Any) -> torch.Tensor:
+        local = _compat.local_of(tensor)
+        if not isinstance(local, ShardedTensor):
+            return tensor
+        return whole(local, device) if local is tensor else tensor.around(whole(local, device))
+
+    return _compat.tree_map_only(torch.Tensor, plain, state_dict)
 
 
 def load(
@@ -63,10 +70,11 @@ def _with_shards(value: Any, p: ParamState, key: object) -> Any:
         return {name: _with_shards(item, p, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_shards(item, p, index) for index, item in enumerate(value)]
-    if not isinstance(value, torch.Tensor) or not state.wants_sharding(key, value, p):
+    local = state.local_state(value, p)
+    if not isinstance(local, torch.Tensor) or not state.wants_sharding(key, local, p):
         return value
     dtype = p.bucket.dtype if p.bucket.dtype.is_floating_point else value.dtype  # as torch casts it
-    sharded = state.sharded(value, p, str(key), dtype)
+    sharded = state.sharded(local, p, str(key), dtype)
     needs_no_conversion = (value.dtype, value.device) == (sharded.dtype, sharded.device)
     if needs_no_conversion and type(value) is torch.Tensor and not (value.requires_grad or value.is_inference()):
         # torch makes such a tensor itself the state. It stays so, and the caller's dict holds no whole copy.

@@ -19,6 +19,7 @@ from torch.optim import LBFGS, Optimizer
 from zeroshard import _compat, scaler, signals, states, stopping
 from zeroshard.comm.control.votes import if_alike, union
 from zeroshard.engine.engine import Engine
+from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.engine.param import GradState, ParamState, state_of
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
@@ -244,6 +245,7 @@ class Step:
         self.skipped = False
         self.flag: OverflowFlag | None = None  # in place of `skipped`, if the accelerator decides
         self._checks_overflow = any(e.autocast_dtype is not None or e.scaler is not None for e in optimizer._engines)
+        self._device_decides = False
         self._open = contextlib.ExitStack()  # the mutation and the region
         self._region: SpmdRegion | None = None
         self._slowest_rank = 0
@@ -291,8 +293,8 @@ class Step:
         vote = self._agree(grads_are_ready)
         self._slowest_rank = int(vote.slowest[1])
         caught = vote.signals
-        if self.context.model_parallel is not None and stopping.is_listening():
-            caught = self.context.model_parallel.agree(STEPPING, caught, union)
+        if stopping.is_listening():
+            caught = self.context.agree_across_the_model(STEPPING, caught, union)
         stopping.agree(caught)
         for bucket in {p.bucket for p in self.with_grads}:
             bucket.before_edit()
@@ -307,7 +309,10 @@ class Step:
         if not grads_are_ready:
             return
 
-        if self._checks_overflow and self.context.on_any_model_parallel_rank(vote.overflowed, STEPPING):
+        if self._device_decides:
+            with _compat.no_torch_function():
+                self.flag = OverflowFlag(self.with_grads)
+        elif self._checks_overflow and self.context.agree_across_the_model(STEPPING, vote.overflowed, max):
             raise _Overflow
         max_norm = self.engines[0].config.max_grad_norm
         if max_norm is not None:
@@ -319,7 +324,7 @@ class Step:
         for engine in self.engines:
             engine.before_step()
         while True:
-            self.flag = None
+            self._device_decides = False
             session.finish_failed_backward()
             with _compat.no_torch_function():
                 own = self._vote(grads_are_ready)
@@ -337,7 +342,7 @@ class Step:
         overflowed = False
         if grads_are_ready and self._checks_overflow and not has_local_grads:
             if not self.ignored and overflow.can_stay_on_device(self.with_grads) and self.is_stock_adam():
-                self.flag = OverflowFlag(self.with_grads)
+                self._device_decides = True
             else:
                 overflowed = overflow.overflowed(self.with_grads) or overflow.in_plain(self.ignored)
         session = self.context.session
@@ -504,6 +509,7 @@ def _calls_closure_once(optimizer: PreparedOptimizer) -> bool:
 
 def _clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> torch.Tensor:
     with _compat.no_torch_function(), torch.no_grad():
+        unaveraged.average(param_states)
         grads = [grad for p in param_states if (grad := _compat.grad_of(p.param)) is not None]
         total = norms.total_norm(grads, order, param_states[0].bucket.context).float()
         if grads:

@@ -13,12 +13,14 @@ import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from zeroshard import kernels
 from zeroshard.comm.control.session import Session
+from zeroshard.comm.control.votes import Json, Merge
+from zeroshard.comm.model_parallel import ModelParallel, agree
 from zeroshard.comm.transport import Transport
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import Tiers
@@ -53,13 +55,27 @@ class _CurrentRegion:
         self.region: SpmdRegion | None = None
 
 
-class ShardContext:
-    """Where one model's shards live: on which ranks, and on which tiers."""
+class Experts(NamedTuple):
+    """Parameters that differ between a session's ranks."""
 
-    def __init__(self, transport: Transport, tiers: Tiers, model_parallel: Session | None = None) -> None:
+    place: int  # this rank's in its expert-parallel group
+    first_ranks: list[int]  # for each place, the first of the ranks that have it
+
+
+class ShardContext:
+    """Where one model's shards live: on which ranks, and on which tiers. Its experts have a context of their own."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        tiers: Tiers,
+        model_parallel: ModelParallel | None = None,
+        experts: Experts | None = None,
+    ) -> None:
         self.transport = transport
         self.tiers = tiers
         self.model_parallel = model_parallel
+        self.experts = experts
         self.session = transport.session
         self.server = transport.connection.server
         self.mesh = transport.mesh
@@ -90,7 +106,7 @@ class ShardContext:
 
         A whole tensor on an accelerator is left out, since reading it would stall the device.
         """
-        if self.region is not None and self.mesh.shard_size > 1:
+        if self.region is not None and self.mesh.shard_size > 1 and self.experts is None:
             self.region.digest.add(each for each in operands if not isinstance(each, torch.Tensor) or each.is_cpu)
             self.session.shared(DeviceNumbers).note(self.region.operation, operands)
 
@@ -100,17 +116,14 @@ class ShardContext:
         if region is None or self.mesh.shard_size == 1:
             totals = self.server.norms(shards, self.mesh.shard_ranks, order)
         else:
-            # Every set of shard ranks has the same values, so the first speaks for all.
-            own = partial_norms(shards, order) if 0 in self.mesh.shard_ranks else None
+            own = partial_norms(shards, order) if self.mesh.in_first_set else []
             merge = functools.partial(_merge_partial_norms, order)
-            totals = self.session.agree(f"a norm within {region.operation}", own, merge)
+            totals = self.transport.mesh_agrees(f"a norm within {region.operation}", own, merge)
         return [finish_norm(order, total) for total in totals]
 
-    def on_any_model_parallel_rank(self, flag: bool, operation: str) -> bool:
-        """Whether the flag is set here or on a model-parallel rank. All of those call this, and it blocks."""
-        if self.model_parallel is None:
-            return flag
-        return self.model_parallel.agree(operation, flag, max)
+    def agree_across_the_model(self, operation: str, payload: Json, merge: Merge) -> Json:
+        """Merge what this session has agreed on with what the model-parallel ranks' have. It blocks for all those."""
+        return agree(self.model_parallel.sessions if self.model_parallel else (), operation, payload, merge)
 
     def cpu_kernels(self) -> kernels.Kernels | None:
         """For shards on the host. Without them, torch's own operations do the work."""
@@ -124,7 +137,5 @@ class ShardContext:
             raw.forget_mapped(kernels.LOADER_LIBRARY)
 
 
-def _merge_partial_norms(order: float, ours: list[float] | None, theirs: list[float] | None) -> list[float] | None:
-    if not (ours and theirs):
-        return ours or theirs
+def _merge_partial_norms(order: float, ours: list[float], theirs: list[float]) -> list[float]:
     return [merge_norms(order, one, other) for one, other in zip(ours, theirs, strict=True)]

@@ -151,7 +151,7 @@ def _unscale(call: Call) -> None:
         scaling.keep_norms(shards, known, float(inverse) if inverse.is_cpu else inverse)
     context = call.sharded[0]._sharded_storage.context
     overflowed = context.session.agree("GradScaler's unscale_()", bool(found), max)
-    found.fill_(float(context.on_any_model_parallel_rank(overflowed, "GradScaler's unscale_()")))
+    found.fill_(float(context.agree_across_the_model("GradScaler's unscale_()", overflowed, max)))
 
 
 def _with_defaults(call: Call, *defaults: Any) -> list[Any]:
@@ -163,19 +163,30 @@ def _norm(call: Call) -> Any:
     tensor, order, dim, keepdim = _with_defaults(call, 2, None, False)
     if keepdim or not covers(tensor) or (dim and len({axis % max(1, tensor.ndim) for axis in dim}) < tensor.ndim):
         return run_gathered(call)
-    if tensor._sharded_storage.context.model_parallel is not None and _compat.in_stock_clipping():
-        raise ZeroshardError("With a model_parallel_group, clip with `optimizer.clip_grad_norm`, or drop `foreach`.")
-    return _as_tensors(norms.norms([tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
+    if _clips_stages(call):
+        raise ZeroshardError("To clip across stages, use `optimizer.clip_grad_norm`, or drop `foreach=False`.")
+    return _as_tensors(_norms(call, [tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
+
+
+def _norms(call: Call, tensors: list[torch.Tensor], order: float) -> list[torch.Tensor | float]:
+    """Clipping wants those of whole parameters. Any other caller gets those of the tensors that it gave."""
+    is_divided = any(tensor._sharded_storage.shard.divided_between for tensor in call.sharded)
+    return (norms.of_whole_parameters if is_divided and _compat.in_stock_clipping() else norms.norms)(tensors, order)
+
+
+def _clips_stages(call: Call) -> bool:
+    model_parallel = call.sharded[0]._sharded_storage.context.model_parallel
+    return model_parallel is not None and bool(model_parallel.stage_groups) and _compat.in_stock_clipping()
 
 
 def _foreach_norm(call: Call) -> Any:
     tensors, order, dtype = _with_defaults(call, 2, call.kwargs.get("dtype"))
-    values = norms.norms(tensors, float(order))
-    model_parallel = call.sharded[0]._sharded_storage.context.model_parallel
-    if model_parallel is not None and _compat.in_stock_clipping():
+    values = _norms(call, tensors, float(order))
+    if _clips_stages(call):
         # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.
-        own = float(torch.linalg.vector_norm(norms.stack(values, tensors[0].device), float(order)))
-        values = [norms.across(model_parallel, own, float(order)), *[0.0] * (len(values) - 1)]
+        context = call.sharded[0]._sharded_storage.context
+        total = norms.across_stages(norms.stack(values, tensors[0].device), float(order), context)
+        values = [total, *[torch.zeros_like(total)] * (len(values) - 1)]
     if len({(tensor.dtype, tensor.is_cpu) for tensor in tensors}) == 1:
         return _as_tensors(values, tensors[0], dtype)
     return [_as_tensors([value], tensor, dtype)[0] for value, tensor in zip(values, tensors, strict=True)]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
-from zeroshard.comm.control.session import Session
-from zeroshard.memory.shard import CHUNK, finish_norm, merge_norms, partial_norm
+from zeroshard.memory.shard import CHUNK, finish_norm, partial_norm
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.fallback import read
 from zeroshard.tensor.sharded import ShardedTensor, covers
@@ -53,14 +52,34 @@ def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch
 
 def total_norm(tensors: Sequence[torch.Tensor], order: float, context: ShardContext) -> torch.Tensor:
     """The norm of all the tensors as one vector, with those of the model-parallel ranks."""
-    total = torch.linalg.vector_norm(stack(norms(tensors, order) or [0.0], context.device), order)
-    return (
-        total
-        if context.model_parallel is None
-        else total.new_tensor(across(context.model_parallel, float(total), order))
-    )
+    return across_stages(stack(of_whole_parameters(tensors, order) or [0.0], context.device), order, context)
 
 
-def across(model_parallel: Session, norm: float, order: float) -> float:
-    part = norm if order == 0 or math.isinf(order) else float(torch.tensor(norm, dtype=torch.float64) ** order)
-    return finish_norm(order, model_parallel.agree("a gradient norm", part, lambda a, b: merge_norms(order, a, b)))
+def of_whole_parameters(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | float]:
+    """As `norms`, with the parts that tensor- and expert-parallel ranks hold. It takes one collective for each group."""
+    results = norms(tensors, order)
+    divided: dict[dist.ProcessGroup, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        for group in tensor._sharded_storage.shard.divided_between if isinstance(tensor, ShardedTensor) else ():
+            divided.setdefault(group, []).append(index)
+    for group, indices in divided.items():
+        merged = _across(group, stack([results[index] for index in indices], tensors[indices[0]].device), order)
+        for index, norm in zip(indices, merged.tolist() if merged.is_cpu else merged.unbind(), strict=True):
+            results[index] = norm
+    return results
+
+
+def across_stages(own: torch.Tensor, order: float, context: ShardContext) -> torch.Tensor:
+    """The norm of these norms, and of those that the model's other stages bring."""
+    total = torch.linalg.vector_norm(own, order)
+    for group in context.model_parallel.stage_groups if context.model_parallel else ():
+        total = _across(group, total, order)
+    return total
+
+
+def _across(group: dist.ProcessGroup, own: torch.Tensor, order: float) -> torch.Tensor:
+    """Each rank has a row, so that all get the same bits, and no NaN is lost in a maximum."""
+    rows = own.new_zeros(group.size(), *own.shape)
+    rows[group.rank()] = own
+    dist.all_reduce(rows, group=group)
+    return rows.sum(0) if order == 0 else torch.linalg.vector_norm(rows, order, dim=0)

@@ -24,8 +24,12 @@ _NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_
 
 @functools.cache
 def takes_lists(op: _compat.Op) -> bool:
-    name = _compat.schema_of(op).name.partition("::")[2]
-    return op.namespace == "aten" and name.startswith(("_foreach_", *_FUSED)) and name not in _NOT_POINTWISE
+    return op.namespace == "aten" and is_listwise(_compat.schema_of(op).name.partition("::")[2])
+
+
+def is_listwise(name: str) -> bool:
+    """Whether the operation of this name takes lists of tensors, and treats each element alone."""
+    return name.startswith(("_foreach_", *_FUSED)) and name not in _NOT_POINTWISE
 
 
 @functools.cache

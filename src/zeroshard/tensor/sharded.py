@@ -229,6 +229,18 @@ def memory_order(stride: Sequence[int]) -> list[int]:
     return sorted(range(len(stride)), key=lambda dim: -stride[dim])
 
 
+def local_parameter(param: Any) -> Any:
+    """The parameter itself or, of a DTensor, its local tensor, which is made a parameter so that it can be sharded."""
+    local = _compat.local_of(param)
+    if local is param:
+        return param
+    with _compat.no_torch_function():
+        if not issubclass(type(local), nn.Parameter):
+            local = nn.Parameter(whole(local) if isinstance(local, ShardedTensor) else local, param.requires_grad)
+            _compat.set_local(param, local)
+        return local.requires_grad_(param.requires_grad)
+
+
 def local_part(param: torch.Tensor) -> torch.Tensor | None:
     """What a parameter is made of: the plain tensor that gets sharded, or None if it is of a kind that cannot be."""
     ordinary = (

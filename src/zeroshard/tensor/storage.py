@@ -211,6 +211,8 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
 @contextlib.contextmanager
 def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[object]) -> Iterator[None]:
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
+    if any(storage.context.experts is not None for storage in storages):
+        operands = ()  # each expert's are its own
 
     for context in {storage.context for storage in storages}:
         if context.mesh.shard_size == 1 and context.region is None:

@@ -15,7 +15,7 @@ import torch
 from zeroshard import _compat
 from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
-from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
+from zeroshard.engine.interop.functions import has_a_dtensor, in_place, name_of, operands, uses_values
 from zeroshard.engine.interop.upcast import Traced
 from zeroshard.engine.interop.views import UnshardedView, equal_to_itself
 from zeroshard.engine.param import ParamState, state_of
@@ -38,6 +38,8 @@ class PreparedParameter(ShardedParameter):
     @classmethod
     @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
+        if len(types) > 1 and has_a_dtensor(types):
+            return NotImplemented
         with _compat.no_torch_function():
             name = name_of(func)
             if uses_values(func, name):

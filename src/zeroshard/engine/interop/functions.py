@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,3 +37,8 @@ def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor
         leaf for value in (*args, *kwargs.values()) for leaf in (value if type(value) in (list, tuple) else (value,))
     )
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def has_a_dtensor(types: Iterable[type]) -> bool:
+    """Whether one of the classes of dtensors.py is among these. It takes the call first, and then hands it on."""
+    return any(hasattr(kind, "around") for kind in types)

@@ -60,6 +60,12 @@ class StateDicts:
     def _gather(self, state: dict[str, Any], keys: list[str]) -> None:
         for key in keys:
             tensor = state.get(key)
+            if _compat.is_dtensor(tensor):
+                if not isinstance(tensor, nn.Parameter) and isinstance(_compat.local_of(tensor), ShardedTensor):
+                    state[key] = _compat.local_of(tensor)
+                    self._gather(state, [key])
+                    state[key] = tensor.around(state[key])  # type: ignore[union-attr]
+                continue
             if _compat.inner_tensors(tensor) is not None and not isinstance(tensor, nn.Parameter):
                 state[key] = parts.with_whole_parts(tensor, self._device_for(state))
             # With keep_vars=True the parameters and their parts come themselves, and stay as they are.
@@ -71,8 +77,8 @@ class StateDicts:
                 continue
             place = tensor._sharded_storage.shard.key, tensor.shape, tensor.stride(), tensor.storage_offset()
             tied_key, earlier = self._last.get(place, ("", lambda: None))
-            if tied_key != key and earlier() is not None and state.get(tied_key) is earlier():
-                state[key] = state[tied_key].detach()
+            if tied_key != key and earlier() is not None and _compat.local_of(state.get(tied_key)) is earlier():
+                state[key] = _compat.local_of(state[tied_key]).detach()
                 continue
             with torch.inference_mode(False), self._without_carrying_edits(state):
                 state[key] = whole(tensor, self._device_for(state))
@@ -83,7 +89,7 @@ class StateDicts:
     def _is_begun(self, state: dict[str, Any]) -> bool:
         """torch calls a hook for each module. This says whether an earlier one has added to the dict."""
         key, reference = self._latest
-        return key in state and state[key] is reference()
+        return key in state and _compat.local_of(state[key]) is reference()
 
     @contextlib.contextmanager
     def _without_carrying_edits(self, state: dict[str, Any]) -> Iterator[None]:

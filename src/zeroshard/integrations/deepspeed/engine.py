@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from zeroshard import Config, ZeroshardError, _compat, hardware
+from zeroshard import Config, ZeroshardError, _compat, autotp, hardware
 from zeroshard.config import fill
 from zeroshard.configfile import Arguments, ConfigFile, follow
 from zeroshard.engine.engine import engine_of
@@ -41,7 +41,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.training_dataloader: DataLoader[Any] | None = None
         self.global_rank = dist.get_rank()
         self.local_rank = comm.get_local_rank()
-        self.world_size = self.dp_world_size = dist.get_world_size()
+        self.world_size = dist.get_world_size()
+        self.dp_world_size = max(1, self.world_size // autotp.size_in(config))
         self.device = hardware.local_device()
         self.tput_timer = SimpleNamespace(update_epoch_count=lambda: None)  # which only starts a log line anew
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -50,8 +51,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         assert config.file is not None
         self.file = config.file
         self._accumulation_steps = self.file.accumulation_steps or 1
-        whole_batch = self.file.value("global_batch_size") or self.world_size
-        self._micro_batch_size = self.file.micro_batch_size or whole_batch // self.world_size
+        whole_batch = self.file.value("global_batch_size") or self.dp_world_size
+        self._micro_batch_size = self.file.micro_batch_size or whole_batch // self.dp_world_size
         self._max_norm = config.max_grad_norm or 0.0
         self._boundary: bool | None = None  # once the script decides it
         self._has_divided = False  # whether `backward` has run since the last update
@@ -145,10 +146,11 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self, dataset: Any, batch_size: int | None = None, *, data_sampler: Any = None, collate_fn: Any = None
     ) -> DataLoader[Any]:
         """Each rank's share, shuffled in one order for all epochs."""
+        replica = self.global_rank // self.file.autotp_size
         return DataLoader(
             dataset,
             batch_size or self._micro_batch_size,
-            sampler=data_sampler or DistributedSampler(dataset),
+            sampler=data_sampler or DistributedSampler(dataset, self.dp_world_size, replica),
             collate_fn=collate_fn or self.collate_fn,
             pin_memory=hardware.is_accelerator(self.device),
             drop_last=bool(self.config.get("dataloader_drop_last")),
@@ -173,11 +175,11 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         return self._micro_batch_size
 
     def train_batch_size(self) -> int:
-        return self._micro_batch_size * self._accumulation_steps * self.world_size
+        return self._micro_batch_size * self._accumulation_steps * self.dp_world_size
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """It changes the number of accumulation steps."""
-        steps, rest = divmod(train_batch_size, self._micro_batch_size * self.world_size)
+        steps, rest = divmod(train_batch_size, self._micro_batch_size * self.dp_world_size)
         if rest or steps < 1:
             raise ZeroshardError(f"A batch of {train_batch_size} is no whole number of micro-batches on each rank.")
         self._accumulation_steps = steps

@@ -1,0 +1,116 @@
+"""A config file's `autotp_size`: tensor parallelism by a transformers model's own `tp_plan`, before `prepare`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.optim import Optimizer
+
+from zeroshard import _compat, startup
+from zeroshard.comm.control.session import PREPARING
+from zeroshard.config import Config, resolve
+from zeroshard.engine import attachments, initial_values
+from zeroshard.engine.engine import engine_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory import raw
+from zeroshard.startup import ConfigSource
+
+
+def size_in(config: Config) -> int:
+    return 1 if config.file is None else config.file.autotp_size
+
+
+def split(
+    model: Any, optimizer: Optimizer | None, config: ConfigSource, options: dict[str, Any], device: torch.device
+) -> dict[str, Any]:
+    """Split the model if its config asks for that, and return the options that follow. Then it blocks."""
+    try:
+        resolved = resolve(config, options)
+    except ZeroshardError:  # `prepare` raises it again, on every rank
+        return {}
+    size = size_in(resolved)
+    if size == 1 or not isinstance(model, nn.Module):
+        return {}
+    is_split = any(map(_compat.is_dtensor, model.parameters()))
+    if is_split and resolved.process_group is not None:
+        return {}
+    session = startup.join(None, {"timeout": resolved.timeout}, device).session
+    with session.all_or_none(f"{PREPARING} with autotp_size={size}"):
+        _check(model, optimizer, resolved, is_split)
+    mesh = _mesh(session.group, device.type, size)
+    if not is_split:
+        with session.all_or_none(PREPARING):
+            _apply_plan(model, optimizer, mesh, device)
+    return {"process_group": mesh["fsdp"]}
+
+
+def _check(model: nn.Module, optimizer: Optimizer | None, config: Config, is_split: bool) -> None:
+    size = size_in(config)
+    problem = None
+    if dist.get_world_size() % size:
+        problem = f"it does not divide the job's {dist.get_world_size()} ranks. Choose a size that does"
+    elif config.process_group is not None:
+        problem = "that chooses the process group. Drop the key or `process_group`"
+    elif not is_split and not getattr(model, "tp_plan", None):
+        problem = f"{type(model).__name__} has no tp_plan. Remove the key, and split it with parallelize_module()"
+    elif not is_split and isinstance(optimizer, Optimizer) and optimizer.state:
+        problem = "the optimizer has state already, for whole parameters. Load that after prepare()"
+    if problem is not None:
+        raise ZeroshardError(f"The config has autotp_size={size}, but {problem}.")
+
+
+@functools.cache
+def _mesh(world: dist.ProcessGroup, device_type: str, size: int) -> DeviceMesh:
+    """With the names that transformers asks for. Neighbouring ranks share a batch, as under DeepSpeed."""
+    return init_device_mesh(device_type, (1, world.size() // size, size), mesh_dim_names=("pp", "fsdp", "tp"))
+
+
+def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, device: torch.device) -> None:
+    from transformers.distributed import DistributedConfig
+    from transformers.distributed.utils import TransformersDeviceMesh
+
+    before = dict(model.named_parameters(remove_duplicate=False))
+    plain = [param for param in model.parameters() if type(param) is nn.Parameter and not param.is_meta]
+    initial_values.broadcast_replicated(plain, mesh.get_group("tp"), device)
+    model.maybe_distribute_model(
+        model, DistributedConfig(tp_size=mesh["tp"].size()), TransformersDeviceMesh(mesh, mesh)
+    )
+
+    # transformers has made new parameters. Those that were tied are tied again, and the optimizer follows.
+    new: dict[torch.Tensor, Any] = {}
+    for name, old in before.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, new.setdefault(old, model.get_parameter(name)))
+    for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
+        group["params"][:] = [new.get(param, param) for param in group["params"]]
+
+
+def check_first_inputs(model: nn.Module, config: Config) -> None:
+    """The script may not know that its ranks are paired up, and give each a batch of its own."""
+    if size_in(config) == 1:
+        return
+    engine = engine_of(model, PREPARING)
+    context = engine.context
+
+    def compare(module: nn.Module, args: Any, kwargs: Any) -> None:
+        handle.remove()
+        assert context.model_parallel is not None
+        tensors = [leaf for leaf in _compat.tree_leaves((args, kwargs)) if type(leaf) is torch.Tensor]
+        own = torch.tensor([sum(map(raw.checksum, tensors)) % 2**31], device=context.device)
+        for group in context.model_parallel.tensor_groups:
+            checksums = [torch.empty_like(own) for _ in range(group.size())]
+            dist.all_gather(checksums, own, group=group)
+            if len(set(map(int, checksums))) > 1:
+                raise context.session.fail(
+                    f"With autotp_size={size_in(config)}, ranks {dist.get_process_group_ranks(group)} compute one batch "
+                    f"together, but their inputs differ. Divide the data between {context.session.size} replicas, by "
+                    f"rank // {size_in(config)}."
+                )
+
+    handle = model.register_forward_pre_hook(attachments.hook(compare), with_kwargs=True, prepend=True)
+    engine.undo.enter_context(handle)

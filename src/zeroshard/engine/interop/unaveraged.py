@@ -1,0 +1,64 @@
+"""The gradients of a model-parallel model that `no_sync()` has left as each rank's own.
+
+A pipeline's schedule runs all of its backward passes in one call, so under `no_sync()` none of them averages. The step
+would do that. But clipping and unscaling come first, and must span the whole model, so they average too.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from zeroshard import _compat, _patches
+from zeroshard.engine.interop.functions import has_a_dtensor, name_of, operands
+from zeroshard.engine.param import GradState, ParamState
+
+_NORMS = ("_foreach_norm", "linalg_vector_norm")
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+class UnaveragedGradient(torch.Tensor):
+    """A plain tensor in all else."""
+
+    _owner: weakref.ref[ParamState]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_a_dtensor(types):
+            return NotImplemented
+        with _compat.no_torch_function():
+            name = name_of(func)
+            if name == _UNSCALE or (name in _NORMS and _compat.in_stock_clipping()):
+                owners = {id(each): each._owner() for each in operands(args, {}) if isinstance(each, cls)}
+                if average(filter(None, owners.values())):
+                    args = _compat.tree_map_only(cls, lambda grad: owners[id(grad)].param.grad, args)  # type: ignore
+            return func(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
+
+def as_gradient(p: ParamState, values: torch.Tensor) -> torch.Tensor:
+    """What `param.grad` should be, for a new tensor with this rank's own gradient."""
+    if p.engine.is_split:
+        _patches.allow_foreach(UnaveragedGradient)
+        values._owner = weakref.ref(p)  # type: ignore[attr-defined]
+        values.__class__ = UnaveragedGradient
+    return values
+
+
+def average(param_states: Iterable[ParamState]) -> bool:
+    """Every rank calls this, and it may block. Within `no_sync()` it does nothing, and returns False."""
+    param_states = [p for p in param_states if p.engine.is_split]
+    if not all(p.engine.syncing for p in param_states):
+        return False
+    unaveraged = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)
+    if engines := list(dict.fromkeys(p.engine for p in param_states if p.grad_state() in unaveraged)):
+        engines[0].backward.average_local(engines)
+    return True

@@ -1,0 +1,178 @@
+"""For `prepare`: finds the ranks that hold the rest of the model, and checks that they fit. See docs/parallelism.md."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from zeroshard import _compat, startup, validation
+from zeroshard.comm import connect
+from zeroshard.comm.control.session import PREPARING, Session
+from zeroshard.comm.model_parallel import ModelParallel, agree, all_or_none
+from zeroshard.config import Config, as_group
+from zeroshard.engine.divisions import ranks_in
+from zeroshard.errors import ZeroshardError
+from zeroshard.memory import raw
+from zeroshard.startup import ConfigSource
+from zeroshard.tensor.context import Experts
+
+_PIPELINE_NAMES = ("pp", "pipe")  # how the name of such a dimension begins
+_MOST_RANKS_SHOWN = 16
+_SAMPLE = 1024  # elements of each parameter, by which copies are told from stages
+
+
+class _Holds(enum.Enum):
+    """What the ranks along a dimension have."""
+
+    SAME_MODULES = enum.auto()
+    STAGES = enum.auto()
+    EITHER = enum.auto()  # the same modules if their models are alike
+
+
+class _Dimension(NamedTuple):
+    group: dist.ProcessGroup
+    holds: _Holds
+    source: str  # for errors
+
+
+class Surroundings:
+    """Every rank makes one, and calls its methods in their order. Each may block."""
+
+    def __init__(self, model: object, config: ConfigSource, options: dict[str, Any]) -> None:
+        """Ranks whose meshes differ would each wait on another group. So they first compare them, on the world's."""
+        params = model.named_parameters() if isinstance(model, nn.Module) else ()
+        self._meshes = {param.device_mesh: name for name, param in params if _compat.is_dtensor(param)}  # type: ignore
+        self._meshes = {mesh: name for mesh, name in self._meshes.items() if mesh.get_coordinate() is not None}
+        self._timeout = startup.timeout_in(config, options)
+        self._named = startup.unchecked_option("model_parallel_group", config, options)
+        ours = startup.unchecked_option("process_group", config, options)
+        given = [each for each in (ours, self._named) if isinstance(each, DeviceMesh) and as_group(each)]
+        self._roots = list(dict.fromkeys(map(_compat.root_of, (*given, *self._meshes))))
+        self._dimensions: list[_Dimension] = []
+        self._problem: str | None = None
+        self._world: Session | None = None
+        self.sessions: list[Session] = []
+        if self._roots and self._roots[0].ndim > 1 and self._roots[0].size() == dist.get_world_size():
+            self._world = connect.join(_compat.world(), self._timeout).session
+            with self._world.uninterrupted(PREPARING):
+                self._world.agree(f"{PREPARING} {_in_words(self._roots[0], ours)}")
+
+    def reach(self, session: Session) -> None:
+        """Fill `sessions`, of which the process group's is the first. A fault is kept for `check`."""
+        ours = ranks_in(session.group)
+        for dimension in self._candidates(ours):
+            ranks = ranks_in(dimension.group)
+            taken = [ranks_in(each.group) for each in self._dimensions]
+            if any(ranks <= each for each in taken) or len(ranks) == 1:
+                continue
+            clash = next((each for each in (ours, *taken) if len(ranks & each) > 1), None)
+            spanned = len(ranks) * math.prod(map(len, (ours, *taken)))
+            if clash is None and spanned <= dist.get_world_size():
+                self._dimensions.append(dimension)
+            elif dimension.source:
+                self._problem = (
+                    f"{dimension.source} has ranks {sorted(ranks)}, a group that overlaps ranks {sorted(clash or ours)}."
+                    " The groups for data, tensor and pipeline parallelism must be different dimensions of one mesh."
+                )
+        if self._world is not None:
+            others = [self._world]
+        else:
+            others = [connect.join(dimension.group, self._timeout).session for dimension in self._dimensions]
+        self.sessions = list(dict.fromkeys([session, *others]))
+
+    def _candidates(self, ours: frozenset[int]) -> Iterator[_Dimension]:
+        """Whatever says most about a dimension comes first. Those of experts lie within our own ranks."""
+        groups = [(group, name) for mesh, name in self._meshes.items() for group in mesh.get_all_groups()]
+        for group, name in sorted(groups, key=lambda pair: -pair[0].size()):
+            if not ranks_in(group) <= ours:
+                yield _Dimension(group, _Holds.SAME_MODULES, f"The mesh of {name}")
+        if named := as_group(self._named):
+            yield _Dimension(named, _Holds.STAGES, "model_parallel_group")
+        for root in self._roots:
+            for group, name in zip(root.get_all_groups(), root.mesh_dim_names or [""] * root.ndim, strict=True):
+                yield _Dimension(
+                    group, _Holds.STAGES if name.lower().startswith(_PIPELINE_NAMES) else _Holds.EITHER, ""
+                )
+
+    def check(self, device: torch.device) -> None:
+        """No other rank is involved."""
+        if self._problem is not None:
+            raise ZeroshardError(self._problem)
+        for mesh, name in self._meshes.items():
+            if mesh.device_type != device.type:
+                raise ZeroshardError(
+                    f"{name} is on a mesh of {mesh.device_type} devices, but the model is to train on {device}. "
+                    f'Make the mesh with init_device_mesh("{device.type}", ...).'
+                )
+
+    def settle(self, model: nn.Module, config: Config) -> ModelParallel | None:
+        """Decide what each dimension is, and refuse ranks that should have the same modules and do not."""
+        session = self.sessions[0]
+        copies: list[dist.ProcessGroup] = []
+        stages: list[dist.ProcessGroup] = []
+        models = {}
+        if self._roots and len(self.sessions) > 1:
+            undecided = any(dimension.holds is _Holds.EITHER for dimension in self._dimensions)
+            own = session.agree(PREPARING, _fingerprint(model) if undecided and session.rank == 0 else None)
+            models = agree(self.sessions[1:], PREPARING, {str(dist.get_rank()): own}, operator.or_)
+        for group, holds, _ in self._dimensions:
+            if holds is _Holds.EITHER and len({models[str(rank)] for rank in ranks_in(group)}) == 1:
+                holds = _Holds.SAME_MODULES
+            (copies if holds is _Holds.SAME_MODULES else stages).append(group)
+        found = ModelParallel(tuple(self.sessions[1:]), tuple(copies), tuple(stages), bool(self._roots))
+        if self._roots and len(self.sessions) > 1:
+            self._compare(found, validation.describe_across_parts(model, config, session.size))
+        return found if self._dimensions else None
+
+    def _compare(self, found: ModelParallel, description: validation.Description) -> None:
+        session = self.sessions[0]
+        stage = str(found.stage)
+        leads = session.rank == 0 and all(group.rank() == 0 for group in found.tensor_groups)
+        own = {stage: [session.name(0), description]} if leads else {}
+        name, first = agree(self.sessions, PREPARING, own, operator.or_).get(stage, ("", description))
+        with all_or_none(self.sessions, PREPARING):
+            if found.tensor_groups:
+                validation.compare(description, first, session.name(session.rank), name)
+
+
+def _in_words(root: DeviceMesh, ours: object) -> str:
+    layout: object = root.mesh.tolist()
+    if root.size() > _MOST_RANKS_SHOWN:
+        layout = f"{tuple(root.shape)}, with the checksum {zlib.crc32(str(layout).encode())}"
+    over = f" over {ours.mesh_dim_names[0]!r}" if isinstance(ours, DeviceMesh) and ours.mesh_dim_names else ""
+    return f"on the mesh {layout}{over}"
+
+
+def _fingerprint(model: nn.Module) -> int:
+    """Of the parameters' names and shapes, and of the first values of those that are whole and plain."""
+    facts: list[object] = []
+    for name, param in model.named_parameters():
+        facts.append((name, tuple(param.shape)))
+        if type(param) is nn.Parameter and not param.is_meta and param.layout == torch.strided:
+            facts.append(raw.checksum(param.detach().reshape(-1)[:_SAMPLE]))
+    return zlib.crc32(str(facts).encode())
+
+
+def experts_in(group: dist.ProcessGroup, session: Session) -> tuple[Experts, tuple[int, ...]]:
+    """With the session's ranks that have the same experts as this one. Every rank calls this, and it blocks."""
+    ranks = dist.get_process_group_ranks(group)
+    told = session.collect(PREPARING, [group.rank(), zlib.crc32(str(ranks).encode())])
+    with session.all_or_none(PREPARING):
+        for other in map(session.world_ranks.index, ranks):
+            if told[other][1] != told[session.rank][1]:
+                raise ZeroshardError(
+                    f"{session.name(session.rank)} divides its experts between ranks {ranks}, but {session.name(other)} "
+                    "has another group, which overlaps that. Use one dimension of one mesh on every rank."
+                )
+    places = [place for place, _ in told]
+    replicas = tuple(rank for rank, place in enumerate(places) if place == group.rank())
+    return Experts(group.rank(), [places.index(place) for place in range(group.size())]), replicas

@@ -1,0 +1,102 @@
+"""A checkpoint is keyed by the whole parameter, so it loads on another mesh or on none."""
+
+import functools
+import itertools
+import json
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import meshes
+from support.meshes import adamw, assert_weights, mesh_of, network, oracle, prepared, sgd, train, world
+
+import zeroshard
+from zeroshard.checkpoint import exporting, reader, tensorfile
+
+pytestmark = pytest.mark.ranks(4)
+
+
+def job(layout, experts, make_optimizer, seed, **options):
+    """The model, the optimizer, and the group that divides the batch."""
+    model = network(experts, seed)
+    if not layout:
+        return *prepared(model, make_optimizer, **options), world()
+    if "tp" in layout:
+        mesh = mesh_of(dp=4 // layout["tp"], tp=layout["tp"])
+        meshes.tensor_parallel(model, mesh["tp"], layout.get("sequence", False))
+        return *prepared(model, make_optimizer, process_group=mesh["dp"], **options), mesh.get_group("dp")
+    options |= meshes.expert_parallel(model, mesh_of(dp=4 // layout["ep"], ep=layout["ep"])["ep"], layout["form"])
+    return *prepared(model, make_optimizer, **options), world()
+
+
+def resume_through(layouts, folder, experts=None, make_optimizer=adamw, tolerance=1e-5, **options):
+    """One step in each layout."""
+    for step, (layout, stage) in enumerate(zip(layouts, itertools.cycle([3, 2, 0]))):
+        model, optimizer, group = job(layout, experts, make_optimizer, seed=step, stage=stage, **options)
+        if step:
+            assert zeroshard.load(folder, model, optimizer) == step
+        train(model, optimizer, group, steps=[step])
+        zeroshard.save(folder, model, optimizer, step + 1)
+        zeroshard.export(folder / "out", model)
+        weights, _ = oracle(network(experts), make_optimizer, steps=range(step + 1))
+        assert_weights(model, weights, tolerance)
+        weights = {name: value.cpu() for name, value in weights.items()}
+        torch.testing.assert_close(meshes.exported(folder / "out"), weights, atol=tolerance, rtol=0)
+        assert os.listdir(folder / "out") == ["model.safetensors"]
+        assert reader.verify(folder).parameters == sum(value.numel() for value in weights.values())
+        dist.barrier()
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, adamw])
+def test_tensor_parallel_parts(make_optimizer, tmp_path):
+    resume_through([{"tp": 2}, {"tp": 4}, {}, {"tp": 2, "sequence": True}], tmp_path, None, make_optimizer)
+
+
+def test_compact_parts(tmp_path):
+    resume_through([{"tp": 2}, {"tp": 4}, {}], tmp_path, tolerance=0.01, compact_state=True)
+
+
+def test_stacked_experts(tmp_path):
+    layouts = [{"ep": 2, "form": "dtensor"}, {"ep": 4, "form": "stack"}, {}, {"ep": 2, "form": "stack"}, {"tp": 2}]
+    resume_through(layouts, tmp_path, meshes.Stack)
+
+
+def test_listed_experts(tmp_path):
+    layouts = [{"ep": 2, "form": "list"}, {"ep": 4, "form": "list"}, {}, {"ep": 2, "form": "list"}]
+    resume_through(layouts, tmp_path, meshes.ExpertList)
+
+
+def test_rows_that_span_several_blocks(tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensorfile, "BLOCK", 20)
+        resume_through([{"tp": 2}, {"ep": 2, "form": "dtensor"}, {"tp": 4}], tmp_path, meshes.Stack)
+
+
+def test_state_of_another_shape_than_its_parameter(tmp_path):
+    adafactor = functools.partial(torch.optim.Adafactor, lr=0.01)
+    resume_through([{"tp": 2}, {}, {"tp": 2}], tmp_path, None, adafactor, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"ep": 2, "form": "dtensor"}], ids=str)
+def test_on_the_same_mesh_it_resumes_bit_for_bit(layout, tmp_path):
+    model, optimizer, group = job(layout, meshes.Stack, adamw, seed=0, compact_state=True)
+    train(model, optimizer, group, steps=[0])
+    zeroshard.save(tmp_path, model, optimizer, background=True).wait()
+    expected = train(model, optimizer, group, steps=[1, 2])
+    zeroshard.load(tmp_path, model, optimizer)
+    assert train(model, optimizer, group, steps=[1, 2]) == expected
+    assert json.loads((tmp_path / "zeroshard.json").read_text())["version"] == 3
+    if dist.get_rank() == 0:
+        exporting.export_checkpoint(tmp_path, tmp_path / "out")
+        assert meshes.exported(tmp_path / "out").keys() == network(meshes.Stack).state_dict().keys()
+
+
+def test_another_whole_shape_is_refused(tmp_path):
+    zeroshard.save(tmp_path, job({"tp": 2}, None, sgd, seed=0)[0])
+    mesh = mesh_of(dp=2, tp=2)
+    model = network()
+    model[4] = torch.nn.Linear(meshes.WIDTH, 7, device=model[4].weight.device)
+    zeroshard.prepare(meshes.tensor_parallel(model, mesh["tp"]), process_group=mesh["dp"])
+    with pytest.raises(zeroshard.ZeroshardError, match=r"4.weight is \(7, 8\) .* in the model, but \(14, 8\)"):
+        zeroshard.load(tmp_path, model)
