@@ -151,10 +151,11 @@ def wrap_ddp_constructor(around: Callable[..., None]) -> None:
 
 
 @functools.cache
-def wrap_process_groups(around: Callable[..., Any]) -> None:
+def wrap_process_groups(around: Callable[..., Any], names: tuple[str, ...] = tuple(_GROUP_METHODS)) -> None:
     """Run each of a group's calls within `around(group, name, args)`, whose value the result is passed through.
 
-    To tell a rank that is stuck in a collective of the user's from one that is slow. torch reports neither.
+    To tell a rank that is stuck in a collective of the user's from one that is slow, since torch reports neither. And
+    to find sharded tensors in lists of lists, where the dispatcher does not look.
     """
 
     def wrap(name: str, attribute: str) -> None:
@@ -168,8 +169,8 @@ def wrap_process_groups(around: Callable[..., Any]) -> None:
         calling.__code__ = calling.__code__.replace(co_name=attribute)
         setattr(dist.ProcessGroup, attribute, torch.compiler.disable(calling))
 
-    for name, attributes in _GROUP_METHODS.items():
-        for attribute in attributes:
+    for name in names:
+        for attribute in _GROUP_METHODS[name]:
             if hasattr(dist.ProcessGroup, attribute):
                 wrap(name, attribute)
 

@@ -77,6 +77,8 @@ def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, devic
     before = dict(model.named_parameters(remove_duplicate=False))
     plain = [param for param in model.parameters() if type(param) is nn.Parameter and not param.is_meta]
     initial_values.broadcast_replicated(plain, mesh.get_group("tp"), device)
+    for name in before.keys() - dict(model.named_parameters()).keys():  # it expects weights to be tied afterwards
+        _set(model, name, nn.Parameter(before[name].detach(), before[name].requires_grad))
     model.maybe_distribute_model(
         model, DistributedConfig(tp_size=mesh["tp"].size()), TransformersDeviceMesh(mesh, mesh)
     )
@@ -84,10 +86,14 @@ def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, devic
     # transformers has made new parameters. Those that were tied are tied again, and the optimizer follows.
     new: dict[torch.Tensor, Any] = {}
     for name, old in before.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, new.setdefault(old, model.get_parameter(name)))
+        _set(model, name, new.setdefault(old, model.get_parameter(name)))
     for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
         group["params"][:] = [new.get(param, param) for param in group["params"]]
+
+
+def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, param)
 
 
 def check_first_inputs(model: nn.Module, config: Config) -> None:

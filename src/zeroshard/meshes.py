@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from zeroshard import _compat, startup, validation
 from zeroshard.comm import connect
 from zeroshard.comm.control.session import PREPARING, Session
-from zeroshard.comm.model_parallel import ModelParallel, agree, all_or_none
+from zeroshard.comm.model_parallel import ModelParallel, agree, all_or_none, fail_together
 from zeroshard.config import Config, as_group
 from zeroshard.engine.divisions import ranks_in
 from zeroshard.errors import ZeroshardError
@@ -131,7 +131,10 @@ class Surroundings:
         found = ModelParallel(tuple(self.sessions[1:]), tuple(copies), tuple(stages), bool(self._roots))
         if self._roots and len(self.sessions) > 1:
             self._compare(found, validation.describe_across_parts(model, config, session.size))
-        return found if self._dimensions else None
+        if not self._dimensions:
+            return None
+        fail_together(self.sessions)
+        return found
 
     def _compare(self, found: ModelParallel, description: validation.Description) -> None:
         session = self.sessions[0]

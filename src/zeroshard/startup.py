@@ -20,6 +20,7 @@ from zeroshard.config import Config, as_group
 from zeroshard.engine.engine import engines
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.pool import Pool
+from zeroshard.tensor import collectives
 from zeroshard.tensor.sharded import ShardedTensor, refuse_as_data
 
 ConfigSource = Config | str | os.PathLike[str] | None
@@ -45,6 +46,7 @@ def join(
         Config(process_group=group)  # raises; there is no telling which ranks to tell
     _patches.allow_foreach(ShardedTensor)
     _patches.check_data_assignment(refuse_as_data)
+    collectives.watch()
     if hardware.is_accelerator(device):
         torch.accelerator.set_device_index(device)
     connect.start_process_group(device)

@@ -66,3 +66,28 @@ def test_the_options_that_round_and_a_quantised_base_shrink_the_plan(capsys):
     assert stage_3("--compact-state") == pytest.approx((6.19, 6), abs=0.01)
     assert stage_3("--compress-traffic") == pytest.approx((17.06, 3.19), abs=0.01)
     assert 0.5625 < stage_3("--lora", "8", "--quantised", "4")[0] < 0.65
+
+
+def test_a_mesh_divides_the_model_before_it_is_sharded(tmp_path, capsys):
+    import transformers
+
+    def state_at(stage, *arguments):
+        assert main(["plan", "--json", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][stage]["model_state_bytes"]
+
+    alone = state_at(0, "--params", "7B")
+    assert state_at(0, "--params", "7B", "--mesh", "tp=4", "--ranks", "32") == pytest.approx(alone / 4, rel=0.01)
+    assert state_at(3, "--params", "7B", "--mesh", "dp=8,tp=4,pp=2") == pytest.approx(alone / 64, rel=0.04)
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 8, "vocab_size": 128}
+    config = transformers.MixtralConfig(num_hidden_layers=2, architectures=["MixtralForCausalLM"], **sizes)
+    config.save_pretrained(tmp_path)
+    experts = 2 * 8 * 3 * 64 * 256
+    whole = state_at(0, "--model", str(tmp_path), "--ranks", "4")
+    assert state_at(0, "--model", str(tmp_path), "--mesh", "dp=4,ep=4") == pytest.approx(whole - 12 * experts, rel=0.01)
+    assert state_at(3, "--model", str(tmp_path), "--mesh", "dp=4,ep=2") == pytest.approx(whole / 4, rel=0.01)
+    halved = state_at(0, "--model", str(tmp_path), "--mesh", "tp=2")  # its plan leaves the experts whole
+    assert halved - 16 * experts == pytest.approx((whole - 16 * experts) / 2, rel=0.05)
+    for arguments, cause in {"dp=3,tp=2 --ranks 8": "has 6 ranks", "dp=4,ep=2": "needs a --model with experts"}.items():
+        assert main(["plan", "--params", "7B", "--mesh", *arguments.split()]) == 1
+        assert cause in capsys.readouterr().err

@@ -133,3 +133,15 @@ def test_qlora(tmp_path):
 @pytest.mark.parametrize("arguments", ["--stage 2 --reentrant", "--stage 3 --reentrant", "--stage 3"])
 def test_reused_layers(arguments):
     assert_same_training("reused_layers", f"{arguments} --steps 3", 1e-3)
+
+
+@pytest.mark.ranks(4, seconds=150)
+def test_llama_2d(tmp_path):
+    import transformers
+
+    run("llama_2d", f"--steps 3 --out {tmp_path}")
+    example = runpy.run_path(str(EXAMPLES / "llama_2d.py"))
+    plain = example["build"]()
+    example["train"](plain, torch.optim.AdamW(plain.parameters(), lr=3e-3), steps=3)
+    exported = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(exported.state_dict(), plain.state_dict(), atol=2e-4, rtol=0)

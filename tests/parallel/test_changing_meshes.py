@@ -1,6 +1,5 @@
 """A checkpoint is keyed by the whole parameter, so it loads on another mesh or on none."""
 
-import functools
 import itertools
 import json
 import os
@@ -10,6 +9,8 @@ import torch
 import torch.distributed as dist
 from support import meshes
 from support.meshes import adamw, assert_weights, mesh_of, network, oracle, prepared, sgd, train, world
+from support.paths import TESTS
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import zeroshard
 from zeroshard.checkpoint import exporting, reader, tensorfile
@@ -73,9 +74,22 @@ def test_rows_that_span_several_blocks(tmp_path):
         resume_through([{"tp": 2}, {"ep": 2, "form": "dtensor"}, {"tp": 4}], tmp_path, meshes.Stack)
 
 
+class Factored(torch.optim.Optimizer):
+    """It keeps a sum for each row."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            rows = self.state[param].setdefault("rows", param.new_ones(*param.shape[:-1], 1))
+            rows.copy_(rows + 100 * param.grad.square().sum(-1, keepdim=True))
+            param.sub_(param.grad / rows)
+
+
 def test_state_of_another_shape_than_its_parameter(tmp_path):
-    adafactor = functools.partial(torch.optim.Adafactor, lr=0.01)
-    resume_through([{"tp": 2}, {}, {"tp": 2}], tmp_path, None, adafactor, tolerance=1e-4)
+    resume_through([{"tp": 2}, {}, {"tp": 4}], tmp_path, None, Factored)
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"ep": 2, "form": "dtensor"}], ids=str)
@@ -100,3 +114,39 @@ def test_another_whole_shape_is_refused(tmp_path):
     zeroshard.prepare(meshes.tensor_parallel(model, mesh["tp"]), process_group=mesh["dp"])
     with pytest.raises(zeroshard.ZeroshardError, match=r"4.weight is \(7, 8\) .* in the model, but \(14, 8\)"):
         zeroshard.load(tmp_path, model)
+
+
+def test_a_strided_placement_as_transformers_packs_two_matrices(tmp_path):
+    def layer(tp, seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(8, 16, device=meshes.DEVICE)
+        whole = model.weight.detach().clone()
+        mesh = mesh_of(dp=4 // tp, tp=tp)
+        packed = _StridedShard(0, split_factor=2) if tp == 2 else meshes.Shard(1)
+        model.weight = torch.nn.Parameter(meshes.distribute_tensor(whole, mesh["tp"], [packed], src_data_rank=None))
+        return zeroshard.prepare(model, process_group=mesh["dp"], stage=3)[0], whole
+
+    model, whole = layer(2, seed=0)
+    for tp in (4, 2):
+        zeroshard.save(tmp_path, model)
+        model, _ = layer(tp, seed=tp)
+        zeroshard.load(tmp_path, model)
+        assert torch.equal(model.state_dict()["weight"].full_tensor(), whole)
+
+
+def test_version_3_opens():
+    """It was saved on 2 x 2 ranks after one step. Its `extra` has the unsplit model's weights after two."""
+    model, optimizer, group = job({"tp": 4}, None, sgd, seed=1)
+    expected = zeroshard.load(TESTS / "checkpoint" / "version-3", model, optimizer, random_state=False)
+    train(model, optimizer, group, steps=[1])
+    assert_weights(model, expected)
+
+
+def test_torchs_distributed_checkpoint_takes_the_state_dict(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(job({"tp": 2}, None, sgd, seed=0, stage=3)[0].state_dict(), checkpoint_id=tmp_path)
+    model = job({"tp": 4}, None, sgd, seed=1, stage=3)[0]
+    dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+    model.load_state_dict(state)
+    assert_weights(model, network().state_dict(), 0)

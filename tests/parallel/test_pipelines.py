@@ -9,7 +9,15 @@ import torch.distributed as dist
 from support import meshes, paths
 from support.meshes import MAX_NORM, adamw, assert_norms, assert_weights, mesh_of, network, oracle, prepared, sgd
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+    ScheduleInterleavedZeroBubble,
+    SplitPoint,
+    pipeline,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 import zeroshard
@@ -125,3 +133,39 @@ def test_a_layer_that_no_stage_has_is_refused(tmp_path):
     model, _ = prepared(stage_of(mesh)[:2], process_group=mesh["dp"])
     with pytest.raises(zeroshard.ZeroshardError, match=r"4\.weight \(and 1 more\) is in .* but not in the model"):
         zeroshard.load(tmp_path, model)
+
+
+@pytest.mark.parametrize("schedule", [ScheduleInterleaved1F1B, ScheduleInterleavedZeroBubble])
+def test_two_stages_on_each_rank(schedule, tmp_path):
+    mesh = mesh_of(pp=2, dp=2)
+    weights, norms = oracle(network())
+    own = range(mesh.get_local_rank("pp"), 4, 2)
+    cuts = [0, 2, 3, 4, 5]
+    models = [network()[cuts[index] : cuts[index + 1]] for index in own]
+    for model in models:
+        zeroshard.prepare(model, process_group=mesh["dp"], stage=3)
+    both = nn.ModuleDict({name: layer for model in models for name, layer in model.named_children()})
+    optimizer = sgd(both.parameters())
+    device, group = torch.device(paths.DEVICE), mesh.get_group("pp")
+    stages = [PipelineStage(model, index, 4, device, group=group) for model, index in zip(models, own, strict=True)]
+    schedule = schedule(stages, MICRO_BATCHES, loss_fn=meshes.cross_entropy)
+    for step, norm in enumerate(norms):
+        tokens = meshes.batch(step, mesh.get_group("dp"))
+        schedule.step(target=tokens) if own[0] else schedule.step(tokens)
+        assert_norms([nn.utils.clip_grad_norm_(both.parameters(), MAX_NORM).item()], [norm])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_weights(both, weights)
+    zeroshard.export(tmp_path, both)
+    torch.testing.assert_close(meshes.exported(tmp_path), dict(weights), check_device=False)
+
+
+def test_stages_that_torchs_tracer_has_cut(tmp_path):
+    mesh = mesh_of(pp=2, dp=2)
+    weights, norms = oracle(network())
+    micro_batch = meshes.batch(0, mesh.get_group("dp")).chunk(MICRO_BATCHES)[0]
+    model = pipeline(network(), (micro_batch,), split_spec={"2": SplitPoint.BEGINNING})
+    model, optimizer = prepared(model.get_stage_module(mesh.get_local_rank("pp")), process_group=mesh["dp"], stage=3)
+    assert_norms(train(model, optimizer, mesh), norms)
+    zeroshard.export(tmp_path, model)
+    torch.testing.assert_close(meshes.exported(tmp_path), dict(weights), check_device=False)

@@ -55,7 +55,7 @@ def test_ranks_whose_meshes_differ():
 def test_ranks_whose_placements_differ(odd):
     mesh = mesh_of(dp=2, tp=2)
     model = network()
-    placement = meshes.Shard(dist.get_rank() in odd and 1 or 0)
+    placement = meshes.Shard((dist.get_rank() in odd and 1) or 0)
     weight = meshes.distribute_tensor(model[4].weight, mesh["tp"], [placement], src_data_rank=None)
     model[4].weight = meshes.nn.Parameter(weight)
     refused(r"4.weight is .*Shard\(dim=0\).* but .*Shard\(dim=1\)", model, process_group=mesh.get_group("dp"))

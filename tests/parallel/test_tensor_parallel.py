@@ -13,6 +13,8 @@ from support.meshes import adamw, assert_norms, assert_weights, mesh_of, network
 from support.paths import DEVICE
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils.checkpoint import checkpoint
 
 import zeroshard
 
@@ -235,3 +237,61 @@ def test_a_model_that_is_never_whole_gets_the_unsplit_models_weights(how):
     model, optimizer = prepared(model, process_group=mesh["dp"], stage=3, device=DEVICE)
     assert_norms(train(model, optimizer, mesh.get_group("dp")), norms)
     assert_weights(model, weights)
+
+
+@pytest.mark.parametrize("how", ["reentrant", "not reentrant", "compiled"])
+def test_checkpointed_and_compiled_blocks(how):
+    weights, norms = oracle(network())
+    model, optimizer, group = split(how != "compiled", stage=3, units=[meshes.Block])
+    for block in model[1:3]:
+        if how == "compiled":
+            block.compile(backend="aot_eager")
+        else:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=how == "reentrant")
+    assert_norms(train(model, optimizer, group), norms)
+    assert_weights(model, weights)
+
+
+def test_torchs_grad_scaler_and_a_loss_over_divided_logits():
+    mesh = mesh_of(dp=2, tp=2)
+    weights, _ = oracle(network())
+    model = network()
+    head = meshes.ColwiseParallel(use_local_output=False)
+    model, optimizer = prepared(meshes.parallelize_module(model, mesh["tp"], {"4": head}), process_group=mesh["dp"])
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=16)
+    for step in (0, None, 1, 2):
+        tokens = meshes.batch(step or 0, mesh.get_group("dp"))
+        factor = math.inf if step is None and dist.get_rank() == 1 else 1.0
+        with loss_parallel(), model[4].bias.register_hook(lambda grad, factor=factor: grad * factor):
+            (
+                meshes.cross_entropy(model(tokens), tokens) * scaler.scale(torch.ones((), device=DEVICE)).item()
+            ).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), meshes.MAX_NORM)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert scaler.get_scale() == 8
+    assert_weights(model, weights)
+
+
+def test_a_moving_average_of_a_second_model():
+    def average(model, optimizer, group, follower):
+        for step in range(2):
+            train(model, optimizer, group, steps=[step])
+            with torch.no_grad():
+                torch._foreach_lerp_(list(follower.parameters()), list(model.parameters()), 0.25)
+                for ours, theirs in zip(follower.state_dict().values(), model.state_dict().values(), strict=True):
+                    ours.lerp_(theirs, 0.5)
+                follower(meshes.batch(0))
+
+    plain, expected = network(), network()
+    average(plain, sgd(plain.parameters()), None, expected)
+    follower = split(stage=3)[0]
+    average(*split(stage=3), follower)
+    assert_weights(follower, expected.state_dict())
+
+
+@pytest.mark.ranks(8, fresh=True, seconds=150)
+def test_shards_within_replicas_within_the_mesh():
+    assert_equals_oracle(True, adamw, mesh=mesh_of(dp=4, tp=2), stage=3, shard_size=2)

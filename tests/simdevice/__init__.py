@@ -51,6 +51,11 @@ def out_of_order() -> list[str]:
     return [nccl.out_of_order.pop(0) for _ in range(len(nccl.out_of_order))]
 
 
+def launch_order() -> list[tuple[int, int]]:
+    """Since the last call: this rank's collectives, each under a name that is the same on all of its ranks."""
+    return [nccl.launched.popleft() for _ in range(len(nccl.launched))]
+
+
 def local_device() -> torch.device:
     """This rank's device, which becomes the calling thread's current one."""
     module.set_device(int(os.environ.get("LOCAL_RANK", 0)) % native.DEVICES)

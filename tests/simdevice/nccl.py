@@ -1,8 +1,10 @@
 """Stands in for torch's NCCL backend, under its name. module.cpp has the streams; this moves the data, over gloo."""
 
+import collections
 import datetime
 import itertools
 import queue
+import secrets
 import threading
 import zlib
 
@@ -19,6 +21,9 @@ _COMBINE = {
 }
 _launches = itertools.count()  # on communicators of all the ranks
 out_of_order: list[str] = []
+launched: collections.deque[tuple[int, int]] = collections.deque(maxlen=1 << 16)  # a communicator, and its count
+_POINT_TO_POINT = ("send", "recv")
+_TAG = 1
 
 
 class ProcessGroupNCCL(native.Communicator):
@@ -40,17 +45,22 @@ class _Carrier:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
         self._rank, self._size, self._meeting_place = rank, size, (store, rank, size, timeout)
         self._gloo, self._jobs = None, queue.SimpleQueue()
+        self._name, self._count, self._sends = None, itertools.count(), []
         self._thread = threading.Thread(target=self._serve, name="simdevice-nccl", daemon=True)
 
     def connect(self) -> None:
         """As with NCCL, the first collective blocks the host until every rank has launched it."""
         if self._gloo is None:
             self._gloo = dist.ProcessGroupGloo(*self._meeting_place)
+            self._name = int(self._gather(torch.tensor([secrets.randbits(62)], device="cpu"))[0])
             self._thread.start()
 
-    def submit(self, *job) -> None:
-        everyone = dist.is_initialized() and self._size == dist.get_world_size()
-        self._jobs.put((next(_launches) if everyone else -1, *job))
+    def submit(self, ticket, kind: str, *job) -> None:
+        is_collective = kind not in _POINT_TO_POINT
+        if is_collective:
+            launched.append((self._name, next(self._count)))
+        everyone = is_collective and dist.is_initialized() and self._size == dist.get_world_size()
+        self._jobs.put((next(_launches) if everyone else -1, ticket, kind, *job))
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -70,7 +80,12 @@ class _Carrier:
         for turn, ticket, kind, outputs, inputs, op, factor, root, label in iter(self._jobs.get, None):
             try:
                 native.start(ticket)
-                if kind == "all_to_all":  # its sizes may differ between ranks
+                if kind == "send":  # as if the peer had buffer enough, so that a batch of both kinds goes through
+                    self._sends = [work for work in self._sends if not work.is_completed()]
+                    self._sends.append(self._gloo.send([_flat(inputs[0]).clone()], root, _TAG))
+                elif kind == "recv":
+                    self._gloo.recv([_flat(outputs[0])], root, _TAG).wait()
+                elif kind == "all_to_all":  # its sizes may differ between ranks
                     self._agree(turn, label, kind, inputs[0].dtype)
                     self._exchange(outputs, inputs)
                 else:

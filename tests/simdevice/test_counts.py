@@ -29,3 +29,12 @@ def test_offload_is_a_pipeline():
     assert ours.total("bytes_to_host") <= 1.01 * theirs.total("bytes_to_host")  # clipping moves no gradient
     assert ours.total("bytes_to_device") <= 0.52 * theirs.total("bytes_to_device")  # weights travel in 16 bits
     assert ours.total("syncs") <= 3 * counts.STEPS
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_it_is_no_worse_beside_tensor_parallelism(stage):
+    ours, theirs = (step_of(f"{system}-{stage}", "--ranks=4", "--tp=2") for system in ("zeroshard", "fsdp2"))
+    for counter, most in {"syncs": 1.0, "collectives": 1.0, "launches": 1.0, "network_bytes": 1.001}.items():
+        assert ours.total(counter) <= most * theirs.total(counter), counter
+    assert ours.peak_bytes <= 1.02 * theirs.peak_bytes  # at stage 3 the last block stays unsharded into backward
+    assert ours.seconds <= theirs.seconds

@@ -126,7 +126,8 @@ def adamw(params, **settings):
 
 def batch(step, group=None):
     """This rank's share of the step's tokens, or all of them."""
-    tokens = torch.randint(VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(step)).to(DEVICE)
+    generator = torch.Generator().manual_seed(step)
+    tokens = torch.randint(VOCABULARY, (BATCH, LENGTH), generator=generator, device="cpu").to(DEVICE)
     return tokens if group is None else tokens.chunk(group.size())[group.rank()]
 
 

@@ -132,6 +132,11 @@ EDITS = {
     "collectives": lambda w: (dist.all_reduce(w.data), w.div_(2), dist.broadcast(w, 1), dist.all_reduce(w[2])),
     "asynchronous": lambda w: (dist.all_reduce(w, async_op=True).wait(), w.div_(4)),
     "gathering": lambda w: (dist.all_gather(parts := [empty(17, 5) for _ in range(2)], w), w.add_(parts[1])),
+    "scattering": lambda w: (
+        dist.scatter(part := empty(8, 5), list(w[:16].chunk(2)) if dist.get_rank() == 0 else None),
+        dist.all_reduce(part),
+        w[:8].add_(part),
+    ),
     "functions": lambda w: (F.relu(w, inplace=True), F.normalize(w + 1, out=w), torch.clamp_(w, max=0.4)),
 }
 

@@ -24,7 +24,7 @@ class CheckpointGroup:
         self.session = context.session
         self.operation = operation
         across = context.model_parallel
-        self._sessions = [context.session, *(across.sessions if across else ())]
+        self._sessions = context.sessions
         ours = context.session.world_ranks
         own = {str(ours): [ours, across.stage if across and across.tensor_groups else ours]}
         parts = sorted(context.agree_across_the_model(operation, own, operator.or_).values())

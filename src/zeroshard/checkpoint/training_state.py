@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -27,6 +28,10 @@ def engines_of(model: nn.Module, caller: str) -> list[Engine]:
     """The engines of a prepared model, or of all the prepared models that a module holds."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     found = list({engine: None for module in modules if module in engines and (engine := engines[module]())})
+    if not found and isinstance(model, nn.Module):  # the layers of several stages, under their names in the whole model
+        held = set(filter(None, map(state_of, model.parameters())))
+        found = sorted({p.engine for p in held}, key=operator.attrgetter("serial"))
+        found = found if all(held.issuperset(engine.param_states) for engine in found) else []
     if len({(engine.context.session, engine.context.model_parallel) for engine in found}) > 1:
         raise ZeroshardError(f"The models given to {caller} are prepared on different process groups. Pass one.")
     return found or [engine_of(model, caller)]  # which raises, with the reason

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from zeroshard import configfile
-from zeroshard.cli import planning
+from zeroshard.cli import plan_mesh, planning
+from zeroshard.cli.plan_mesh import MeshSizes
 from zeroshard.config import Config
+from zeroshard.engine.plan import plan_sharding
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import format_bytes, parse_bytes
 
@@ -20,6 +22,7 @@ def add_parser(subparsers: Any) -> None:
     source.add_argument("--params", type=_count, metavar="N", help="the number of parameters, such as 7.5e9 or 7B")
     source.add_argument("--model", metavar="NAME", help="a transformers name or folder; no weights are read")
     parser.add_argument("--ranks", type=_count, metavar="N", help="default: the config file's, or 1")
+    parser.add_argument("--mesh", type=MeshSizes.parse, metavar="SIZES", help="such as dp=8,tp=4,pp=2,ep=4")
     parser.add_argument("--precision", choices=planning.PRECISIONS, help="default: the config file's, or fp32")
     parser.add_argument("--shard-size", type=_count, metavar="N", help="shard within sets of this many ranks")
     parser.add_argument("--compact-state", action="store_true", help="as prepare's option of that name")
@@ -49,20 +52,25 @@ def run(arguments: argparse.Namespace) -> int:
         text.append(str(file.account))
     if (arguments.params or arguments.model) and not (file and file.account.refused):
         config = Config.from_file(arguments.config) if file else Config()
-        ranks = arguments.ranks or (file and file.launch.ranks) or 1
+        mesh = arguments.mesh or MeshSizes(tp=file.autotp_size if file else 1)
+        mesh = mesh.on(arguments.ranks or (file.launch.ranks if file and not mesh.dp else None))
+        ranks = mesh.ranks
         precision = arguments.precision or config.precision
         model = planning.pretrained(arguments.model) if arguments.model else planning.stand_in(arguments.params)
         count = sum(param.numel() for param in model.parameters())
+        experts = plan_mesh.cut(model, mesh)
         if arguments.lora:
             planning.with_adapters(model, arguments.lora, arguments.quantised)
         compress = arguments.compress_traffic or config.compress_traffic
         options = Config(stage=3, precision=precision, compact_state=arguments.compact_state, compress_traffic=compress)
-        buckets = planning.buckets_of(model, options, torch.device(arguments.device))
-        table = planning.rows(buckets, ranks, arguments.shard_size or config.shard_size)
+        buckets = plan_sharding(model, options, torch.device(arguments.device), experts).shapes()
+        table = planning.rows(buckets, mesh.dp, arguments.shard_size or config.shard_size)
         data |= {"params": count, "ranks": ranks, "precision": precision, "stages": [row.as_data() for row in table]}
-        text.append(
-            f"{count:,} parameters in {precision} with Adam, on {ranks} ranks. For each rank:\n\n{_table(table)}"
-        )
+        where = f"{ranks} ranks"
+        if mesh != MeshSizes(dp=ranks):
+            data["mesh"] = mesh._asdict()
+            where += f" ({mesh}), without the traffic of the model's own parallelism"
+        text.append(f"{count:,} parameters in {precision} with Adam, on {where}. For each rank:\n\n{_table(table)}")
         if memory:
             data["recommendation"] = planning.recommend(table, memory)
             text.append(_advice(data["recommendation"], memory))

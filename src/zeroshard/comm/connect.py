@@ -61,10 +61,13 @@ def join(group: dist.ProcessGroup, timeout: float) -> Connection:
     """The group's connection. Every rank of the group calls this. The first call makes it, and blocks."""
     for destroyed in [known for known in _connections if _compat.find_group(known.group_name) is not known]:
         leave(_connections[destroyed])
-    connection = _connections.get(group)
-    if connection is not None and not connection.session.usable:
-        _refuse_if_a_rank_is_lost(connection.session)
-        leave(connection, linger=False)
+    if group in _connections and not _connections[group].session.usable:
+        _refuse_if_a_rank_is_lost(_connections[group].session)
+    # The script has gone on after a failure. A failed session would end any long wait of the new job's.
+    for failed in [
+        each for each in _connections.values() if not (each.session.usable or _has_lost_a_rank(each.session))
+    ]:
+        leave(failed, linger=False)
     if group not in _connections:
         _connections[group] = connection = _new_connection(group, timeout)
         _patches.call_at_exit(_on_exit, os.getpid())
@@ -86,6 +89,12 @@ def _refuse_if_a_rank_is_lost(session: Session) -> None:
         error = session.watchdog.error(PREPARING)
         if session.watchdog.has_lost_a_rank:
             raise error
+
+
+def _has_lost_a_rank(session: Session) -> bool:
+    if not isinstance(session, TreeSession) or session.closed.is_set():
+        return False
+    return session.watchdog.has_lost_a_rank or not session.watchdog.failure
 
 
 def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from zeroshard.comm.control.session import Session
+from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json, Merge
 
 
@@ -27,6 +28,13 @@ class ModelParallel:
         for group in self.stage_groups:
             number = number * group.size() + group.rank()
         return number
+
+
+def fail_together(sessions: Sequence[Session]) -> None:
+    """From now on, a failure of one ends them all. Their ranks cannot go on without each other."""
+    watchdogs = [session.watchdog for session in sessions if isinstance(session, TreeSession)]
+    for watchdog in watchdogs:
+        watchdog.linked = tuple({*watchdog.linked, *watchdogs} - {watchdog})
 
 
 def agree(sessions: Sequence[Session], operation: str, payload: Json, merge: Merge) -> Json:

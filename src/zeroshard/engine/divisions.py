@@ -44,6 +44,7 @@ class Division:
     expert_group: dist.ProcessGroup | None = None  # the one of those that lies within the process group
     # For an expert in a list: how many words of its name follow its index, and how many experts each rank has.
     in_list: tuple[int, int] | None = None
+    expert_ranks: frozenset[int] | None = None  # the expert group's. Parameters with the same share a context
 
     def whole_name(self, name: str, place: int) -> str:
         """What the unsplit model calls the parameter that has this name at this place of the expert group."""
@@ -107,7 +108,7 @@ def _of_dtensor(name: str, param: Any, ours: dist.ProcessGroup, may_be_experts: 
                 'mesh, as in process_group=mesh["dp"]. Experts must be divided evenly, by Shard(0), within the process '
                 "group. Do not combine zeroshard with FSDP."
             )
-        division = dataclasses.replace(division, expert_group=group)
+        division = dataclasses.replace(division, expert_group=group, expert_ranks=ranks_in(group))
     return division
 
 
@@ -159,11 +160,11 @@ def _of_expert(
         return known
     whole = known or Division(Box.all_of(tensor.shape), ())
     if in_list is not None or not isinstance(tensor, nn.Parameter):
-        return Division(whole.box, (*whole.groups, group), group, in_list)
+        return Division(whole.box, (*whole.groups, group), group, in_list, ranks_in(group))
     if known is not None or not tensor.numel() or not tensor.ndim:
         raise ZeroshardError(
             f"`experts` names {name}, which is no stack of this rank's experts. Keep the experts in an nn.ModuleList, "
             "or in tensors whose first dimension counts them: plain ones, or DTensors with Shard(0) over their group."
         )
     stack = Box((len(tensor) * group.size(), *tensor.shape[1:]), whole.box.runs)
-    return Division(stack.at_place(group.rank()), (group,), group)
+    return Division(stack.at_place(group.rank()), (group,), group, None, ranks_in(group))

@@ -16,7 +16,7 @@ from torch import nn
 
 from zeroshard import _compat, layout
 from zeroshard.config import Config
-from zeroshard.engine.divisions import Division, ranks_in
+from zeroshard.engine.divisions import Division
 from zeroshard.engine.interop.ignored import ignored_tensors, tensors_named_by
 from zeroshard.engine.staging import StagedParameter
 from zeroshard.errors import ZeroshardError
@@ -49,8 +49,7 @@ class PlannedParam:
     @property
     def expert_ranks(self) -> frozenset[int] | None:
         """Those of its expert-parallel group, if it has one."""
-        group = self.division and self.division.expert_group
-        return ranks_in(group) if group else None
+        return None if self.division is None else self.division.expert_ranks
 
     def like(self) -> torch.Tensor:
         """A meta tensor with the sizes and strides that the sharded parameter will have."""

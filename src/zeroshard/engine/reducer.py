@@ -22,7 +22,7 @@ from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.engine.bucket import Bucket
-from zeroshard.engine.interop import sparse_embedding, unaveraged
+from zeroshard.engine.interop import sparse_embedding
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.summing import Sum
 from zeroshard.errors import ZeroshardError
@@ -209,7 +209,7 @@ class Reducer:
             flat = flat.to(p.bucket.dtype, copy=True)
             if loss_scale != 1:
                 flat.div_(loss_scale)
-            p.param.grad = unaveraged.as_gradient(p, flat.as_strided(p.shape, p.stride).data)
+            p.param.grad = flat.as_strided(p.shape, p.stride).data
         elif state is GradState.LOCAL:
             if isinstance(earlier, ShardedTensor):  # the user assigned some other sharded tensor
                 earlier = whole(earlier)

@@ -19,8 +19,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning, _compat
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat
 from zeroshard.checkpoint import saving
+from zeroshard.checkpoint.training_state import undistributed
 from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.tree import TreeSession
@@ -139,11 +140,15 @@ def sharded_state(model: nn.Module) -> dict[str, Any]:
 
 
 def host_state(
-    model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | None = None, exact: bool = False
+    model: nn.Module,
+    wanted: Callable[[str, nn.Parameter], bool] | None = None,
+    exact: bool = False,
+    together: bool = False,
 ) -> dict[str, Any]:
     """The state dict in host memory. The device holds one whole parameter at a time, and tied ones stay tied.
 
-    Unless it must be `exact`, each weight has the dtype that it came in, and not that of its master.
+    Unless it must be `exact`, each weight has the dtype that it came in, and not that of its master. DTensors are
+    joined if every rank calls this `together`, and else refused.
     """
     state = sharded_state(model)
     copies = {}
@@ -158,8 +163,13 @@ def host_state(
             if value not in copies:
                 p = state_of(value)
                 dtype = value.dtype if exact or p is None else p.original_dtype
+                if p is not None and p.division is not None and not (together and p.dtensor is not None):
+                    raise ZeroshardError(
+                        f"{key} is divided between ranks, so one rank cannot save it. Call zeroshard.export() or "
+                        "zeroshard.save() on every rank."
+                    )
                 with zeroshard.gathered(value):
-                    copies[value] = value.detach().to("cpu", dtype, copy=True)
+                    copies[value] = undistributed(value).detach().to("cpu", dtype, copy=True)
             state[key] = copies[value].detach()
     return state
 

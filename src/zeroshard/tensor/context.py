@@ -77,6 +77,7 @@ class ShardContext:
         self.model_parallel = model_parallel
         self.experts = experts
         self.session = transport.session
+        self.sessions = [self.session, *(model_parallel.sessions if model_parallel else ())]  # of the whole model
         self.server = transport.connection.server
         self.mesh = transport.mesh
         self.device = tiers.device
@@ -123,7 +124,7 @@ class ShardContext:
 
     def agree_across_the_model(self, operation: str, payload: Json, merge: Merge) -> Json:
         """Merge what this session has agreed on with what the model-parallel ranks' have. It blocks for all those."""
-        return agree(self.model_parallel.sessions if self.model_parallel else (), operation, payload, merge)
+        return agree(self.sessions[1:], operation, payload, merge)
 
     def cpu_kernels(self) -> kernels.Kernels | None:
         """For shards on the host. Without them, torch's own operations do the work."""

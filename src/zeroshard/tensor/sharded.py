@@ -160,11 +160,15 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         with _compat.no_torch_function():
-            _compat.raw_grad.__set__(self, value)
+            _compat.raw_grad.__set__(self, self._as_gradient(value) if type(value) is torch.Tensor else value)
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def _as_gradient(self, value: torch.Tensor) -> torch.Tensor:
+        """What `grad` holds once it is given this plain tensor."""
+        return value
 
     def _unsharded(self) -> torch.Tensor:
         return plain_parameter(self, whole(self))

@@ -155,6 +155,14 @@ class Communicator : public c10d::Backend {
     Tensors outputs = part_for_each_rank(output, output_rows), inputs = part_for_each_rank(input, input_rows);
     return alltoall(outputs, inputs, options);
   }
+  // An all-to-all in which only the root sends.
+  WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
+    Tensors nothing(size_, outputs.at(0).new_empty({0})), received = nothing;
+    received.at(options.rootRank) = outputs[0];
+    return launch("all_to_all", received, options.rootRank == rank_ ? inputs.at(0) : nothing, options.asyncOp);
+  }
+  WorkPointer send(Tensors& tensors, int peer, int) override { return launch("send", {}, tensors, true, {}, peer); }
+  WorkPointer recv(Tensors& tensors, int peer, int) override { return launch("recv", tensors, tensors, true, {}, peer); }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     Tensors token{at::zeros({1}, at::device(kType))};
     if (!options.asyncOp) return launch("barrier", token, token, true)->wait(), nullptr;
@@ -192,6 +200,7 @@ class Communicator : public c10d::Backend {
   double bytes_sent(const std::string& kind, const Tensors& inputs) const {
     double bytes = 0, others = size_ - 1;
     for (const Tensor& tensor : inputs) bytes += tensor.nbytes();
+    if (kind == "send" || kind == "recv") return kind == "send" ? bytes : 0;
     if (kind == "all_to_all") return bytes - inputs[rank_].nbytes();
     if (kind.starts_with("all_gather")) return bytes * others;
     return bytes * others / size_ * (kind == "all_reduce" ? 2 : 1);
@@ -221,7 +230,7 @@ class Communicator : public c10d::Backend {
     if (auto* given = dynamic_cast<c10d::PreMulSumSupplement*>(op.supplement_.get())) factor = given->double_factor;
     {
       py::gil_scoped_acquire gil;
-      ++launched_;
+      if (kind != "send" && kind != "recv") ++launched_;
       carrier_.attr("submit")(commit_collective(launch), kind, aliases[true], aliases[false], int(op.op_), factor, root,
                               *launch.label);
     }

@@ -119,6 +119,7 @@ class Watchdog:
         self.has_lost_a_rank = False  # after any other failure, all may prepare a model again
         self.left: dict[int, int] = {}  # ranks that finished their scripts after so many agreements, and still serve
         self.gone: set[int] = set()  # dead or unreachable
+        self.linked: tuple[Watchdog, ...] = ()  # this rank's others for the same model, which fail with this one
 
         self._world_ranks = dist.get_process_group_ranks(group)
         self._peers: dict[int, Peer] = {}
@@ -153,6 +154,7 @@ class Watchdog:
     def close(self, in_order: bool) -> None:
         """With `in_order`, every rank has left or is gone."""
         self._is_closed = True
+        self.linked = ()
         self.notify()
         self.mailbox.close((self.rank + 1) % len(self._world_ranks) if in_order else None, self.timeout)
 
@@ -377,8 +379,14 @@ class Watchdog:
             self.has_lost_a_rank |= is_a_death
             self.failure = self.failure or message
             self.tell_all("fail", self.failure, is_a_death)
+            self._fail_linked(self.failure)
             self.notify()
         return ZeroshardError(self.failure)
+
+    def _fail_linked(self, message: str) -> None:
+        for other in self.linked:
+            if not other._is_closed:
+                other.fail(message)
 
     def mismatch(self, peer: int, theirs: str, ours: str) -> ZeroshardError:
         """End the job because two ranks are in different operations."""
@@ -475,6 +483,7 @@ class Watchdog:
     def _on_fail(self, sender: int, message: str, is_a_death: bool) -> None:
         self.has_lost_a_rank |= is_a_death
         if self.failure is None:
+            self._fail_linked(message)
             self.failure = message
             self.notify()
             self._calls.free_soon([*self._threads.values()], message)

@@ -15,6 +15,7 @@ import torch
 from zeroshard import _compat
 from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
+from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.interop.functions import has_a_dtensor, in_place, name_of, operands, uses_values
 from zeroshard.engine.interop.upcast import Traced
 from zeroshard.engine.interop.views import UnshardedView, equal_to_itself
@@ -30,6 +31,10 @@ class PreparedParameter(ShardedParameter):
     _param_state: weakref.ref[ParamState]
 
     __hash__ = ShardedParameter.__hash__
+
+    def _as_gradient(self, value: torch.Tensor) -> torch.Tensor:
+        p = state_of(self)
+        return value if p is None else unaveraged.as_gradient(p, value)
 
     def __eq__(self, other: object) -> Any:
         is_own_view = isinstance(other, UnshardedView) and other._param() is self

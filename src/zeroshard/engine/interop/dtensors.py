@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor
 
 from zeroshard import _compat, _patches
 from zeroshard._compat import layout_of, local_of, new_dtensor
-from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
@@ -161,10 +160,7 @@ class PreparedDTensor(ShardedDTensor):
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        local = None if value is None else self.local_from(value)
-        if type(local) is torch.Tensor and (p := state_of(self)) is not None:
-            local = unaveraged.as_gradient(p, local.detach())
-        local_of(self).grad = local
+        local_of(self).grad = None if value is None else self.local_from(value)
 
     @grad.deleter
     def grad(self) -> None:

@@ -1,7 +1,8 @@
-"""The gradients of a model-parallel model that `no_sync()` has left as each rank's own.
+"""The gradients of a model-parallel model that are still each rank's own: from `no_sync()`, or assigned.
 
-A pipeline's schedule runs all of its backward passes in one call, so under `no_sync()` none of them averages. The step
-would do that. But clipping and unscaling come first, and must span the whole model, so they average too.
+A pipeline's schedule runs all of its backward passes in one call, so under `no_sync()` none of them averages, and the
+zero-bubble schedules assign `grad` themselves. The step would average those. But clipping and unscaling come first, and
+must span the whole model, so they average too.
 """
 
 from __future__ import annotations
@@ -45,8 +46,9 @@ class UnaveragedGradient(torch.Tensor):
 
 
 def as_gradient(p: ParamState, values: torch.Tensor) -> torch.Tensor:
-    """What `param.grad` should be, for a new tensor with this rank's own gradient."""
-    if p.engine.is_split:
+    """What `param.grad` should be, for a plain tensor with this rank's own gradient."""
+    if p.engine.is_split and values.layout == torch.strided:
+        values = values.to(p.bucket.dtype)
         _patches.allow_foreach(UnaveragedGradient)
         values._owner = weakref.ref(p)  # type: ignore[attr-defined]
         values.__class__ = UnaveragedGradient

@@ -14,6 +14,7 @@ from torch import nn
 import zeroshard
 from zeroshard import Config, ZeroshardWarning
 from zeroshard.checkpoint import files, opening
+from zeroshard.comm import model_parallel
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.plan import COMPUTE_DTYPES
 from zeroshard.integrations import _models
@@ -96,8 +97,15 @@ class Checkpoints:
         }
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
-        """Whole weights on the host, in the dtype of the job's precision. One rank alone may call this."""
-        state = _models.host_state(self.module, lambda _, param: param.requires_grad or not exclude_frozen_parameters)
+        """Whole weights on the host, in the dtype of the job's precision. One rank alone may call this.
+
+        With `autotp_size`, every rank must.
+        """
+        state = _models.host_state(
+            self.module,
+            lambda _, param: param.requires_grad or not exclude_frozen_parameters,
+            together=self.file.autotp_size > 1,
+        )
         dtype = COMPUTE_DTYPES[self.zero.precision]
         weights = dict(self.module.named_parameters(remove_duplicate=False))
         cast: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
@@ -106,16 +114,19 @@ class Checkpoints:
         return state
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        return self.module_state_dict(exclude_frozen_parameters) if self.global_rank == 0 else None
+        if self.global_rank != 0 and self.file.autotp_size == 1:
+            return None
+        state = self.module_state_dict(exclude_frozen_parameters)
+        return state if self.global_rank == 0 else None
 
     def save_16bit_model(
         self, save_dir: files.StrPath, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Rank 0 writes the file, and may call this alone."""
-        if self.global_rank == 0:
+        """Rank 0 writes the file, and without `autotp_size` may call this alone."""
+        if (state := self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)) is not None:
             os.makedirs(save_dir, exist_ok=True)
-            torch.save(self.module_state_dict(exclude_frozen_parameters), Path(save_dir, save_filename))
+            torch.save(state, Path(save_dir, save_filename))
         return True
 
     def _together(self, operation: str) -> Any:
-        return engine_of(self.module, operation).context.session.all_or_none(operation)
+        return model_parallel.all_or_none(engine_of(self.module, operation).context.sessions, operation)
