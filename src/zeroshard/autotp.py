@@ -18,6 +18,7 @@ from zeroshard.engine import attachments, initial_values
 from zeroshard.engine.engine import engine_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import raw
+from zeroshard.optim.adoption import every_optimizer
 from zeroshard.startup import ConfigSource
 
 
@@ -52,11 +53,9 @@ def split(
 def _check(model: nn.Module, optimizer: Optimizer | None, config: Config, is_split: bool) -> None:
     size = size_in(config)
     problem = None
-    if dist.get_world_size() % size:
-        problem = f"it does not divide the job's {dist.get_world_size()} ranks. Choose a size that does"
-    elif config.process_group is not None:
+    if config.process_group is not None:
         problem = "that chooses the process group. Drop the key or `process_group`"
-    elif not is_split and not getattr(model, "tp_plan", None):
+    elif not is_split and not (hasattr(type(model), "tp_plan") and model.tp_plan):
         problem = f"{type(model).__name__} has no tp_plan. Remove the key, and split it with parallelize_module()"
     elif not is_split and isinstance(optimizer, Optimizer) and optimizer.state:
         problem = "the optimizer has state already, for whole parameters. Load that after prepare()"
@@ -67,7 +66,18 @@ def _check(model: nn.Module, optimizer: Optimizer | None, config: Config, is_spl
 @functools.cache
 def _mesh(world: dist.ProcessGroup, device_type: str, size: int) -> DeviceMesh:
     """With the names that transformers asks for. Neighbouring ranks share a batch, as under DeepSpeed."""
+    if world.size() % size:
+        raise ZeroshardError(
+            f"The config has autotp_size={size}, which does not divide the job's {world.size()} ranks. Choose another."
+        )
     return init_device_mesh(device_type, (1, world.size() // size, size), mesh_dim_names=("pp", "fsdp", "tp"))
+
+
+def mesh_for_loaders(config: Config, device: torch.device) -> DeviceMesh:
+    """The same mesh, with the names that Accelerate asks for. Every rank calls this, and the first call blocks."""
+    mesh = _mesh(_compat.world(), device.type, size_in(config))
+    groups = [mesh.get_group("fsdp"), mesh.get_group("tp")]
+    return DeviceMesh.from_group(groups, device.type, mesh.mesh[0], mesh_dim_names=("dp_shard", "tp"))
 
 
 def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, device: torch.device) -> None:
@@ -83,12 +93,13 @@ def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, devic
         model, DistributedConfig(tp_size=mesh["tp"].size()), TransformersDeviceMesh(mesh, mesh)
     )
 
-    # transformers has made new parameters. Those that were tied are tied again, and the optimizer follows.
+    # transformers has made new parameters. Those that were tied are tied again, and the optimizers follow.
     new: dict[torch.Tensor, Any] = {}
     for name, old in before.items():
         _set(model, name, new.setdefault(old, model.get_parameter(name)))
-    for group in optimizer.param_groups if isinstance(optimizer, Optimizer) else ():
-        group["params"][:] = [new.get(param, param) for param in group["params"]]
+    for each in [*every_optimizer(), *([optimizer] if isinstance(optimizer, Optimizer) else [])]:
+        for group in each.param_groups:
+            group["params"][:] = [new.get(param, param) for param in group["params"]]
 
 
 def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
@@ -113,9 +124,9 @@ def check_first_inputs(model: nn.Module, config: Config) -> None:
             dist.all_gather(checksums, own, group=group)
             if len(set(map(int, checksums))) > 1:
                 raise context.session.fail(
-                    f"With autotp_size={size_in(config)}, ranks {dist.get_process_group_ranks(group)} compute one batch "
-                    f"together, but their inputs differ. Divide the data between {context.session.size} replicas, by "
-                    f"rank // {size_in(config)}."
+                    f"With autotp_size={size_in(config)}, ranks {dist.get_process_group_ranks(group)} compute one "
+                    f"batch together, but their inputs differ. Divide the data between {context.session.size} "
+                    f"replicas, by rank // {size_in(config)}."
                 )
 
     handle = model.register_forward_pre_hook(attachments.hook(compare), with_kwargs=True, prepend=True)

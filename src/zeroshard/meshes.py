@@ -50,8 +50,10 @@ class Surroundings:
     def __init__(self, model: object, config: ConfigSource, options: dict[str, Any]) -> None:
         """Ranks whose meshes differ would each wait on another group. So they first compare them, on the world's."""
         params = model.named_parameters() if isinstance(model, nn.Module) else ()
-        self._meshes = {param.device_mesh: name for name, param in params if _compat.is_dtensor(param)}  # type: ignore
-        self._meshes = {mesh: name for mesh, name in self._meshes.items() if mesh.get_coordinate() is not None}
+        dtensors: dict[str, Any] = {name: param for name, param in params if _compat.is_dtensor(param)}
+        dtensors = {name: param for name, param in dtensors.items() if param.device_mesh.get_coordinate() is not None}
+        self._meshes = {param.device_mesh: name for name, param in dtensors.items()}
+        self._trains_dtensors = any(param.requires_grad for param in dtensors.values())
         self._timeout = startup.timeout_in(config, options)
         self._named = startup.unchecked_option("model_parallel_group", config, options)
         ours = startup.unchecked_option("process_group", config, options)
@@ -80,8 +82,9 @@ class Surroundings:
                 self._dimensions.append(dimension)
             elif dimension.source:
                 self._problem = (
-                    f"{dimension.source} has ranks {sorted(ranks)}, a group that overlaps ranks {sorted(clash or ours)}."
-                    " The groups for data, tensor and pipeline parallelism must be different dimensions of one mesh."
+                    f"{dimension.source} has ranks {sorted(ranks)}, a group that overlaps ranks "
+                    f"{sorted(clash or ours)}. The groups for data, tensor and pipeline parallelism must be different "
+                    "dimensions of one mesh."
                 )
         if self._world is not None:
             others = [self._world]
@@ -91,12 +94,16 @@ class Surroundings:
 
     def _candidates(self, ours: frozenset[int]) -> Iterator[_Dimension]:
         """Whatever says most about a dimension comes first. Those of experts lie within our own ranks."""
-        groups = [(group, name) for mesh, name in self._meshes.items() for group in mesh.get_all_groups()]
-        for group, name in sorted(groups, key=lambda pair: -pair[0].size()):
-            if not ranks_in(group) <= ours:
-                yield _Dimension(group, _Holds.SAME_MODULES, f"The mesh of {name}")
-        if named := as_group(self._named):
-            yield _Dimension(named, _Holds.STAGES, "model_parallel_group")
+        named = [_Dimension(group, _Holds.STAGES, "model_parallel_group") for group in [as_group(self._named)] if group]
+        spanned = [
+            _Dimension(group, _Holds.SAME_MODULES, f"The mesh of {name}")
+            for mesh, name in self._meshes.items()
+            for group in mesh.get_all_groups()
+            if not ranks_in(group) <= ours
+        ]
+        spanned.sort(key=lambda dimension: -dimension.group.size())
+        # Beside a frozen base, the option says that the plain parameters which train are each rank's own.
+        yield from [*spanned, *named] if self._trains_dtensors else [*named, *spanned]
         for root in self._roots:
             for group, name in zip(root.get_all_groups(), root.mesh_dim_names or [""] * root.ndim, strict=True):
                 yield _Dimension(
@@ -173,8 +180,9 @@ def experts_in(group: dist.ProcessGroup, session: Session) -> tuple[Experts, tup
         for other in map(session.world_ranks.index, ranks):
             if told[other][1] != told[session.rank][1]:
                 raise ZeroshardError(
-                    f"{session.name(session.rank)} divides its experts between ranks {ranks}, but {session.name(other)} "
-                    "has another group, which overlaps that. Use one dimension of one mesh on every rank."
+                    f"{session.name(session.rank)} divides its experts between ranks {ranks}, but "
+                    f"{session.name(other)} has another group, which overlaps that. Use one dimension of one "
+                    "mesh on every rank."
                 )
     places = [place for place, _ in told]
     replicas = tuple(rank for rank, place in enumerate(places) if place == group.rank())

@@ -130,7 +130,7 @@ def _validate(
     validation.check_devices(model, config)
     optimizer = configfile.honour(config.file, model, optimizer, connection.session.size * autotp.size_in(config))
     startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
-    plan = plan_sharding(model, config, device, divisions_of(model, config.experts, connection.session.group))
+    plan = plan_sharding(model, config, device, divisions_of(model, config, connection.session.group))
     if optimizer is not None and config.compact_state:
         compact = {planned.outer for bucket in plan.buckets for planned in bucket if planned.formats.stored}
         if any(param in compact for group in optimizer.param_groups for param in group["params"]):

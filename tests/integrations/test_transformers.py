@@ -387,3 +387,34 @@ def test_merging_adapters_on_one_rank_is_named():
     model, _ = zeroshard.prepare(lora(), stage=3)
     with pytest.raises(ZeroshardError, match=r"merge_and_unload\(\).*call them on every rank"):
         model.merge_and_unload() if dist.get_rank() == 0 else dist.barrier()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_autotp_size_trains_evaluates_saves_and_resumes_as_one_process_would(stage, tmp_path):
+    """Two ranks that share each batch of four, against two that take half each."""
+
+    def llama():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, **sizes))
+
+    def trainer(model, **changes):
+        sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+        args = arguments(tmp_path / "run", TrainingArguments, deepspeed=config, **sizes, **changes)
+        return Trainer(model, args, train_dataset=texts(32), eval_dataset=texts(7, seed=2))
+
+    config = {"zero_optimization": {"stage": stage}, "tensor_parallel": {"autotp_size": 2}}
+    with new_script():
+        plain = trainer_for(None, llama(), arguments(tmp_path / "plain"), train_dataset=texts(32))
+        plain.train()
+        expected = plain.predict(texts(7, seed=2)).predictions
+    for resume in (None, str(tmp_path / "run" / "checkpoint-2")):
+        with new_script():
+            with zeroshard.sharded_init() if stage == 3 else contextlib.nullcontext():
+                model = llama()
+            ours = trainer(model, save_strategy="steps", save_steps=2)
+            ours.train(resume_from_checkpoint=resume)
+            assert ours.predict(texts(7, seed=2)).predictions == pytest.approx(expected, abs=1e-4)
+            ours.save_model(tmp_path / "out")
+        saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+        torch.testing.assert_close(saved.state_dict(), plain.model.state_dict(), atol=1e-5, rtol=0)

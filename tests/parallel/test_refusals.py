@@ -59,3 +59,12 @@ def test_ranks_whose_placements_differ(odd):
     weight = meshes.distribute_tensor(model[4].weight, mesh["tp"], [placement], src_data_rank=None)
     model[4].weight = meshes.nn.Parameter(weight)
     refused(r"4.weight is .*Shard\(dim=0\).* but .*Shard\(dim=1\)", model, process_group=mesh.get_group("dp"))
+
+
+def test_a_frozen_dtensor_over_our_own_ranks_is_left_as_it_is():
+    model = network()
+    model[4].requires_grad_(False)
+    weights, _ = meshes.oracle(model)
+    fully_shard(model[4], mesh=mesh_of(dp=4))
+    train(*prepared(model, stage=3), meshes.world())
+    meshes.assert_weights(model, weights)

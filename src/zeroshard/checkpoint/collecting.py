@@ -50,7 +50,7 @@ class Collection:
         key = self.prefix + "/".join(map(str, trail))
         while key in self.table:  # the keys 1 and "1" of one dict
             key += "'"
-        experts = p and p.bucket.context.experts
+        experts = None if p is None else p.bucket.context.experts
         is_ours = at is None or experts is None or at == experts.place
         with _compat.no_torch_function():
             entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}

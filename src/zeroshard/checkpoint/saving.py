@@ -11,7 +11,6 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from zeroshard import randomness
-from zeroshard._compat import local_of
 from zeroshard.checkpoint import files, huggingface, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
@@ -111,11 +110,13 @@ class _Save:
         own = Collection(rank, writer=rank, prefix="rank/")
         keys = {}
         for param, name in training.names.items():
-            tree.check_storable(local_of(param), (name,))
+            p = state_of(param)
+            stored = param if p is None else p.param
+            tree.check_storable(stored, (name,))
             for whole_name, at in training.at_each_place(name):
-                keys[param, at] = shared.put(local_of(param), ("model", whole_name), state_of(param), at=at)
+                keys[param, at] = shared.put(stored, ("model", whole_name), p, at=at)
         scalers = [engine.scaler for engine in training.engines]
-        self._description = {
+        self._description: dict[str, Any] = {
             "parameters": {
                 whole_name: keys[param, at]
                 for name, param in training.parameters.items()

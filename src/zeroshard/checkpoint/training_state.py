@@ -158,7 +158,7 @@ def undistributed(value: Any) -> Any:
 
 
 def distributed_like(like: Any, value: Any) -> Any:
-    """If `like` is a DTensor, a whole tensor on its mesh: with its placements if it has its shape, or else replicated."""
+    """If `like` is a DTensor, a whole tensor on its mesh: placed alike if it has its shape, or else replicated."""
     if not _compat.is_dtensor(like) or _compat.is_dtensor(value):
         return value
     from torch.distributed.tensor import distribute_tensor

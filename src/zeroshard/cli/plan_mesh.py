@@ -71,7 +71,7 @@ def cut(model: nn.Module, sizes: MeshSizes) -> dict[Any, Division]:
 def _keep_first_stage(model: Any, stages: int) -> None:
     """It has the embedding, and as many blocks as any. The last has the head in its place."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
-    blocks = max(lists, key=lambda module: sum(param.numel() for param in module.parameters()), default=[])
+    blocks: Any = max(lists, key=lambda module: sum(param.numel() for param in module.parameters()), default=[])
     if len(blocks) < stages:
         raise ZeroshardError(f"pp={stages} is more than the model's {len(blocks)} blocks. Choose fewer stages.")
     del blocks[-(-len(blocks) // stages) :]

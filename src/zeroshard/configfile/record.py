@@ -179,6 +179,10 @@ class ConfigFile:
             settings |= _batch(settings, max(1, arguments.ranks // self.autotp_size))
         return dataclasses.replace(self, settings=settings, filled=True)
 
+    def only_autotp(self) -> ConfigFile:
+        """For a framework that has taken charge of all else."""
+        return dataclasses.replace(self, settings={"autotp_size": self.settings["autotp_size"]})
+
     def suggest(self, arguments: Arguments) -> ConfigFile:
         """Give each "auto" of the optimizer and the scheduler its argument. Stated values stand."""
         values = {name: getattr(arguments, key) for name, key in _SECTIONS.items() if name in self.auto}

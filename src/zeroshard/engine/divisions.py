@@ -17,8 +17,8 @@ See Note [Model parallelism].
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +28,8 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.boxes import Box, Runs, runs_of
-from zeroshard.config import as_group
-from zeroshard.engine.interop.ignored import tensors_named_by
+from zeroshard.config import Config, as_group
+from zeroshard.engine.interop.ignored import ignored_tensors, tensors_named_by
 from zeroshard.errors import ZeroshardError
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -60,14 +60,20 @@ def ranks_in(group: dist.ProcessGroup) -> frozenset[int]:
     return frozenset(dist.get_process_group_ranks(group))
 
 
-def divisions_of(model: nn.Module, experts: Mapping[Any, Any] | None, ours: dist.ProcessGroup) -> dict[Any, Division]:
-    """By parameter, and for the buffers of experts too. No other rank is involved."""
+def divisions_of(model: nn.Module, config: Config, ours: dist.ProcessGroup) -> dict[Any, Division]:
+    """By parameter, and for the buffers of experts too. No other rank is involved.
+
+    A frozen DTensor that cannot be prepared has none, and is left as it is.
+    """
+    experts = config.experts
+    ignored = ignored_tensors(model, config.ignore)
     named = {tensor for key in experts or () for tensor in tensors_named_by("experts", model, [key])}
     divisions = {}
     for prefix, module in model.named_modules():
         for name, param in module.named_parameters(prefix, recurse=False):
-            if _compat.is_dtensor(param) and param not in divisions:
-                divisions[param] = _of_dtensor(name, param, ours, param in named or _holds_a_stack(module))
+            if _compat.is_dtensor(param) and param not in divisions and param not in ignored:
+                with contextlib.nullcontext() if param.requires_grad else contextlib.suppress(ZeroshardError):
+                    divisions[param] = _of_dtensor(name, param, ours, param in named or _holds_a_stack(module))
     names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     for key, option in (experts or {}).items():
         group = as_group(option)
@@ -103,10 +109,10 @@ def _of_dtensor(name: str, param: Any, ours: dist.ProcessGroup, may_be_experts: 
             continue
         if not (may_be_experts and ranks_in(group) <= ranks_in(ours) and _is_stacked(box, group)):
             raise ZeroshardError(
-                f"{name} is a DTensor that is already sharded over ranks {sorted(ranks_in(group))}, and prepare() would "
-                f"shard it over ranks {sorted(ranks_in(ours))}. For tensor parallelism, pass another dimension of the "
-                'mesh, as in process_group=mesh["dp"]. Experts must be divided evenly, by Shard(0), within the process '
-                "group. Do not combine zeroshard with FSDP."
+                f"{name} is a DTensor that is already sharded over ranks {sorted(ranks_in(group))}, and prepare() "
+                f"would shard it over ranks {sorted(ranks_in(ours))}. For tensor parallelism, pass another dimension "
+                'of the mesh, as in process_group=mesh["dp"]. Experts must be divided evenly, by Shard(0), within the '
+                "process group. Do not combine zeroshard with FSDP."
             )
         division = dataclasses.replace(division, expert_group=group, expert_ranks=ranks_in(group))
     return division
@@ -132,7 +138,7 @@ def _runs(param: Any, dim: int) -> Runs:
 
 def _places_in_lists(model: nn.Module, key: Any) -> dict[torch.Tensor, tuple[int, int]]:
     """`Division.in_list`, for the tensors of the lists that a key of `experts` names, or whose items it names."""
-    places = {}
+    places: dict[torch.Tensor, tuple[int, int]] = {}
     for module in model.modules():
         if isinstance(module, nn.ModuleList):
             is_named = module is key or (isinstance(key, type) and isinstance(module, key))

@@ -104,7 +104,9 @@ def plan_sharding(
     params = [
         _planned(name, param, config, param in in_fp32, divisions.get(param))
         for name, param in model.named_parameters()
-        if param not in ignored and not parts.parts_of(param) and _shardable(name, local_parameter(param))
+        if param not in ignored
+        and not parts.parts_of(param)
+        and _shardable(name, local_parameter(param) if param in divisions else param)
     ]
     _refuse_shared_memory(params)
     _refuse_aliases(model, params)

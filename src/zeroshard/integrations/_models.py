@@ -148,7 +148,7 @@ def host_state(
     """The state dict in host memory. The device holds one whole parameter at a time, and tied ones stay tied.
 
     Unless it must be `exact`, each weight has the dtype that it came in, and not that of its master. DTensors are
-    joined if every rank calls this `together`, and else refused.
+    joined if the other ranks take part, as `together` says, and else refused.
     """
     state = sharded_state(model)
     copies = {}
@@ -172,6 +172,17 @@ def host_state(
                     copies[value] = undistributed(value).detach().to("cpu", dtype, copy=True)
             state[key] = copies[value].detach()
     return state
+
+
+def joined_state(model: nn.Module, writes: bool, exact: bool = False) -> dict[str, Any]:
+    """As `host_state`, for a model that `autotp_size` has split. Every rank calls this, and a writer gets the state."""
+    if not all_have_come(engine_of(model, "saving").context.sessions[-1], "saving the weights"):
+        raise ZeroshardError("With autotp_size, no rank has whole weights. Save the model on every rank, not on one.")
+    if writes:
+        return host_state(model, exact=exact, together=True)
+    for param in dict.fromkeys(value for value in sharded_state(model).values() if _compat.is_dtensor(value)):
+        undistributed(param)
+    return {}
 
 
 def checkpoint_state(model: nn.Module, writes: bool) -> dict[str, Any]:

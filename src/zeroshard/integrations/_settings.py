@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from zeroshard import Config, ZeroshardError, autotp, configfile
+from zeroshard import Config, ZeroshardError, configfile
 from zeroshard.config import fill, resolve
 from zeroshard.configfile import Arguments
 
@@ -47,11 +47,6 @@ def settle(config: Config, arguments: Arguments) -> Config:
 
     A framework that is given `max_grad_norm` clips by itself, so the result does not.
     """
-    if autotp.size_in(config) > 1:
-        raise ZeroshardError(
-            "The config has `autotp_size`, but this framework would give each rank a batch of its own. Remove the key, "
-            "or train with zeroshard.prepare() or deepspeed.initialize()."
-        )
     config = fill(config, arguments)
     if arguments.precision not in (None, config.precision):
         if config.precision != "fp32":

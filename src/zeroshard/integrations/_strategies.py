@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from zeroshard import Config
+from zeroshard import Config, ZeroshardError, autotp
 from zeroshard.config import resolve
 from zeroshard.integrations import _settings
 
@@ -38,3 +38,11 @@ def scaler_settings(plugin: Any) -> dict[str, Any] | None:
     if not state:
         return {"enabled": False}
     return {"init_scale": state["scale"]} | {key: state[key] for key in state if key.startswith(("growth", "backoff"))}
+
+
+def refuse_autotp(config: Config) -> None:
+    if autotp.size_in(config) > 1:
+        raise ZeroshardError(
+            "The config has `autotp_size`, which is for a transformers model, and Lightning would give each rank a "
+            "batch of its own. Remove the key."
+        )

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 import os
 import shutil
@@ -20,7 +21,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, autotp, configfile
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments, ConfigFile
 from zeroshard.engine.engine import engines_in
@@ -37,7 +38,7 @@ import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
-from accelerate.utils import GradScalerKwargs  # noqa: E402
+from accelerate.utils import GradScalerKwargs, recursively_apply  # noqa: E402
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
 
 # `accelerate.utils` offers the two dummies only where DeepSpeed is installed.
@@ -217,6 +218,28 @@ class Accelerator(accelerate.Accelerator):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Gradients are never left scaled."""
 
+    @property
+    def _tp_size(self) -> int:
+        return autotp.size_in(self.zero)
+
+    def _prepare_device_mesh(self) -> Any:
+        """By this, a loader gives tensor-parallel ranks the same batch."""
+        return autotp.mesh_for_loaders(self.zero, self.device) if self._tp_size > 1 else super()._prepare_device_mesh()
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """A batch that tensor-parallel ranks share counts once."""
+        if self._tp_size == 1:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        gather = self.gather
+
+        def once(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.cat(gather(tensor).chunk(self.num_processes)[:: self._tp_size])
+
+        is_objects = use_gather_object or not all(map(torch.is_tensor, _compat.tree_leaves(input_data)))
+        own = [] if is_objects and self.process_index % self._tp_size else input_data
+        with _set(self, "gather", functools.partial(recursively_apply, once)):
+            return super().gather_for_metrics(own, is_objects)
+
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
         raise ZeroshardError(
             "join_uneven_inputs needs DDP: every rank takes part in each sharded step. Give the ranks equally many "
@@ -224,10 +247,12 @@ class Accelerator(accelerate.Accelerator):
         )
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole weights in host memory. One rank may call this alone."""
+        """Whole weights in host memory. One rank may call this alone, unless the config has `autotp_size`."""
+        exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
+        if self._tp_size > 1 and _models.is_prepared(model):
+            return _models.joined_state(self.unwrap_model(model), self._writes, exact)
         if self._saving is not None and not self._writes:  # save_state asks on every rank
             return {}
-        exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
         return _models.host_state(self.unwrap_model(model) if unwrap else model, exact=exact)
 
     @property
@@ -256,7 +281,7 @@ class Accelerator(accelerate.Accelerator):
     def _all_are_saving(self) -> bool:
         """Scripts for DDP save on the main process alone, and those for DeepSpeed on all."""
         engines = [engine for model in self._models for engine in engines_in(model)]
-        if not engines or _models.all_have_come(engines[0].context.session, "save_state()"):
+        if not engines or _models.all_have_come(engines[0].context.sessions[-1], "save_state()"):
             return True
         if self._writes and sum(engine.nbytes for engine in engines) > _WORTH_A_WARNING:
             warnings.warn(

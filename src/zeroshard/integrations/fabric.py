@@ -48,6 +48,7 @@ class ZeroStrategy(DDPStrategy):
         super().setup_environment()
         plugin = self.precision
         arguments = Arguments(precision=_strategies.PRECISIONS.get(plugin.precision, "fp32"), ranks=self.world_size)
+        _strategies.refuse_autotp(self.zero)
         config = _settings.settle(self.zero, arguments)
         self.zero = _scaling.with_scaler(config, None if config.file else _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" and type(plugin) not in (Precision, MixedPrecision):

@@ -83,6 +83,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             accumulation_steps=trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None,
             ranks=self.world_size,
         )
+        _strategies.refuse_autotp(self._stated)
         config = _settings.settle(self._stated, arguments)
         self.zero = _scaling.with_scaler(config, None if config.file else _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" or self.zero.loss_scale is not None:

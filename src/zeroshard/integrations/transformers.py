@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, autotp, configfile
 from zeroshard.checkpoint import opening
 from zeroshard.config import resolve
 from zeroshard.configfile import Arguments, ConfigFile
@@ -59,6 +59,7 @@ class Trainer(transformers.Trainer):
 
     optimizer: Any
     lr_scheduler: Any
+    is_distributed_loading_by_transformers: bool
     _zero_source: _settings.Source = None
     _saves_masters = False  # while it writes a checkpoint that has no shards
 
@@ -98,7 +99,8 @@ class Trainer(transformers.Trainer):
         finally:
             _settings.wants_stock_accelerator.reset(token)
         configfile.note_use(self.zero.file)
-        self.accelerator = Accelerator(**self._accelerator_args, zero=dataclasses.replace(self.zero, file=None))
+        file = self.zero.file.only_autotp() if self.zero.file and self.zero.file.autotp_size > 1 else None
+        self.accelerator = Accelerator(**self._accelerator_args, zero=dataclasses.replace(self.zero, file=file))
         keywords = getattr(self.gather_function, "keywords", {})  # type: ignore[has-type]
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **keywords)
 
@@ -118,7 +120,12 @@ class Trainer(transformers.Trainer):
         if config.precision != "fp32":
             args.mixed_precision = config.precision
         self._accelerator_args = super()._build_accelerator_args(**kwargs)
+        if autotp.size_in(config) > 1:  # an earlier Trainer may have split the model
+            self._accelerator_args.pop("parallelism_config", None)
         return self._accelerator_args
+
+    def get_tp_size(self) -> int:
+        return max(autotp.size_in(self.zero), super().get_tp_size())
 
     def _filled(self, **more: Any) -> ConfigFile:
         """The arguments may change between runs, as in a search, so each run fills the file afresh."""
@@ -152,9 +159,16 @@ class Trainer(transformers.Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if state_dict is None and autotp.size_in(self.zero) > 1 and _models.is_prepared(self._model):
+            state_dict = _models.joined_state(self._model, self.args.should_save, exact=self._saves_masters)
+            earlier, self.is_distributed_loading_by_transformers = self.is_distributed_loading_by_transformers, True
+            try:  # every rank must then call save_pretrained
+                return super()._save(output_dir, state_dict=state_dict)
+            finally:
+                self.is_distributed_loading_by_transformers = earlier
         if state_dict is None and self.args.should_save:
             state_dict = _models.host_state(self._model, _adapter_filter(self._model), exact=self._saves_masters)
-        super()._save(output_dir, state_dict=state_dict)
+        return super()._save(output_dir, state_dict=state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._saves_masters = not (self.args.save_only_model or self._saves_shards())

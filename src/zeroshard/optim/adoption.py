@@ -40,14 +40,15 @@ def _take_over_wrapper(optimizer: Any) -> None:
         optimizer.step = types.MethodType(_compat.unhooked_step(type(optimizer)), optimizer)  # it runs the hooks
 
 
-def adopt_every_optimizer() -> None:
-    """Adopt each optimizer that has a prepared parameter, and from now on each that is given one.
+def every_optimizer() -> list[Optimizer]:
+    """Nothing leads from a parameter to its optimizers, so they are found among Python's objects."""
+    return [found for found in gc.get_objects() if issubclass(type(found), Optimizer) and _compat.is_initialised(found)]
 
-    Nothing leads from a parameter to its optimizers, so those that exist are found among Python's objects.
-    """
-    for found in gc.get_objects():
-        if issubclass(type(found), Optimizer) and _compat.is_initialised(found) and _can_step_shards(found):
-            adopt(found)
+
+def adopt_every_optimizer() -> None:
+    """Adopt each optimizer that has a prepared parameter, and from now on each that is given one."""
+    for optimizer in filter(_can_step_shards, every_optimizer()):
+        adopt(optimizer)
     _patches.call_after_add_param_group(_adopt_for_newest_group)
     _patches.call_before_each_step(_refuse_strangers)
 

@@ -56,7 +56,7 @@ def total_norm(tensors: Sequence[torch.Tensor], order: float, context: ShardCont
 
 
 def of_whole_parameters(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | float]:
-    """As `norms`, with the parts that tensor- and expert-parallel ranks hold. It takes one collective for each group."""
+    """As `norms`, with the parts that tensor- and expert-parallel ranks hold. That is a collective for each group."""
     results = norms(tensors, order)
     divided: dict[dist.ProcessGroup, list[int]] = {}
     for index, tensor in enumerate(tensors):

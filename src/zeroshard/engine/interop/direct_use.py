@@ -16,13 +16,11 @@ from zeroshard import _compat
 from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
 from zeroshard.engine.interop import unaveraged
-from zeroshard.engine.interop.functions import has_a_dtensor, in_place, name_of, operands, uses_values
+from zeroshard.engine.interop.functions import converts_module, has_a_dtensor, in_place, name_of, operands, uses_values
 from zeroshard.engine.interop.upcast import Traced
 from zeroshard.engine.interop.views import UnshardedView, equal_to_itself
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.tensor.sharded import ShardedParameter
-
-_CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
 
 
 class PreparedParameter(ShardedParameter):
@@ -67,7 +65,7 @@ def _use_metadata(func: Callable[..., Any], name: str, args: tuple[Any, ...], kw
 
 def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     used = [p for p in dict.fromkeys(map(state_of, operands(args, kwargs))) if p is not None]
-    if kwargs.get("out") is not None or in_place(name) or (name in _CONVERSIONS and _compat.in_module_conversion()):
+    if kwargs.get("out") is not None or in_place(name) or converts_module(name):
         with contextlib.ExitStack() as edits:
             for p in used:
                 if p.bucket.state is BucketState.BOUND:

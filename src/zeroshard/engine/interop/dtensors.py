@@ -1,7 +1,7 @@
 """DTensors around sharded tensors. See Note [Model parallelism].
 
-The user's parameter stays a DTensor, with the whole parameter's shape. Its local tensor is the prepared parameter, which
-has the gradient and the hooks. DTensor's own rules then run on sharded local tensors as they would on plain ones.
+The user's parameter stays a DTensor, with the whole parameter's shape. Its local tensor is the prepared parameter,
+which has the gradient and the hooks. DTensor's own rules then run on sharded local tensors as they would on plain ones.
 """
 
 from __future__ import annotations
@@ -18,13 +18,19 @@ from torch.distributed.tensor import DTensor
 
 from zeroshard import _compat, _patches
 from zeroshard._compat import layout_of, local_of, new_dtensor
-from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
+from zeroshard.engine.interop.functions import (
+    converts_module,
+    in_place,
+    measures_to_clip,
+    name_of,
+    operands,
+    uses_values,
+)
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import pointwise
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
-_NORMS = ("_foreach_norm", "linalg_vector_norm")
 _OWN_ATTRIBUTES = ("_node", "_last_grad", "_checked_for")
 
 
@@ -55,8 +61,11 @@ class ShardedDTensor(DTensor):
         name = name_of(func)
         if not uses_values(func, name):
             return _use_metadata(func, name, args, kwargs)
-        if name in _NORMS and _compat.in_stock_clipping():  # it gets plain norms, of whole parameters
+        if measures_to_clip(name):  # it gets plain norms, of whole parameters
             return func(*_compat.tree_map_only(DTensor, local_of, args), **kwargs)
+        if converts_module(name):  # which then assigns `.data`, so a real change raises there, with the fix
+            local = func(*_compat.tree_map_only(DTensor, local_of, args), **kwargs)
+            return new_dtensor(local, layout_of(args[0]), ShardedDTensor) if torch.is_tensor(local) else local
         if pointwise.is_listwise(name) and (layouts := _layouts_of_columns(name, args, kwargs)) is not None:
             results = func(*_compat.tree_map_only(DTensor, local_of, args), **kwargs)
             if in_place(name):
@@ -84,7 +93,7 @@ class ShardedDTensor(DTensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        local_of(self).data = self.local_from(values).detach()
+        local_of(self).data = self.local_from(values).data
 
     def local_from(self, values: torch.Tensor) -> torch.Tensor:
         """This rank's part of a DTensor of the same shape, which may have other placements."""
@@ -271,8 +280,7 @@ def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwar
         is_used = (p is not None and p.engine.forward.computing(p)) or (torch.is_grad_enabled() and param.requires_grad)
         return param.for_use() if is_used and all(param is not each for each in written) else param
 
-    if not (name == "to" and _compat.in_module_conversion()):
-        args, kwargs = _compat.tree_map_only(PreparedDTensor, for_use, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(PreparedDTensor, for_use, (args, kwargs))
     with _compat.no_torch_function():
         result = func(*args, **kwargs)
         torch.autograd.graph.increment_version([local_of(each) for each in written if isinstance(each, ShardedDTensor)])

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
+from zeroshard import _compat
+
 _METADATA = {
     *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "get_device"),
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "untyped_storage", "data_ptr"),
     *("__hash__", "__len__", "__set__", "__delete__", "backward", "grad", "retain_grad", "requires_grad_"),
     *("register_hook", "register_post_accumulate_grad_hook"),
 }
+_CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "cpu", "cuda", "_has_compatible_shallow_copy_type"}
+_NORMS = ("_foreach_norm", "linalg_vector_norm")
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
 
 
@@ -30,6 +34,15 @@ def in_place(name: str) -> bool:
     if name.endswith("__"):
         return name == "__setitem__" or (name.startswith("__i") and name not in ("__iter__", "__invert__", "__int__"))
     return name.endswith("_")
+
+
+def converts_module(name: str) -> bool:
+    """Whether it is `Module.to`, or one of its kin, at work on a tensor."""
+    return name in _CONVERSIONS and _compat.in_module_conversion()
+
+
+def measures_to_clip(name: str) -> bool:
+    return name in _NORMS and _compat.in_stock_clipping()
 
 
 def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

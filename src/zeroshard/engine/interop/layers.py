@@ -65,9 +65,8 @@ def adapters_for(attributes: Sequence[Attribute]) -> list[Adapter]:
     for owner, name, p in attributes:
         if isinstance(owner, nn.RNNBase):
             adapters[owner] = _Recurrent(owner)
-        elif isinstance(owner, nn.Embedding) and name == "weight" and not owner.sparse:
-            if p.dtensor is None and sparse_embedding.suits(p):
-                adapters[owner] = _LargeEmbedding(owner, p)
+        elif isinstance(owner, nn.Embedding) and name == "weight" and not owner.sparse and sparse_embedding.suits(p):
+            adapters[owner] = _LargeEmbedding(owner, p)
     return list(adapters.values())
 
 

@@ -13,7 +13,7 @@ _LARGE = 1 << 20  # elements
 def suits(p: ParamState) -> bool:
     """Only on the CPU: on an accelerator, picking rows would stall the host."""
     usual = p.usual_grad_dtype in (torch.float32, torch.bfloat16) and p.bucket.context.device.type == "cpu"
-    return usual and len(p.shape) == 2 and p.split.numel >= _LARGE
+    return usual and p.dtensor is None and len(p.shape) == 2 and p.split.numel >= _LARGE
 
 
 def as_rows(p: ParamState, grad: torch.Tensor) -> SparseEmbeddingGrad | None:

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 
 from zeroshard import _compat, _patches
-from zeroshard.engine.interop.functions import has_a_dtensor, name_of, operands
+from zeroshard.engine.interop.functions import has_a_dtensor, measures_to_clip, name_of, operands
 from zeroshard.engine.param import GradState, ParamState
 
-_NORMS = ("_foreach_norm", "linalg_vector_norm")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -32,7 +31,7 @@ class UnaveragedGradient(torch.Tensor):
             return NotImplemented
         with _compat.no_torch_function():
             name = name_of(func)
-            if name == _UNSCALE or (name in _NORMS and _compat.in_stock_clipping()):
+            if name == _UNSCALE or measures_to_clip(name):
                 owners = {id(each): each._owner() for each in operands(args, {}) if isinstance(each, cls)}
                 if average(filter(None, owners.values())):
                     args = _compat.tree_map_only(cls, lambda grad: owners[id(grad)].param.grad, args)  # type: ignore

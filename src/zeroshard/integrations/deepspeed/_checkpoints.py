@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning
+from zeroshard import Config, ZeroshardWarning, autotp
 from zeroshard.checkpoint import files, opening
 from zeroshard.comm import model_parallel
 from zeroshard.engine.engine import engine_of
@@ -104,7 +104,7 @@ class Checkpoints:
         state = _models.host_state(
             self.module,
             lambda _, param: param.requires_grad or not exclude_frozen_parameters,
-            together=self.file.autotp_size > 1,
+            together=autotp.size_in(self.zero) > 1,
         )
         dtype = COMPUTE_DTYPES[self.zero.precision]
         weights = dict(self.module.named_parameters(remove_duplicate=False))
@@ -114,7 +114,7 @@ class Checkpoints:
         return state
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        if self.global_rank != 0 and self.file.autotp_size == 1:
+        if self.global_rank != 0 and autotp.size_in(self.zero) == 1:
             return None
         state = self.module_state_dict(exclude_frozen_parameters)
         return state if self.global_rank == 0 else None
