@@ -15,7 +15,7 @@ BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
 # The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
 PATHS ?= sim cpu-hosts sim-hosts
 TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
-TESTS_sim := $(TESTS_cpu-hosts) engine simdevice device
+TESTS_sim := $(TESTS_cpu-hosts) engine parallel simdevice device
 TESTS_sim-hosts := tensor comm device
 
 .PHONY: train train-sim test test-paths test-libraries soak lint bench bench-sim gpu gpu-sim deepspeed

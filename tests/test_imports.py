@@ -23,7 +23,7 @@ LAYERS = [
     {"engine"},
     {"optim"},
     {"startup", "validation", "building", "preparing", "unsharding", "report", "step_reports", "checkpoint"}
-    | {"meshes", "autotp"},
+    | {"cautions", "meshes", "autotp"},
     {"__init__"},
     {"cli", "demo", "integrations", "__main__"},
 ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _patches, autotp, building, configfile, hardware, meshes, startup, validation
+from zeroshard import _patches, autotp, building, cautions, configfile, hardware, meshes, startup, validation
 from zeroshard._compat import local_of
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING, Session
@@ -22,22 +21,16 @@ from zeroshard.engine import initial_values, quantised
 from zeroshard.engine.divisions import divisions_of
 from zeroshard.engine.engine import Contexts, Engine
 from zeroshard.engine.interop import ddp
-from zeroshard.engine.plan import COMPUTE_DTYPES, ShardingPlan, plan_sharding, upcast_norm_buffers
+from zeroshard.engine.plan import ShardingPlan, plan_sharding, upcast_norm_buffers
 from zeroshard.engine.staging import Staging, staging_of
-from zeroshard.errors import ZeroshardWarning
 from zeroshard.estimate import estimate
 from zeroshard.memory import meter, placement, raw
 from zeroshard.memory.buffer import HOST, Kind, Tiers
 from zeroshard.optim import adam, adoption, state
-from zeroshard.sizes import format_bytes
 from zeroshard.startup import ConfigSource
-from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
-from zeroshard.tensor.sharded import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
-_WORTH_A_WARNING = 1 << 16  # bytes
-_warned_slow: set[tuple[torch.device, torch.dtype]] = set()
 
 
 class _Job(NamedTuple):
@@ -71,10 +64,7 @@ def prepare(
         surroundings.reach(connection.session)
         job = _prepare(model, optimizer, config, options, device, connection, surroundings)
     autotp.check_first_inputs(model, job.config)
-    _warn_if_slow(device, job.config.precision)
-    _warn_if_without_masters(job)
-    _warn_if_left_whole(job)
-    _warn_if_left_on_the_cpu(device, job.config)
+    cautions.warn(model, job.config, job.plan, device)
     return model, job.optimizer
 
 
@@ -225,56 +215,3 @@ def _moments(optimizer: Optimizer | None) -> int:
     if isinstance(optimizer, torch.optim.SGD):
         return 1 if any(group["momentum"] for group in optimizer.param_groups) else 0
     return 0 if optimizer is None else 2
-
-
-def _warn_if_slow(device: torch.device, precision: str) -> None:
-    dtype = COMPUTE_DTYPES[precision]
-    if dtype is not None and (device, dtype) not in _warned_slow and not hardware.computes_natively(device, dtype):
-        _warned_slow.add((device, dtype))
-        warnings.warn(
-            f"This {device.type} device has no fast {precision} arithmetic, so training will be much slower than with "
-            'precision="fp32".',
-            ZeroshardWarning,
-            stacklevel=3,
-        )
-
-
-def _warn_if_left_on_the_cpu(device: torch.device, config: Config) -> None:
-    if device == HOST and config.device is None and (accelerator := hardware.accelerator_type()):
-        warnings.warn(
-            f"The model is on the CPU and will train there, though this machine has a {accelerator} device. "
-            f'Pass device="{accelerator}" to move it there bucket by bucket, or device="cpu" to stay.',
-            ZeroshardWarning,
-            stacklevel=3,
-        )
-
-
-def _warn_if_left_whole(job: _Job) -> None:
-    sizes = {}
-    for name, param in job.model.named_parameters() if job.config.stage == 3 else ():
-        found = parts.parts_of(param).values() or [local_of(param)]
-        if param not in job.plan.ignored and not any(isinstance(part, ShardedTensor) for part in found):
-            sizes[name] = param.numel() * param.element_size() if param.layout == torch.strided else 0
-    if sum(sizes.values()) >= _WORTH_A_WARNING:
-        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
-        listed = ", ".join(f"{name} ({format_bytes(sizes[name])})" for name in largest)
-        warnings.warn(
-            f"Frozen parameters of {format_bytes(sum(sizes.values()))} are of a kind that cannot be sharded, and "
-            f"stay whole on every rank: {listed}{', and others' * (len(sizes) > 3)}.",
-            ZeroshardWarning,
-            stacklevel=3,
-        )
-
-
-def _warn_if_without_masters(job: _Job) -> None:
-    for bucket in job.plan.buckets:
-        first = bucket[0]
-        if first.param.requires_grad and first.dtype.itemsize == 2:
-            precision = "bf16" if first.dtype == torch.bfloat16 else "fp16"
-            warnings.warn(
-                f"{first.name} trains in {first.dtype} with no fp32 master, so small updates will be rounded away. "
-                f'Pass precision="{precision}", or convert the model to fp32.',
-                ZeroshardWarning,
-                stacklevel=3,
-            )
-            return

@@ -6,7 +6,7 @@ from support.models import Block, LanguageModel, adamw, prepared, train
 from support.oracle import matches_oracle
 
 from zeroshard.optim import adam
-from zeroshard.optim.step import prepared_params
+from zeroshard.optim.params import prepared_params
 
 
 @pytest.mark.ranks(2, seconds=150)

@@ -13,7 +13,7 @@ from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
-from zeroshard import hardware, preparing
+from zeroshard import cautions, hardware
 
 
 @pytest.mark.ranks(2)
@@ -122,7 +122,7 @@ def test_model_parallel_ranks_share_norms_and_overflows(stage):
 
 @pytest.mark.ranks(1)
 def test_slow_16_bits_and_an_unscaled_fp16_loop_each_warn_once():
-    preparing._warned_slow.clear()
+    cautions._warned_slow.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         prepared(ShardedRun(precision="fp16"), mlp())

@@ -165,7 +165,7 @@ def test_a_parameter_stays_a_dtensor_for_ordinary_lines(stage):
     assert model[1].up.weight.shape == plain[1].up.weight.shape
     torch.testing.assert_close(lines(model, optimizer, group)[0], expected)
     assert_weights(model, weights)
-    with pytest.raises(zeroshard.ZeroshardError, match="cannot become .*float16.* `precision` option"):
+    with pytest.raises(zeroshard.ZeroshardError, match=r"cannot become .*float16.* `precision` option"):
         model[1].up.half()
     assert_weights(copy.deepcopy(model), weights)
 

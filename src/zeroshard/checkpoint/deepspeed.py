@@ -30,7 +30,7 @@ from zeroshard.checkpoint.training_state import TrainingState
 from zeroshard.configfile import SCHEDULED_STEPS
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import raw
-from zeroshard.optim.step import PreparedOptimizer
+from zeroshard.optim.prepared import PreparedOptimizer
 from zeroshard.scaler import DynamicGradScaler
 
 _OPTIMIZER_FILE = re.compile(r"(?P<prefix>(?:bf16_)?zero_pp_rank_)(?P<rank>\d+)_mp_rank_00_optim_states\.pt")

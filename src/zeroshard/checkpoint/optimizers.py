@@ -17,8 +17,8 @@ from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.training_state import TrainingState, distributed_like, undistributed
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.optim.prepared import PreparedOptimizer
 from zeroshard.optim.state import lines_up
-from zeroshard.optim.step import PreparedOptimizer
 from zeroshard.tensor.sharded import ShardedTensor
 
 _POSITIONAL = ("params", "param_names")  # of a group: these follow the order of the optimizer at hand

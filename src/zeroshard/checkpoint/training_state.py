@@ -17,7 +17,7 @@ from zeroshard.engine.engine import Engine, engine_of, engines
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim.step import PreparedOptimizer
+from zeroshard.optim.prepared import PreparedOptimizer
 from zeroshard.tensor import parts
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,7 +15,8 @@ from zeroshard.comm.control.session import Session
 from zeroshard.engine.interop import hooks
 from zeroshard.engine.kept import Keepers
 from zeroshard.engine.param import ParamState
-from zeroshard.engine.reducer import BACKWARD, Report
+from zeroshard.engine.reducer import BACKWARD
+from zeroshard.engine.reports import Reports
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.tensor.digest import DeviceNumbers, DigestVote
 
@@ -36,22 +37,6 @@ _TRANSITIONS = {
     BackwardState.RUNNING: (BackwardState.IDLE, BackwardState.FAILED),
     BackwardState.FAILED: (BackwardState.IDLE,),
 }
-
-
-class _Reports(NamedTuple):
-    """The vote at the end of backward: a report for each model that the pass reached, by the model's serial."""
-
-    by_model: dict[str, Report]
-    numbers: list[float] | None  # a digest of those that edits have used on the device; None once two ranks differ
-
-    def merge(self, other: _Reports) -> _Reports:
-        merged = self.parsed()
-        for serial, report in other.parsed().items():
-            merged[serial] = merged[serial].merge(report) if serial in merged else report
-        return _Reports(merged, DigestVote(self.numbers).merge(DigestVote(other.numbers)).numbers)
-
-    def parsed(self) -> dict[str, Report]:
-        return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
 
 
 class _EndOfPass:
@@ -184,7 +169,7 @@ class Backward:
             reached = self._flush()
             numbers = self.session.shared(DeviceNumbers)
             by_model = {str(serial): engine.reducer.report() for serial, engine in reached.items()}
-            own = _Reports(by_model, numbers.vote().numbers)
+            own = Reports(by_model, numbers.vote().numbers)
             with self.session.mutation(self._operation(completed), own) as merged:
                 reports = {int(serial): report for serial, report in merged.parsed().items()}
                 engines = [self._engine(serial) for serial in sorted(reports)]

@@ -12,58 +12,25 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
-from zeroshard.comm.control.votes import Json, if_alike
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.interop import sparse_embedding
+from zeroshard.engine.interop.higher_order import GradWithoutGraph
 from zeroshard.engine.param import GradState, ParamState
+from zeroshard.engine.reports import BucketReport, Report, as_flags, as_mask
 from zeroshard.engine.summing import Sum
-from zeroshard.errors import ZeroshardError
 from zeroshard.memory.offload import Downloads
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 BACKWARD = "backward"
 _IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the order
-_BINARY_DIGITS = bytes.maketrans(b"\0\1", b"01")
-_FLAGS = bytes.maketrans(b"01", b"\0\1")
-
-
-class BucketReport(NamedTuple):
-    finished_at: float  # when its last gradient came, as a share of the pass
-    needs_fp32: bool  # whether a gradient came in the master's dtype, as one summed under no_sync() does
-    has_unsent: bool  # whether some of its gradients have not been sent
-
-
-class Report(NamedTuple):
-    """What a rank says of one model at the end of backward. A mask has a bit for each parameter, in hexadecimal."""
-
-    used: str  # the mask of those that got a gradient
-    had_grad: str | None  # the mask of those that had one before; None once two ranks differ
-    buckets: dict[str, BucketReport]  # for those that were used, by index
-
-    @classmethod
-    def from_json(cls, used: Json, had_grad: Json, buckets: Json) -> Report:
-        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()})
-
-    def merge(self, other: Report) -> Report:
-        buckets = dict(self.buckets)
-        for index, theirs in other.buckets.items():
-            ours = buckets.get(index, theirs)
-            buckets[index] = BucketReport(
-                max(ours.finished_at, theirs.finished_at),
-                ours.needs_fp32 or theirs.needs_fp32,
-                ours.has_unsent or theirs.has_unsent,
-            )
-        used = int(self.used, 16) | int(other.used, 16)
-        return Report(f"{used:x}", if_alike(self.had_grad, other.had_grad), buckets)
 
 
 class _BucketGrads:
@@ -316,7 +283,7 @@ class Reducer:
                 finished_at = grads.last_arrival / max(1, self._arrivals)
                 buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
         had_grad = b"".join(bytes(grads.have_grads()) for grads in self._buckets)
-        return Report(_mask(self._used), _mask(had_grad), buckets)
+        return Report(as_mask(self._used), as_mask(had_grad), buckets)
 
     def second_round(self, merged: Report) -> None:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
@@ -344,10 +311,10 @@ class Reducer:
         if not completed:
             return []
 
-        used = list(itertools.compress(self._param_states, _flags(merged.used)))
+        used = list(itertools.compress(self._param_states, as_flags(merged.used)))
         for p in used:
             if grad_of(p.param) is None:
-                grad = _GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
+                grad = GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
                 _compat.raw_grad.__set__(p.param, grad)
         for grads in self._buckets:
             if grads.sent:
@@ -358,22 +325,6 @@ class Reducer:
                 grads.learn(merged.buckets.get(str(grads.index)))
         self._choose_order()
         return used
-
-
-class _GradWithoutGraph(torch.autograd.Function):
-    """After `backward(create_graph=True)`, a gradient that refuses to be differentiated instead of seeming constant."""
-
-    @staticmethod
-    def forward(ctx: Any, param: torch.Tensor, p: ParamState) -> torch.Tensor:
-        ctx.param_name = p.name
-        return p.new_grad()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> None:
-        raise ZeroshardError(
-            f"{ctx.param_name}.grad is averaged over the ranks and has no graph. "
-            "To differentiate gradients, take them with `torch.autograd.grad(..., create_graph=True)`."
-        )
 
 
 def _is_usual(p: ParamState, grad: torch.Tensor) -> bool:
@@ -391,14 +342,3 @@ def _flatten(p: ParamState, grad: torch.Tensor) -> torch.Tensor:
     if grad.dtype != p.bucket.compute_dtype:
         grad = grad.to(p.bucket.dtype)
     return flatten_like(grad.to_dense().resolve_conj(), p.like).contiguous()
-
-
-def _mask(flags: bytes | bytearray) -> str:
-    """In hexadecimal, with the first flag as the lowest bit."""
-    highest_first = flags.translate(_BINARY_DIGITS)[::-1]
-    return f"{int(highest_first or b'0', 2):x}"
-
-
-def _flags(mask: str) -> bytes:
-    """The inverse of `_mask`, less any zeros at the end."""
-    return f"{int(mask, 16):b}".encode().translate(_FLAGS)[::-1]

@@ -14,7 +14,7 @@ from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim import state
-from zeroshard.optim.step import PreparedOptimizer
+from zeroshard.optim.prepared import PreparedOptimizer
 
 
 def adopt(optimizer: Optimizer) -> None:

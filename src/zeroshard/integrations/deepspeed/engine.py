@@ -23,7 +23,7 @@ from zeroshard.engine.param import GradState
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed import _absent, comm
 from zeroshard.integrations.deepspeed._checkpoints import Checkpoints
-from zeroshard.optim.step import prepared_params
+from zeroshard.optim.params import prepared_params
 
 __all__ = ["DeepSpeedEngine"]
 

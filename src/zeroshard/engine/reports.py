@@ -1,0 +1,68 @@
+"""What ranks tell each other at the end of backward. See Note [Reduction order]."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.tensor.digest import DigestVote
+
+_BINARY_DIGITS = bytes.maketrans(b"\0\1", b"01")
+_FLAGS = bytes.maketrans(b"01", b"\0\1")
+
+
+class BucketReport(NamedTuple):
+    finished_at: float  # when its last gradient came, as a share of the pass
+    needs_fp32: bool  # whether a gradient came in the master's dtype, as one summed under no_sync() does
+    has_unsent: bool  # whether some of its gradients have not been sent
+
+
+class Report(NamedTuple):
+    """What a rank says of one model at the end of backward. A mask has a bit for each parameter, in hexadecimal."""
+
+    used: str  # the mask of those that got a gradient
+    had_grad: str | None  # the mask of those that had one before; None once two ranks differ
+    buckets: dict[str, BucketReport]  # for those that were used, by index
+
+    @classmethod
+    def from_json(cls, used: Json, had_grad: Json, buckets: Json) -> Report:
+        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()})
+
+    def merge(self, other: Report) -> Report:
+        buckets = dict(self.buckets)
+        for index, theirs in other.buckets.items():
+            ours = buckets.get(index, theirs)
+            buckets[index] = BucketReport(
+                max(ours.finished_at, theirs.finished_at),
+                ours.needs_fp32 or theirs.needs_fp32,
+                ours.has_unsent or theirs.has_unsent,
+            )
+        used = int(self.used, 16) | int(other.used, 16)
+        return Report(f"{used:x}", if_alike(self.had_grad, other.had_grad), buckets)
+
+
+class Reports(NamedTuple):
+    """The vote at the end of backward: a report for each model that the pass reached, by the model's serial."""
+
+    by_model: dict[str, Report]
+    numbers: list[float] | None  # a digest of those that edits have used on the device; None once two ranks differ
+
+    def merge(self, other: Reports) -> Reports:
+        merged = self.parsed()
+        for serial, report in other.parsed().items():
+            merged[serial] = merged[serial].merge(report) if serial in merged else report
+        return Reports(merged, DigestVote(self.numbers).merge(DigestVote(other.numbers)).numbers)
+
+    def parsed(self) -> dict[str, Report]:
+        return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
+
+
+def as_mask(flags: bytes | bytearray) -> str:
+    """In hexadecimal, with the first flag as the lowest bit."""
+    highest_first = flags.translate(_BINARY_DIGITS)[::-1]
+    return f"{int(highest_first or b'0', 2):x}"
+
+
+def as_flags(mask: str) -> bytes:
+    """The inverse of `as_mask`, less any zeros at the end."""
+    return f"{int(mask, 16):b}".encode().translate(_FLAGS)[::-1]

@@ -1,0 +1,68 @@
+"""Which of an optimizer's parameters are prepared or ignored, and the clipping of their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroshard import _compat
+from zeroshard.engine.interop import unaveraged
+from zeroshard.engine.param import ParamState, state_of
+from zeroshard.errors import ZeroshardError
+from zeroshard.optim.state import ParamGroup
+from zeroshard.tensor import norms
+
+
+def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
+    """The optimizer's parameters, each with its group. They must all be prepared on one process group."""
+    groups = {}
+    with _compat.no_torch_function():
+        for number, group in enumerate(optimizer.param_groups):
+            for param in group["params"]:
+                p = state_of(param)
+                if p is not None:
+                    groups[p] = group
+                elif param.requires_grad and not _is_ignored(optimizer, param):
+                    raise ZeroshardError(
+                        f"Group {number} of the optimizer has a parameter of shape {tuple(param.shape)} that is in no "
+                        "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
+                        "name it in `ignore`, or give it an optimizer of its own."
+                    )
+    if len({engine.context.session for engine in {p.engine for p in groups}}) != 1:
+        raise ZeroshardError(
+            "The optimizer's parameters must be prepared on one process group. Use one for each group."
+        )
+    return groups
+
+
+def _is_ignored(optimizer: Any, param: torch.Tensor) -> bool:
+    return any(param in engine.ignored for engine in optimizer._engines)
+
+
+def ignored_params(optimizer: Any) -> list[torch.Tensor]:
+    """Those of the optimizer's that train as each rank's own."""
+    if not any(engine.ignored for engine in optimizer._engines):
+        return []
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return [param for param in params if _is_ignored(optimizer, param) and param.requires_grad]
+
+
+def refuse_to_clip(ignored: Sequence[torch.Tensor]) -> None:
+    if ignored:
+        raise ZeroshardError(
+            "The optimizer has ignored parameters, whose gradients differ by rank, so each rank would clip the shared "
+            "ones by its own factor. Clip the two sets apart with clip_grad_norm_, or give them an optimizer each."
+        )
+
+
+def clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> torch.Tensor:
+    with _compat.no_torch_function(), torch.no_grad():
+        unaveraged.average(param_states)
+        grads = [grad for p in param_states if (grad := _compat.grad_of(p.param)) is not None]
+        total = norms.total_norm(grads, order, param_states[0].bucket.context).float()
+        if grads:
+            torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
+    return total
