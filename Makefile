@@ -18,7 +18,7 @@ TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine parallel simdevice device
 TESTS_sim-hosts := tensor comm device
 
-.PHONY: train train-sim test test-paths test-libraries soak lint bench bench-sim gpu gpu-sim deepspeed
+.PHONY: train train-sim test test-long test-paths test-libraries soak lint bench bench-sim gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -29,7 +29,10 @@ train-sim: $(INSTALLED)-sim
 
 test: $(INSTALLED)-dev
 	$(BIN)/python -m compileall -q src  # the tests start many processes
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+
+test-long: $(INSTALLED)-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
 
 # Ranks spend much of a test waiting for each other, so two paths at once take little longer than one.
 test-paths: $(INSTALLED)-dev

@@ -14,6 +14,7 @@ NEED_THE_SIMULATOR = [paths.TESTS / "simdevice", paths.TESTS / "device"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, fresh=False, seconds=60): run the body on each rank of a job")
+    config.addinivalue_line("markers", "long: left to `make test-long`, so that `make test` stays short")
     if not (paths.SIMULATED and simulator.obstacle()):
         paths.enter()
 

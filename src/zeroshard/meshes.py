@@ -66,7 +66,8 @@ class Surroundings:
         if self._roots and self._roots[0].ndim > 1 and self._roots[0].size() == dist.get_world_size():
             self._world = connect.join(_compat.world(), self._timeout).session
             with self._world.uninterrupted(PREPARING):
-                self._world.agree(f"{PREPARING} {_in_words(self._roots[0], ours)}")
+                # DTensor's caches may swap its mesh for an equal slice of another, so only a given one is compared.
+                self._world.agree(f"{PREPARING} {_in_words(self._roots[0], ours) if given else 'of DTensors'}")
 
     def reach(self, session: Session) -> None:
         """Fill `sessions`, of which the process group's is the first. A fault is kept for `check`."""

@@ -127,7 +127,7 @@ def claim_a_petabyte(content):
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (lambda content: content.update(version=3), "version 3.*Upgrade zeroshard"),
+        (lambda content: content.update(version=4), "version 4.*Upgrade zeroshard"),
         (lambda content: content.update(format="other"), "not a zeroshard manifest"),
         (lambda content: first_file(content).update(name="../outside.safetensors"), "no file of this save"),
         (lambda content: first_file(content).update(name=str(rank_files(VERSION_1)[0])), "no file of this save"),

@@ -32,6 +32,7 @@ SHORT = ["--steps", "6", "--save-every", "2"]
 
 
 @cpu_only("the example trains on the CPU")
+@pytest.mark.long
 def test_a_job_that_loses_a_rank_under_torchrun_ends_with_the_weights_of_one_that_does_not(tmp_path):
     def undisturbed():
         with mock.patch.object(sys, "argv", [EXAMPLE, str(tmp_path / "undisturbed"), *SHORT]):

@@ -115,6 +115,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.long
 def test_a_link_cut_in_mid_step_is_named_on_both_hosts(two_hosts, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT + "main(int(os.environ['RANK']), 2, 'cut', None)")
     logs, launchers = [tmp_path / f"{host}.log" for host in range(2)], []

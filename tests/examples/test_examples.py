@@ -136,6 +136,7 @@ def test_reused_layers(arguments):
 
 
 @pytest.mark.ranks(4, seconds=150)
+@pytest.mark.long
 def test_llama_2d(tmp_path):
     import transformers
 

@@ -65,6 +65,7 @@ def test_a_files_fp16_section_sets_the_scale_and_skipped_steps_do_not_move_its_s
     assert (optimizer.step_was_skipped, optimizer.loss_scale, optimizer.param_groups[0]["lr"]) == (True, 2**27, 0)
 
 
+@pytest.mark.long
 def test_launch_hands_its_file_to_prepare_and_to_each_framework_without_deepspeed(tmp_path):
     optimizer = {"type": "SGD", "params": {"lr": 0.05}}
     content = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0.25, "optimizer": optimizer}

@@ -30,6 +30,7 @@ def assert_deepspeeds_results(folder, recorded=DEEPSPEEDS):
         assert_same(ours, {key: theirs[key] for key in ours} | later)
 
 
+@pytest.mark.long
 def test_a_script_runs_unchanged_with_deepspeeds_results_and_resumes_its_own_checkpoints(tmp_path):
     printed = launch("--drop-in", SCRIPT, *CASES, folder=tmp_path / "first")
     launch("--drop-in", SCRIPT, *CASES, "--resume", tmp_path / "first", folder=tmp_path / "second", ranks=1)

@@ -383,6 +383,7 @@ def test_adapters_on_an_8_bit_base_are_checkpointed_and_resume(tmp_path, quantis
 
 
 @pytest.mark.ranks(2, fresh=True)
+@pytest.mark.long
 def test_merging_adapters_on_one_rank_is_named():
     model, _ = zeroshard.prepare(lora(), stage=3)
     with pytest.raises(ZeroshardError, match=r"merge_and_unload\(\).*call them on every rank"):
@@ -390,6 +391,7 @@ def test_merging_adapters_on_one_rank_is_named():
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.long
 def test_autotp_size_trains_evaluates_saves_and_resumes_as_one_process_would(stage, tmp_path):
     """Two ranks that share each batch of four, against two that take half each."""
 

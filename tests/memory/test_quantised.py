@@ -141,6 +141,7 @@ def test_offloaded(options):
 @cpu_only("the simulated device cannot compile")
 @pytest.mark.ranks(2, seconds=120)
 @pytest.mark.parametrize("base", ["packed", "4-bit, nested", "torchao 8-bit"])
+@pytest.mark.long
 def test_compiled_blocks(base):
     def losses(run):
         model, optimizer = build(run, base)

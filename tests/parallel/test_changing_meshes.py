@@ -54,6 +54,7 @@ def test_tensor_parallel_parts(make_optimizer, tmp_path):
     resume_through([{"tp": 2}, {"tp": 4}, {}, {"tp": 2, "sequence": True}], tmp_path, None, make_optimizer)
 
 
+@pytest.mark.long
 def test_compact_parts(tmp_path):
     resume_through([{"tp": 2}, {"tp": 4}, {}], tmp_path, tolerance=0.01, compact_state=True)
 
@@ -68,6 +69,7 @@ def test_listed_experts(tmp_path):
     resume_through(layouts, tmp_path, meshes.ExpertList)
 
 
+@pytest.mark.long
 def test_rows_that_span_several_blocks(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensorfile, "BLOCK", 20)
@@ -88,6 +90,7 @@ class Factored(torch.optim.Optimizer):
             param.sub_(param.grad / rows)
 
 
+@pytest.mark.long
 def test_state_of_another_shape_than_its_parameter(tmp_path):
     resume_through([{"tp": 2}, {}, {"tp": 4}], tmp_path, None, Factored)
 
@@ -142,6 +145,7 @@ def test_version_3_opens():
     assert_weights(model, expected)
 
 
+@pytest.mark.long
 def test_torchs_distributed_checkpoint_takes_the_state_dict(tmp_path):
     import torch.distributed.checkpoint as dcp
 

@@ -44,6 +44,7 @@ def test_other_meshes(sizes):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_with_other_options(options, tolerance):
     assert_equals_oracle("dtensor", adamw, tolerance, **options)
 

@@ -12,6 +12,8 @@ from support.ranks import Job
 
 import zeroshard
 
+pytestmark = pytest.mark.long
+
 
 def job(kind):
     if kind == "experts":

@@ -136,6 +136,7 @@ def test_a_layer_that_no_stage_has_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("schedule", [ScheduleInterleaved1F1B, ScheduleInterleavedZeroBubble])
+@pytest.mark.long
 def test_two_stages_on_each_rank(schedule, tmp_path):
     mesh = mesh_of(pp=2, dp=2)
     weights, norms = oracle(network())
@@ -160,6 +161,7 @@ def test_two_stages_on_each_rank(schedule, tmp_path):
     torch.testing.assert_close(meshes.exported(tmp_path), dict(weights), check_device=False)
 
 
+@pytest.mark.long
 def test_stages_that_torchs_tracer_has_cut(tmp_path):
     mesh = mesh_of(pp=2, dp=2)
     weights, norms = oracle(network())

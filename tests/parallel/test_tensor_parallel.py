@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import io
 import math
+import weakref
 
 import pytest
 import torch
@@ -53,6 +55,7 @@ def test_weights_and_norms_are_the_unsplit_models(stage, sequence):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_with_other_options(options, tolerance):
     assert_equals_oracle(True, adamw, tolerance, **options)
 
@@ -82,6 +85,7 @@ def muon(params):
     ],
     ids=["foreach", "fused", "amsgrad", "adagrad", "muon"],
 )
+@pytest.mark.long
 def test_other_optimizers_see_whole_parameters(make_optimizer, tolerance):
     assert_equals_oracle(False, make_optimizer, tolerance, stage=3)
 
@@ -242,6 +246,7 @@ def test_a_model_that_is_never_whole_gets_the_unsplit_models_weights(how):
 
 
 @pytest.mark.parametrize("how", ["reentrant", "not reentrant", "compiled"])
+@pytest.mark.long
 def test_checkpointed_and_compiled_blocks(how):
     weights, norms = oracle(network())
     model, optimizer, group = split(how != "compiled", stage=3, units=[meshes.Block])
@@ -295,5 +300,15 @@ def test_a_moving_average_of_a_second_model():
 
 
 @pytest.mark.ranks(8, fresh=True, seconds=150)
+@pytest.mark.long
 def test_shards_within_replicas_within_the_mesh():
     assert_equals_oracle(True, adamw, mesh=mesh_of(dp=4, tp=2), stage=3, shard_size=2)
+
+
+def test_a_model_that_is_dropped_is_freed():
+    model, optimizer, group = split(stage=2)
+    train(model, optimizer, group, steps=[0])
+    held = [weakref.ref(each) for each in (model, model[1].up.weight, optimizer._engines[0].buckets[0])]
+    del model, optimizer
+    gc.collect()
+    assert [reference() for reference in held] == [None] * 3

@@ -12,7 +12,7 @@ from support.paths import DEVICE, cpu_only
 import zeroshard
 from zeroshard.integrations import deepspeed
 
-pytestmark = pytest.mark.ranks(4, seconds=150)
+pytestmark = [pytest.mark.ranks(4, seconds=150), pytest.mark.long]
 FAMILIES = {
     "llama": {},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 4},  # it all-reduces the gradients of its norms in a hook

@@ -11,7 +11,6 @@ from zeroshard import configfile
 from zeroshard.cli import plan_mesh, planning
 from zeroshard.cli.plan_mesh import MeshSizes
 from zeroshard.config import Config
-from zeroshard.engine.plan import plan_sharding
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import format_bytes, parse_bytes
 
@@ -63,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             planning.with_adapters(model, arguments.lora, arguments.quantised)
         compress = arguments.compress_traffic or config.compress_traffic
         options = Config(stage=3, precision=precision, compact_state=arguments.compact_state, compress_traffic=compress)
-        buckets = plan_sharding(model, options, torch.device(arguments.device), experts).shapes()
+        buckets = planning.buckets_of(model, options, torch.device(arguments.device), experts)
         table = planning.rows(buckets, mesh.dp, arguments.shard_size or config.shard_size)
         data |= {"params": count, "ranks": ranks, "precision": precision, "stages": [row.as_data() for row in table]}
         where = f"{ranks} ranks"

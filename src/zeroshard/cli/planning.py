@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.config import Config
+from zeroshard.engine.divisions import Division
+from zeroshard.engine.plan import COMPUTE_DTYPES, plan_sharding
 from zeroshard.errors import ZeroshardError
 from zeroshard.estimate import BucketShape, Estimate, estimate
 
@@ -49,6 +51,12 @@ def rows(buckets: Sequence[BucketShape], ranks: int, shard_size: int | None = No
         Row(stage, estimate(buckets, stage, ranks, (shard_size or ranks) if stage else 1), gradient * (stage == 1))
         for stage in range(4)
     ]
+
+
+def buckets_of(
+    model: nn.Module, config: Config, device: torch.device, experts: dict[Any, Division] | None = None
+) -> list[BucketShape]:
+    return plan_sharding(model, config, device, experts or {}).shapes()
 
 
 def stand_in(parameters: int) -> nn.Module:

@@ -63,6 +63,7 @@ class ParamState:
         self.usual_grad_dtype = bucket.compute_dtype if is_usual else None
 
         self.accumulation_node: _compat.Node = None  # autograd keeps it, with our hook, only while it is held
+        self.dtensors_node: _compat.Node = None  # the DTensor's own, which only a custom autograd function reaches
         self.unit: nn.Module | None = None
         self.bound_since_step = False
         self.grad_may_be_sparse = False  # at our own request, so the user must never see that

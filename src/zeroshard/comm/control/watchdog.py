@@ -23,6 +23,7 @@ import torch.distributed as dist
 from zeroshard import _compat, forks
 from zeroshard.comm.control import stack, users, waits, worker
 from zeroshard.comm.control.mailbox import Mailbox
+from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.votes import Json
 from zeroshard.comm.control.waits import Blocked
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
@@ -392,6 +393,8 @@ class Watchdog:
         """End the job because two ranks are in different operations."""
         (first, one), (second, other) = sorted([(peer, theirs), (self.rank, ours)])
         fix = _SAME_EDITS if one.startswith(EDITING) != other.startswith(EDITING) else SAME_LINES
+        if one.startswith(PREPARING) and other.startswith(PREPARING):
+            fix = "Pass the same config, and the same dimension of the same mesh, on every rank."
         return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {fix}")
 
     def tell_all(self, kind: str, *fields: Json) -> None:

@@ -31,7 +31,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import pointwise
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
-_OWN_ATTRIBUTES = ("_node", "_last_grad", "_checked_for")
+_OWN_ATTRIBUTES = ("_last_grad", "_checked_for")
 
 
 def _absent(self: object) -> None:
@@ -128,7 +128,6 @@ class ShardedDTensor(DTensor):
 class PreparedDTensor(ShardedDTensor):
     """What `prepare` turns a DTensor parameter into."""
 
-    _node: _compat.Node  # its own accumulation node, which only a custom autograd function reaches
     _last_grad: Callable[[], Any]
 
     @property
@@ -230,8 +229,8 @@ def take_over(p: ParamState, on_gradient: Callable[..., Any], undo: contextlib.E
             param.register_post_accumulate_grad_hook(hook)
     with _compat.no_torch_function():
         param.grad_dtype = None
-    param._node = _compat.accumulation_node(param)
-    undo.enter_context(param._node.register_prehook(functools.partial(_pass_on, weakref.ref(param), on_gradient)))
+    p.dtensors_node = _compat.accumulation_node(param)
+    undo.enter_context(p.dtensors_node.register_prehook(functools.partial(_pass_on, weakref.ref(param), on_gradient)))
 
 
 def _pass_on(reference: Any, on_gradient: Callable[..., Any], grads: tuple[Any, ...]) -> Any:

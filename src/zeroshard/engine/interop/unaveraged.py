@@ -33,8 +33,10 @@ class UnaveragedGradient(torch.Tensor):
             name = name_of(func)
             if name == _UNSCALE or measures_to_clip(name):
                 owners = {id(each): each._owner() for each in operands(args, {}) if isinstance(each, cls)}
-                if average(filter(None, owners.values())):
-                    args = _compat.tree_map_only(cls, lambda grad: owners[id(grad)].param.grad, args)  # type: ignore
+                # One that its parameter has let go of is the user's own.
+                current = {key: p for key, p in owners.items() if p is not None and _is_current(p, key)}
+                average(current.values())
+                args = _compat.tree_map_only(cls, lambda g: current[id(g)].param.grad if id(g) in current else g, args)
             return func(*args, **(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -54,12 +56,14 @@ def as_gradient(p: ParamState, values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def average(param_states: Iterable[ParamState]) -> bool:
-    """Every rank calls this, and it may block. Within `no_sync()` it does nothing, and returns False."""
-    param_states = [p for p in param_states if p.engine.is_split]
-    if not all(p.engine.syncing for p in param_states):
-        return False
+def _is_current(p: ParamState, grad_id: int) -> bool:
+    """Whether it is the parameter's gradient, or was until an earlier call averaged that."""
+    return id(p.param.grad) == grad_id or p.grad_state() is GradState.SHARDED
+
+
+def average(param_states: Iterable[ParamState]) -> None:
+    """Every rank calls this, and it may block."""
     unaveraged = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)
-    if engines := list(dict.fromkeys(p.engine for p in param_states if p.grad_state() in unaveraged)):
+    engines = list(dict.fromkeys(p.engine for p in param_states if p.engine.is_split and p.grad_state() in unaveraged))
+    if engines:
         engines[0].backward.average_local(engines)
-    return True
