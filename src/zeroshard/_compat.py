@@ -256,6 +256,14 @@ def run_first(node: Node) -> None:
     node._set_sequence_nr(1 << 62)
 
 
+def may_split_backward() -> bool:
+    """Whether a pipeline's schedule may take the weights' gradients in a pass of their own, as zero-bubble ones do.
+
+    It takes those of weights that share a node together, and torch 2.11 then counts some of them twice.
+    """
+    return "torch.distributed.pipelining" in sys.modules
+
+
 def in_autograd_node() -> bool:
     return torch._C._current_autograd_node() is not None
 

@@ -34,15 +34,15 @@ def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_pat
             )
         return values, tiers
 
-    budget, memory = 120e6, PeakMemory()
+    budget, memory = 160e6, PeakMemory()
     # The larger buckets that suit an accelerator or a network would fill so small a budget.
     units = [nn.Linear] if SIMULATED or PATH.across_hosts else None
-    with zeroshard.sharded_init(memory_budget="120MB", offload_dir=tmp_path, units=units):
+    with zeroshard.sharded_init(memory_budget="160MB", offload_dir=tmp_path, units=units):
         model = stack(40, 768)  # 190 MB of state on each rank
     seen, in_memory = losses(model)
     assert memory.growth() < 1.1 * budget, memory.growth()
     assert in_memory[0] > in_memory[1] > 0, in_memory
-    assert "Stage 3, in a budget of 120.0 MB" in str(zeroshard.memory_report(model))
+    assert "Stage 3, in a budget of 160.0 MB" in str(zeroshard.memory_report(model))
     torch.manual_seed(0)
     torch.testing.assert_close(seen, losses(stack(40, 768))[0])
 

@@ -134,7 +134,9 @@ def test_a_strided_placement_as_transformers_packs_two_matrices(tmp_path):
         zeroshard.save(tmp_path, model)
         model, _ = layer(tp, seed=tp)
         zeroshard.load(tmp_path, model)
-        assert torch.equal(model.state_dict()["weight"].full_tensor(), whole)
+        seen = model.state_dict()["weight"]
+        expected = meshes.distribute_tensor(whole, seen.device_mesh, seen.placements, src_data_rank=None)
+        assert torch.equal(seen.to_local(), expected.to_local())
 
 
 def test_version_3_opens():

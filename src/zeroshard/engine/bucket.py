@@ -492,6 +492,7 @@ def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> 
     views: dict[ParamState, torch.Tensor] = {}
     without_hooks: list[ParamState] = []
     groups = [without_hooks]
+    each_alone = _compat.may_split_backward()
     with torch.inference_mode(False), torch.enable_grad():
         for p in param_states:
             view: Any = _compat.with_version_of(p.version_probe, p.make_view(unsharded))
@@ -500,7 +501,7 @@ def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> 
             views[p] = view
             if not p.param.requires_grad:
                 continue
-            if _compat.gradient_hooks(p.param):
+            if each_alone or _compat.gradient_hooks(p.param):
                 groups.append([p])  # alone, since a hook must not hear of a weight that was not used
             else:
                 without_hooks.append(p)
