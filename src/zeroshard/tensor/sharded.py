@@ -47,6 +47,7 @@ class ShardedTensor(torch.Tensor):
         return tensor
 
     @classmethod
+    @_compat.never_compiled  # or the uncompiled part of a compiled module would have an all-gather traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         with _compat.no_torch_function():
             return ShardedTensor.rules(op, args, kwargs or {})

@@ -161,6 +161,12 @@ class Communicator : public c10d::Backend {
     received.at(options.rootRank) = outputs[0];
     return launch("all_to_all", received, options.rootRank == rank_ ? inputs.at(0) : nothing, options.asyncOp);
   }
+  // And one in which only the root receives.
+  WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
+    Tensors nothing(size_, inputs.at(0).new_empty({0})), sent = nothing;
+    sent.at(options.rootRank) = inputs[0];
+    return launch("all_to_all", options.rootRank == rank_ ? outputs.at(0) : nothing, sent, options.asyncOp);
+  }
   WorkPointer send(Tensors& tensors, int peer, int) override { return launch("send", {}, tensors, true, {}, peer); }
   WorkPointer recv(Tensors& tensors, int peer, int) override { return launch("recv", tensors, tensors, true, {}, peer); }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
