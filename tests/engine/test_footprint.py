@@ -31,6 +31,8 @@ def loss(run, model):
 
 def live_bytes():
     """Of every plain tensor in the process, whatever zeroshard believes that it holds."""
+    if SIMULATED:
+        torch.accelerator.synchronize()  # a simulated collective has host memory of its own while it runs
     gc.collect()
     storages = [
         t.untyped_storage() for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter) and not t.is_meta
