@@ -33,12 +33,13 @@ def test_the_device_skips_a_step_and_the_host_learns_of_it_when_it_asks(precisio
     x = run.randn(4, 5)
     with torch.no_grad():
         model(x)  # the first pass after a state dict looks for edits of it, which synchronises
-    dist.barrier()  # serving the other rank's reads synchronises
+    dist.barrier()  # serving the other rank's reads synchronises, so none may come during the count
     with simdevice.counting() as counts:
         optimizer.backward(model(x).sum() * (math.inf if run.rank else 1))
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+    dist.barrier()
     assert not counts.lines["syncs"], counts.lines["syncs"]
     assert optimizer.state[model[0].weight]["step"] == 2
     assert optimizer.step_was_skipped and optimizer.loss_scale == (32 if scaler else 1)
@@ -113,6 +114,7 @@ def test_a_moving_average_stays_on_the_device(stage, precision, at_once):
                 else:
                     for slow, fast in zip(average.parameters(), model.parameters(), strict=True):
                         slow.lerp_(fast, 0.5)
+            dist.barrier()
             assert [counts.total(each) for each in ("syncs", "bytes_to_host", "bytes_to_device")] == [0, 0, 0]
         return loss_of(run, average)
 
