@@ -32,6 +32,7 @@ def folder(tmp_path_factory) -> Path:
 
 
 @pytest.mark.parametrize("workload", ["gpt", "slow-link"])
+@pytest.mark.long
 def test_every_system_learns_the_same_and_meets_the_peer_of_its_stage(folder, workload):
     results = json.loads((folder / "results.json").read_text())
     if workload == "slow-link" and workload not in results["workloads"]:

@@ -77,6 +77,7 @@ def test_a_model_that_only_one_ranks_backward_reaches():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("transport", ["cpu", "collective"])
 @pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.long
 def test_a_slow_reader_sees_its_own_step_at_every_point_of_it(transport, on_disk):
     def loop(run):
         model, optimizer = prepared(run, LanguageModel(depth=1))

@@ -72,6 +72,7 @@ def ended(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ending", "size"), [("plain", 3), ("destroy", 2)])
+@pytest.mark.long
 def test_finished_ranks_serve_a_late_reader_and_all_exit_cleanly(ended, ending, size):
     assert ended(ending) == (str([0] * size), ["read 300\n", *[""] * (size - 1)])
 

@@ -80,6 +80,7 @@ def test_cloze(family, stage, tmp_path):
 
 
 @pytest.mark.ranks(2, fresh=True, seconds=150)
+@pytest.mark.long
 def test_sharding_lets_cloze_fit_a_larger_batch(tmp_path):
     arguments = f"{tiny_encoder(tmp_path, 'bert', 40_000)} --steps 0 --accumulate 1 --memory-cap 80 --max-batch 48"
     _, printed = run("cloze", arguments)

@@ -25,11 +25,13 @@ def under_ddp(tmp_path_factory):
     )
 
 
+@pytest.mark.long
 def test_a_config_that_the_script_never_uses_is_named_once(under_ddp):
     assert under_ddp[2].count("zero3.json has not been used. Nothing is sharded. Add --drop-in") == 1
 
 
 @pytest.mark.parametrize("source", ["the launcher's", "the script's"])
+@pytest.mark.long
 def test_stock_trainer_and_accelerator_shard_and_give_ddps_weights(tmp_path, under_ddp, source):
     pretrained, theirs, _ = under_ddp
     file = stage_3(tmp_path, gradient_accumulation_steps="auto")

@@ -18,6 +18,7 @@ def stack(depth, width):
 
 
 @pytest.mark.ranks(2, fresh=True, seconds=150)
+@pytest.mark.long
 def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_path):
     def losses(model):
         run, optimizer, tiers = ShardedRun(), adamw(model.parameters(), lr=1e-3), []
