@@ -26,6 +26,9 @@ from zeroshard.comm.control import tree
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "zeroshard", "pytest", "hypothesis"])
 DIED = "died"
+# `prepare` looks for optimizers among all of Python's objects. Those of imported libraries are frozen between tests,
+# whenever this many modules are new, or every later test would pay for them.
+_LARGE_IMPORT = 50
 _IDLE_WORKER = re.compile(r"first\):\n.*worker.py.* in _run\n")
 _PLUMBING = re.compile(r".*/(threading|multiprocessing/\w+).py.*\n")
 
@@ -119,7 +122,8 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     faulthandler.register(signal.SIGURG, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
-    gc.freeze()  # collections between tests stay quick
+    gc.freeze()
+    frozen_modules = len(sys.modules)
     while True:
         try:
             (name, file), healthy, payload = pipe.recv()
@@ -127,6 +131,10 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
             return
         try:
             _import(name, file)
+            if len(sys.modules) > frozen_modules + _LARGE_IMPORT:
+                gc.collect()
+                gc.freeze()
+                frozen_modules = len(sys.modules)
             function, args, kwargs = cloudpickle.loads(payload)
             torch.manual_seed(0)
             with warnings.catch_warnings():
