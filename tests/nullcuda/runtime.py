@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from pathlib import Path
 
 import numpy as np
 
@@ -31,6 +32,11 @@ def library():
     null.null_mark.argtypes = [ctypes.c_double]
     null.null_hang_in.argtypes = [ctypes.c_long]
     return null
+
+
+def costs_path():
+    """Return where build.sh puts the library that prices launches, if it is asked to."""
+    return Path(os.environ["LD_PRELOAD"]).with_name("costs.so")
 
 
 def calls_of(function):
@@ -67,6 +73,11 @@ def pinned_bytes():
 def gpus_with_a_context():
     """List the GPUs on which any thread of this process has made a CUDA context."""
     return [gpu for gpu in range(MOST_GPUS) if library().null_context_made_by(gpu)]
+
+
+def invalid_launches():
+    """Count this process's launches whose grid or block CUDA would refuse."""
+    return library().null_invalid_launches()
 
 
 def stall_a_collective(after=0):

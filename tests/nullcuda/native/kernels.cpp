@@ -1,6 +1,7 @@
 // Launches of kernels and of cuBLAS's matrix products, which are logged and dropped.
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -20,6 +21,7 @@ struct Configuration {
   void* stream;
 };
 
+std::atomic<long> invalid_launches{0};
 thread_local Configuration configuration;
 thread_local cudaStream_t blas_stream;  // torch sets it on the calling thread before each product
 
@@ -36,6 +38,9 @@ int launch_a_product() {
 }  // namespace
 
 extern "C" {
+
+// Return how many of this process's launches had a grid or a block that CUDA would refuse.
+long null_invalid_launches() { return invalid_launches; }
 
 // torch sizes its launches by these answers, and divides by some of them.
 
@@ -61,7 +66,10 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 // Launches
 
 cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) {
-  if (!is_valid(grid, block)) fprintf(stderr, "null runtime: INVALID LAUNCH grid %u %u %u\n", grid.x, grid.y, grid.z);
+  if (!is_valid(grid, block)) {
+    fprintf(stderr, "null runtime: INVALID LAUNCH grid %u %u %u\n", grid.x, grid.y, grid.z);
+    ++invalid_launches;
+  }
   note(KERNEL, number_of(stream));
   return cudaSuccess;
 }

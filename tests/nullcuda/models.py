@@ -1,0 +1,39 @@
+"""Build full-size transformers models. On the null runtime their memory is never touched, so they cost little."""
+
+import torch
+import transformers
+
+# transformers imports a model's code at its first use. Here that happens once, before record.py forks.
+from transformers import LlamaForCausalLM, Qwen3ForCausalLM, masking_utils  # noqa: F401
+
+CONFIGS = {
+    "llama8b": transformers.LlamaConfig(
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=128256,
+    ),
+    "qwen0.6b": transformers.Qwen3Config(
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        head_dim=128,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        vocab_size=151936,
+        tie_word_embeddings=True,
+    ),
+}
+
+
+def build(name):
+    """Build a model in fp32 on the GPU. `name` is a key of CONFIGS, or a folder with a transformers config.json."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the null runtime has no cuDNN
+    # It reads positions from the device, where all are 0. It would find packed sequences, and make a dense mask.
+    masking_utils.find_packed_sequence_indices = lambda positions: None
+    config = CONFIGS[name] if name in CONFIGS else transformers.AutoConfig.from_pretrained(name, local_files_only=True)
+    config.use_cache = False
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
