@@ -24,11 +24,11 @@ NARROW = 32  # a width at which the kernels, which the host runs here, take next
 
 def column(systems: tuple[str, str], args: argparse.Namespace) -> list[str]:
     ours, theirs = (counts.on_new_ranks(counts.measure, name, args) for name in systems)
-    syncs = [f"{step.total('syncs') / counts.STEPS:g}" for step in (ours, theirs)]
+    waits = [[f"{step.total(counter) / counts.STEPS:g}" for step in (ours, theirs)] for counter in ("syncs", "polls")]
     narrow = argparse.Namespace(**vars(args) | {"width": NARROW, "tokens": 1})
     our_host, their_host = (counts.on_new_ranks(counts.host_seconds, name, narrow) for name in systems)
     ratios = [*(figure(ours) / figure(theirs) for figure in RATIOS.values()), our_host / their_host]
-    return [", against ".join(syncs), *(f"{ratio:.2f}" for ratio in ratios)]
+    return [*map(", against ".join, waits), *(f"{ratio:.2f}" for ratio in ratios)]
 
 
 def main() -> int:
@@ -39,7 +39,7 @@ def main() -> int:
         import transformers.models.llama.modeling_llama  # noqa: F401  (once, before the ranks are forked)
     units = "automatic units" if args.automatic_units else "a unit for each block"
     print(f"Simulated, on {args.ranks} {simdevice.TYPE} ranks: {args.model} of {args.depth} blocks, {units}.\n")
-    labels = ["host synchronisations", *RATIOS, "the host's own time"]
+    labels = ["host synchronisations", "polls of a collective", *RATIOS, "the host's own time"]
     cells = [column(systems, args) for systems in COLUMNS.values()]
     rows = [["a steady step, as a share of FSDP2's", *COLUMNS], ["---"] * 4, *zip(labels, *cells, strict=True)]
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))

@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import functools
 import itertools
 import queue
 import secrets
@@ -22,13 +23,13 @@ _COMBINE = {
 _launches = itertools.count()  # on communicators of all the ranks
 out_of_order: list[str] = []
 launched: collections.deque[tuple[int, int]] = collections.deque(maxlen=1 << 16)  # a communicator, and its count
-_POINT_TO_POINT = ("send", "recv")
-_TAG = 1
+EAGER_BYTES = 1 << 16  # a send of up to so many fits NCCL's buffers. A larger one ends only once it has been received
 
 
 class ProcessGroupNCCL(native.Communicator):
     class Options:
         def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.group_name, self.global_ranks_in_group = "", []
             self.is_high_priority_stream, self._timeout = is_high_priority_stream, c10d.default_pg_timeout
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Options | None = None) -> None:
@@ -40,32 +41,39 @@ class ProcessGroupNCCL(native.Communicator):
 
 
 class _Carrier:
-    """One communicator's thread. It runs each collective once those that its stream waits for have run."""
+    """One communicator's threads, one for each of its streams. They run each launch after those that it waits for."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
         self._rank, self._size, self._meeting_place = rank, size, (store, rank, size, timeout)
-        self._gloo, self._jobs = None, queue.SimpleQueue()
-        self._name, self._count, self._sends = None, itertools.count(), []
-        self._thread = threading.Thread(target=self._serve, name="simdevice-nccl", daemon=True)
+        self._gloo, self._name, self._count, self._sends = None, None, itertools.count(), []
+        self._lanes: dict[int | None, tuple[queue.SimpleQueue, threading.Thread]] = {}  # by the peer of a lone send
+        self._tags = collections.defaultdict(lambda: itertools.count(1))  # so that messages pair up in launch order
 
     def connect(self) -> None:
         """As with NCCL, the first collective blocks the host until every rank has launched it."""
         if self._gloo is None:
             self._gloo = dist.ProcessGroupGloo(*self._meeting_place)
             self._name = int(self._gather(torch.tensor([secrets.randbits(62)], device="cpu"))[0])
-            self._thread.start()
 
-    def submit(self, ticket, kind: str, *job) -> None:
-        is_collective = kind not in _POINT_TO_POINT
-        if is_collective:
+    def submit(self, ticket, kind: str, outputs: list, inputs: list, op, factor, root, peers: list, label: str) -> None:
+        if peers:
+            tags = [next(self._tags[peer, place < len(inputs)]) for place, peer in enumerate(peers)]
+            job = functools.partial(self._send_and_receive, outputs, inputs, peers, tags)
+        else:
             launched.append((self._name, next(self._count)))
-        everyone = is_collective and dist.is_initialized() and self._size == dist.get_world_size()
-        self._jobs.put((next(_launches) if everyone else -1, ticket, kind, *job))
+            turn = next(_launches) if dist.is_initialized() and self._size == dist.get_world_size() else -1
+            job = functools.partial(self._collective, turn, label, kind, outputs, inputs, op, factor, root)
+        lane = root if kind in ("send", "recv") else None
+        if lane not in self._lanes:
+            jobs = queue.SimpleQueue()
+            self._lanes[lane] = jobs, threading.Thread(target=_serve, args=[jobs], name="simdevice-nccl", daemon=True)
+            self._lanes[lane][1].start()
+        self._lanes[lane][0].put((ticket, label, job))
 
     def close(self) -> None:
-        if self._thread.is_alive():
-            self._jobs.put(None)
-            self._thread.join()
+        for jobs, thread in list(self._lanes.values()):
+            jobs.put(None)
+            thread.join()
 
     def abort(self) -> None:
         for peer in set(range(self._size)) - {self._rank} if self._gloo else ():
@@ -73,29 +81,28 @@ class _Carrier:
                 self._gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(datetime.timedelta(milliseconds=1))
             except RuntimeError:
                 continue
-        self._jobs.put(None)
+        for jobs, _ in list(self._lanes.values()):
+            jobs.put(None)
 
-    @torch.inference_mode()
-    def _serve(self) -> None:
-        for turn, ticket, kind, outputs, inputs, op, factor, root, label in iter(self._jobs.get, None):
-            try:
-                native.start(ticket)
-                if kind == "send":  # as if the peer had buffer enough, so that a batch of both kinds goes through
-                    self._sends = [work for work in self._sends if not work.is_completed()]
-                    self._sends.append(self._gloo.send([_flat(inputs[0]).clone()], root, _TAG))
-                elif kind == "recv":
-                    self._gloo.recv([_flat(outputs[0])], root, _TAG).wait()
-                elif kind == "all_to_all":  # its sizes may differ between ranks
-                    self._agree(turn, label, kind, inputs[0].dtype)
-                    self._exchange(outputs, inputs)
-                else:
-                    self._agree(turn, label, kind, op, root, [(tensor.dtype, tensor.numel()) for tensor in inputs])
-                    self._run(kind, outputs, inputs, _Op(op), factor, root)
-            except Exception as error:
-                native.finish(ticket, f"{label}: {error}")
+    def _send_and_receive(self, outputs: list, inputs: list, peers: list, tags: list) -> None:
+        awaited = []
+        for place, (tensor, peer, tag) in enumerate(zip([*inputs, *outputs], peers, tags, strict=True)):
+            if place >= len(inputs):
+                awaited.append(self._gloo.recv([_flat(tensor)], peer, tag))
+            elif tensor.nbytes > EAGER_BYTES:
+                awaited.append(self._gloo.send([_flat(tensor)], peer, tag))
             else:
-                native.finish(ticket, "")
-            del outputs, inputs  # or their memory would stay mapped until the next collective
+                self._sends.append(self._gloo.send([_flat(tensor).clone()], peer, tag))
+        for work in awaited:
+            work.wait()
+
+    def _collective(self, turn: int, label: str, kind: str, outputs: list, inputs: list, op, factor, root) -> None:
+        if kind == "all_to_all":  # its sizes may differ between ranks
+            self._agree(turn, label, kind, inputs[0].dtype)
+            self._exchange(outputs, inputs)
+        else:
+            self._agree(turn, label, kind, op, root, [(tensor.dtype, tensor.numel()) for tensor in inputs])
+            self._run(kind, outputs, inputs, _Op(op), factor, root)
 
     def _agree(self, turn: int, label: str, *call) -> None:
         """Where NCCL would hang or give rubbish, say so."""
@@ -141,6 +148,19 @@ class _Carrier:
             else:
                 rows = rows.view(self._size, self._size, -1)[:, self._rank] if kind == "reduce_scatter" else rows
                 _flat(outputs[index]).copy_(_reduced(rows, op, factor))
+
+
+@torch.inference_mode()
+def _serve(jobs: queue.SimpleQueue) -> None:
+    for ticket, label, job in iter(jobs.get, None):
+        try:
+            native.start(ticket)
+            job()
+        except Exception as error:
+            native.finish(ticket, f"{label}: {error}")
+        else:
+            native.finish(ticket, "")
+        del job  # or its tensors' memory would stay mapped until the next launch
 
 
 def _flat(dense: torch.Tensor) -> torch.Tensor:

@@ -16,11 +16,17 @@ def step_of(system, *arguments):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_it_is_faster_and_leaner(stage, units):
     ours, theirs = step_of(f"zeroshard-{stage}", *units), step_of(f"fsdp2-{stage}")
-    assert ours.total("syncs") == 0
+    assert ours.total("syncs") == 0 and ours.total("polls") <= ours.total("collectives")
     for counter, most in {"collectives": 1.1, "launches": 1.0, "network_bytes": 1.05}.items():
         assert ours.total(counter) <= most * theirs.total(counter), counter
     assert ours.peak_bytes <= theirs.peak_bytes
     assert ours.seconds <= 0.98 * theirs.seconds
+
+
+@pytest.mark.xfail(strict=True, reason="the host still waits for collectives")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_host_polls_no_more_than_under_fsdp2(stage):
+    assert step_of(f"zeroshard-{stage}").total("polls") <= step_of(f"fsdp2-{stage}").total("polls")
 
 
 def test_offload_is_a_pipeline():

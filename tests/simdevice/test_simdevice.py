@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 
 import pytest
 import torch
@@ -248,6 +249,39 @@ def test_communicators_used_in_different_orders_are_reported():
         return simdevice.out_of_order()
 
     assert all(on_ranks(2, crossing))
+
+
+def test_a_poll_of_a_collective_counts_once_and_one_of_a_kernel_not_at_all():
+    def polling():
+        with simdevice.counting() as counts:
+            assert ones().sum() is not None and current().record_event().query()
+            dist.all_reduce(ones())
+            event = current().record_event()
+            while not event.query():
+                time.sleep(0.001)
+            assert event.query()
+        return counts.total("polls"), counts.total("syncs")
+
+    assert on_ranks(2, polling) == [(1, 0)] * 2
+
+
+def both_send_and_then_receive(numel, batched):
+    peer, sent, received = 1 - dist.get_rank(), ones(numel), ones(numel) * 0
+    if batched:
+        works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, received, peer), dist.P2POp(dist.isend, sent, peer)])
+    else:
+        works = [dist.isend(sent, peer), dist.irecv(received, peer)]
+    for work in works:
+        work.wait()
+    return received.sum().item()
+
+
+def test_a_large_send_waits_for_its_receive_unless_they_are_one_batch():
+    large = simdevice.nccl.EAGER_BYTES
+    assert on_ranks(2, both_send_and_then_receive, 8, False) == [8, 8]
+    assert on_ranks(2, both_send_and_then_receive, large, True) == [large, large]
+    with pytest.raises(Failed, match="hung"):
+        on_ranks(2, both_send_and_then_receive, large, False, seconds=2)
 
 
 def fsdp_beside_ddp(forgetful):

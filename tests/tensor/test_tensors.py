@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support.compare import FP32, same_everywhere
 from support.models import loss_of, mlp, prepared, train
 from support.on_device import arange, empty, eye, ones, tensor
-from support.paths import SIMULATED, cpu_only, marked
+from support.paths import cpu_only, marked
 from torch import nn
 from torch.nn import functional as F
 
@@ -169,9 +169,7 @@ def test_edits_within_forward(edit):
         return train(run, *prepared(run, nn.Sequential(Edited(5, 17), nn.Tanh(), nn.Linear(17, 2))), steps=2)
 
     narrow = [{"stage": 2, "precision": "bf16"}] if edit in ("pointwise", "rebind", "item", "views", "out") else []
-    # At stage 3 on a device, a collective within forward may cross a prefetch. tests/device has that fault.
-    stage = 2 if SIMULATED and edit in ("collectives", "asynchronous", "gathering") else 3
-    same_everywhere(loop, [{"stage": stage}, *narrow])
+    same_everywhere(loop, [{"stage": 3}, *narrow])
 
 
 def test_a_fast_ranks_edit_within_forward_does_not_reach_a_slow_ranks_reads():

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/utils/pybind.h>
 
+#include <optional>
 #include <span>
 
 #include "device.h"
@@ -167,8 +168,28 @@ class Communicator : public c10d::Backend {
     sent.at(options.rootRank) = inputs[0];
     return launch("all_to_all", options.rootRank == rank_ ? outputs.at(0) : nothing, sent, options.asyncOp);
   }
-  WorkPointer send(Tensors& tensors, int peer, int) override { return launch("send", {}, tensors, true, {}, peer); }
-  WorkPointer recv(Tensors& tensors, int peer, int) override { return launch("recv", tensors, tensors, true, {}, peer); }
+  WorkPointer send(Tensors& tensors, int peer, int) override {
+    if (!batch_) return launch("send", {}, tensors, true, {}, peer, {peer});
+    batch_->sent.push_back(tensors.at(0));
+    batch_->sent_to.push_back(peer);
+    return nullptr;
+  }
+  WorkPointer recv(Tensors& tensors, int peer, int) override {
+    if (!batch_) return launch("recv", tensors, {}, true, {}, peer, {peer});
+    batch_->received.push_back(tensors.at(0));
+    batch_->received_from.push_back(peer);
+    return nullptr;
+  }
+  // The sends and receives of a batch are one launch, so none of them waits for another.
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override { batch_.emplace(); }
+  WorkPointer endCoalescing() override {
+    Batch batch = *std::exchange(batch_, std::nullopt);
+    std::vector<int> peers = batch.sent_to;
+    peers.insert(peers.end(), batch.received_from.begin(), batch.received_from.end());
+    if (peers.empty()) return c10::make_intrusive<Work>(stream_, device_, Tensors(), Tensors(), false);
+    return launch("batch", batch.received, batch.sent, true, {}, 0, peers);
+  }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     Tensors token{at::zeros({1}, at::device(kType))};
     if (!options.asyncOp) return launch("barrier", token, token, true)->wait(), nullptr;
@@ -176,6 +197,18 @@ class Communicator : public c10d::Backend {
   }
 
  private:
+  struct Batch {
+    Tensors sent, received;
+    std::vector<int> sent_to, received_from;
+  };
+
+  // As in torch, a lone send or receive has a stream for its pair of ranks.
+  int stream_for(const std::string& kind, int peer) {
+    if (kind != "send" && kind != "recv") return stream_;
+    if (!pair_streams_.count(peer)) pair_streams_[peer] = new_stream();
+    return pair_streams_[peer];
+  }
+
   void tell(const char* what) {
     py::gil_scoped_acquire gil;
     carrier_.attr(what)();
@@ -206,16 +239,18 @@ class Communicator : public c10d::Backend {
   double bytes_sent(const std::string& kind, const Tensors& inputs) const {
     double bytes = 0, others = size_ - 1;
     for (const Tensor& tensor : inputs) bytes += tensor.nbytes();
-    if (kind == "send" || kind == "recv") return kind == "send" ? bytes : 0;
+    if (kind == "send" || kind == "recv" || kind == "batch") return bytes;
     if (kind == "all_to_all") return bytes - inputs[rank_].nbytes();
     if (kind.starts_with("all_gather")) return bytes * others;
     return bytes * others / size_ * (kind == "all_reduce" ? 2 : 1);
   }
 
   // An asynchronous collective runs on the communicator's stream, after the caller's. Any other runs on the caller's.
+  // Sends and receives have `peers`: one for each input, and then one for each output.
   WorkPointer launch(const std::string& kind, Tensors outputs, Tensors inputs, bool asynchronous,
-                     c10d::ReduceOp op = {}, int root = 0) {
-    c10::Device device = inputs.at(0).device();
+                     c10d::ReduceOp op = {}, int root = 0, std::vector<int> peers = {}) {
+    c10::Device device = device_ = (inputs.empty() ? outputs : inputs).at(0).device();
+    int stream = stream_for(kind, root);
     Launch launch{nullptr, current_stream(device), {}, Engine::kNetwork, bytes_sent(kind, inputs)};
     Tensors held, aliases[2];
     for (bool write : {false, true})
@@ -230,22 +265,25 @@ class Communicator : public c10d::Backend {
       }
     if (kind == "all_gather" && launch.touches.size() == 2) spare_own_part(launch.touches);
     tell("connect");
-    if (asynchronous) wait(stream_, record(std::exchange(launch.stream, stream_)));
+    if (asynchronous) wait(stream, record(std::exchange(launch.stream, stream)));
     launch.label = label(kind, launch.stream);
     double factor = 1;
     if (auto* given = dynamic_cast<c10d::PreMulSumSupplement*>(op.supplement_.get())) factor = given->double_factor;
     {
       py::gil_scoped_acquire gil;
-      if (kind != "send" && kind != "recv") ++launched_;
+      if (peers.empty()) ++launched_;
       carrier_.attr("submit")(commit_collective(launch), kind, aliases[true], aliases[false], int(op.op_), factor, root,
-                              *launch.label);
+                              peers, *launch.label);
     }
     if (!asynchronous) return nullptr;
-    return c10::make_intrusive<Work>(stream_, device, outputs.empty() ? inputs : outputs, held, kind == "barrier");
+    return c10::make_intrusive<Work>(stream, device, outputs.empty() ? inputs : outputs, held, kind == "barrier");
   }
 
   py::handle carrier_;  // never released, since a backend may die on a thread without the GIL
   int stream_ = new_stream();
+  std::map<int, int> pair_streams_;
+  c10::Device device_{kType, 0};  // of the latest launch
+  std::optional<Batch> batch_;
   std::atomic<uint64_t> launched_ = 0;
 };
 
