@@ -10,6 +10,7 @@ import contextlib
 import datetime
 import importlib
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,8 +73,18 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def wrapper(cls: type, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: Any) -> Any:
-    """An instance of a tensor subclass that has a shape but no memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)  # type: ignore
+    """An instance of a tensor subclass that has a shape but no memory.
+
+    C++ that asks for its address gets an error. It would otherwise get 0, and hand that to a kernel.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)  # type: ignore
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def is_refused_address(error: RuntimeError) -> bool:
+    """Whether this is the error of C++ that has asked for the address of a `wrapper`."""
+    return "Cannot access data pointer of Tensor" in str(error)
 
 
 def raw_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -368,12 +379,21 @@ def source_rank(work: Any) -> int:
     return work._source_rank()
 
 
+def _tcp_store_within(store: Any) -> dist.TCPStore | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, dist.TCPStore) else None
+
+
+def store_host(store: dist.Store) -> str | None:
+    """The name or address by which this rank reaches the store, if it does so over the network."""
+    tcp = _tcp_store_within(store)
+    return None if tcp is None else tcp.host
+
+
 def own_connection(store: dist.Store) -> dist.Store:
     """The store, for a thread that blocks in it. A TCP client serves one thread at a time."""
-    innermost: Any = store
-    while isinstance(innermost, dist.PrefixStore):
-        innermost = innermost.underlying_store
-    return store.clone() if isinstance(innermost, dist.TCPStore) else store  # type: ignore[attr-defined]
+    return store if _tcp_store_within(store) is None else store.clone()  # type: ignore[attr-defined]
 
 
 def sequence_number(backend: Backend) -> int:
@@ -415,10 +435,18 @@ def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Backend:
     return group._get_backend(device) if (backend_name(group, device) or "").startswith("nccl") else None
 
 
-def gloo_devices(group: dist.ProcessGroup) -> list[Any]:
-    """The sockets that the job's gloo group listens on, for further groups to share, or else gloo's default."""
-    backend = gloo_backend(group) or dist.ProcessGroupGloo(dist.HashStore(), 0, 1, FOREVER)
-    return backend.options._devices[:1]  # type: ignore[union-attr]
+def connected_gloo_backend(group: dist.ProcessGroup) -> Backend:
+    """The group's gloo backend, if that has connected its ranks already. With lazy connections, a receive blocks."""
+    is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() not in ("", "0", "n", "no", "f", "false")
+    return None if is_lazy else gloo_backend(group)
+
+
+def gloo_devices(group: dist.ProcessGroup, address: str = "127.0.0.1") -> list[Any]:
+    """A socket for further gloo groups to listen on: that of the job's gloo group, or else a new one at `address`."""
+    backend = connected_gloo_backend(group)
+    if backend is not None:
+        return backend.options._devices[:1]
+    return [dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)]
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, devices: list[Any]) -> Backend:
@@ -430,29 +458,49 @@ def new_gloo(store: dist.Store, rank: int, size: int, devices: list[Any]) -> Bac
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
-def new_nccl(store: dist.Store, rank: int, size: int) -> Backend:
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = FOREVER  # a slow rank is no fault; the watchdog finds those that are gone
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+def new_nccl(store: dist.Store, rank: int, world_ranks: Sequence[int], name: str) -> Backend:
+    """A communicator between these ranks. torch's logs and its flight recorder show it under `name`."""
+    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = FOREVER  # torch's limit would end a job for a slow rank. See Note [Stalled collectives]
+    options.group_name = name
+    options.global_ranks_in_group = list(world_ranks)
+    return dist.ProcessGroupNCCL(store, rank, len(world_ranks), options)
+
+
+# Collectives on a backend. NCCL's run on the current stream, and give no work. gloo's give one, which blocks the host.
+
+
+def _options(cls: type, backend: Backend) -> Any:
+    options = cls()
+    options.asyncOp = isinstance(backend, dist.ProcessGroupGloo)
+    return options
 
 
 def all_gather(backend: Backend, whole: torch.Tensor, part: torch.Tensor) -> Any:
-    return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(whole, part)
+    gather = getattr(backend, "all_gather_single", None) or backend._allgather_base
+    return gather(whole, part, _options(torch._C._distributed_c10d.AllgatherOptions, backend))
 
 
 def reduce_scatter(backend: Backend, part: torch.Tensor, whole: torch.Tensor) -> Any:
-    return (getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base)(part, whole)
+    reduce = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return reduce(part, whole, _options(dist.ReduceScatterOptions, backend))
+
+
+def all_reduce(backend: Backend, values: torch.Tensor) -> Any:
+    return backend.allreduce([values], _options(dist.AllreduceOptions, backend))
+
+
+def broadcast(backend: Backend, values: torch.Tensor, root: int) -> Any:
+    options = _options(dist.BroadcastOptions, backend)
+    options.rootRank = root
+    return backend.broadcast([values], options)
 
 
 def all_to_all(
-    backend: Backend,
-    received: torch.Tensor,
-    sent: torch.Tensor,
-    sizes: Sequence[int] = (),
-    sent_sizes: Sequence[int] = (),
+    backend: Backend, received: torch.Tensor, sent: torch.Tensor, sizes: list[int], sent_sizes: list[int]
 ) -> Any:
     exchange = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
-    return exchange(received, sent, list(sizes), list(sent_sizes), dist.AllToAllOptions())
+    return exchange(received, sent, sizes, sent_sizes, _options(dist.AllToAllOptions, backend))
 
 
 def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from zeroshard.layout import BLOCK, BUCKETS_IN_FLIGHT, Formats, lay_out
+from zeroshard.layout import BLOCK, BUCKETS_IN_FLIGHT, Formats, alignment_for, lay_out
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class BucketShape:
     trainable: bool
     formats: Formats = field(default_factory=Formats)
     expert_ways: int = 1  # the size of its expert-parallel group
+    on_host: bool = True  # whether it trains on the CPU
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, set_size: i
     for bucket in buckets:
         shard_size = math.gcd(set_size, ranks // bucket.expert_ways)
         replicas = ranks // bucket.expert_ways // shard_size
-        length = lay_out(bucket.numels, shard_size, any(bucket.formats))[0].length
+        alignment = alignment_for(bucket.compute_bytes, bucket.formats, bucket.on_host)
+        length = lay_out(bucket.numels, shard_size, alignment)[0].length
         unsharded = length * shard_size * bucket.compute_bytes
         shard = length * bucket.master_bytes
         in_8_bits = length // BLOCK * (BLOCK + 2)
@@ -66,9 +68,10 @@ def estimate(buckets: Sequence[BucketShape], stage: int, ranks: int, set_size: i
         reductions = 1 if bucket.trainable else 0
         all_gathers = 2 if stage == 3 else reductions
         gradients += (in_8_bits if bucket.formats.stored else shard) * reductions
-        within += (
-            (all_gathers + reductions) * (in_8_bits if is_compressed else unsharded // shard_size) * (shard_size - 1)
-        )
+        sent_weights = sent_gradients = in_8_bits if is_compressed else length * bucket.compute_bytes
+        if not (is_compressed or bucket.on_host):  # a reduce-scatter sends what it sums in
+            sent_gradients = length * max(4, bucket.compute_bytes)
+        within += (all_gathers * sent_weights + reductions * sent_gradients) * (shard_size - 1)
         between += 2 * shard * (replicas - 1) // replicas * reductions
         if shard_size > 1:
             collectives += all_gathers + reductions

@@ -2,11 +2,15 @@
 
 import functools
 import os
+import threading
 
 import torch
 
 from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
+
+_chosen: dict[int, torch.device] = {}  # by process id, since a forked child must not touch its parent's device
+_thread = threading.local()
 
 
 def accelerator_type() -> str | None:
@@ -43,6 +47,25 @@ def _local_index() -> int:
     """The current device. That is 0 until the user sets another, so then the launcher's LOCAL_RANK decides."""
     current = torch.accelerator.current_device_index()
     return current or int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+
+
+def choose_device(device: torch.device) -> None:
+    """Make an accelerator current on this thread, and on each thread of ours from its next `follow_device`."""
+    if is_accelerator(device):
+        torch.accelerator.set_device_index(device)
+        _chosen[os.getpid()] = device
+
+
+def follow_device() -> None:
+    """Make this rank's accelerator current on a thread of ours. Each calls this whenever it wakes to do work.
+
+    A new thread starts on device 0, and merely freeing an event there opens a CUDA context on that GPU. Any thread may
+    free one, since any may run the garbage collector.
+    """
+    device = _chosen.get(os.getpid()) if _chosen else None
+    if device is not None and device is not getattr(_thread, "device", None):
+        _thread.device = device
+        torch.accelerator.set_device_index(device)
 
 
 def share_of_cores() -> int:

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-ALIGNMENT = 8  # elements: 16 bytes of a 16-bit dtype, which tensor cores ask for
+HOST_ALIGNMENT = 8  # elements
+DEVICE_ALIGNMENT = 128  # bytes: a GPU's cache line. Its matrix products and collectives are slower on less
 BLOCK = 32  # elements that a compact format stores together
 BUCKETS_IN_FLIGHT = 4  # in use, prefetched, and two being reduced
 _LARGEST_BLOCK = 1 << 32  # bytes
@@ -36,12 +37,14 @@ class Split:
             start = end
 
 
-def lay_out(numels: Sequence[int], shard_size: int, in_blocks: bool = False) -> list[Split]:
-    """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks.
+def alignment_for(itemsize: int, formats: Formats, on_host: bool) -> int:
+    """Return the elements at a multiple of which each tensor and each shard of a bucket starts."""
+    alignment = HOST_ALIGNMENT if on_host else DEVICE_ALIGNMENT // itemsize
+    return max(alignment, BLOCK) if any(formats) else alignment
 
-    With `in_blocks`, each tensor and each shard starts a block of the compact formats.
-    """
-    alignment = BLOCK if in_blocks else ALIGNMENT
+
+def lay_out(numels: Sequence[int], shard_size: int, alignment: int = HOST_ALIGNMENT) -> list[Split]:
+    """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks."""
     offsets = []
     end = 0
     for numel in numels:

@@ -16,6 +16,7 @@ from zeroshard._compat import local_of
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING, Session
 from zeroshard.comm.model_parallel import ModelParallel, all_or_none
+from zeroshard.comm.transport import BucketTraffic
 from zeroshard.config import Config, resolve
 from zeroshard.engine import initial_values, quantised
 from zeroshard.engine.divisions import divisions_of
@@ -24,7 +25,7 @@ from zeroshard.engine.interop import ddp
 from zeroshard.engine.plan import ShardingPlan, plan_sharding, upcast_norm_buffers
 from zeroshard.engine.staging import Staging, staging_of
 from zeroshard.estimate import estimate
-from zeroshard.memory import meter, placement, raw
+from zeroshard.memory import meter, pinned, placement, raw
 from zeroshard.memory.buffer import HOST, Kind, Tiers
 from zeroshard.optim import adam, adoption, state
 from zeroshard.startup import ConfigSource
@@ -100,6 +101,7 @@ def _prepare(
 
     contexts[None].preload_cpu_kernels(compact=job.config.compact_state or job.config.compress_traffic)
     tiers.pool.clear()
+    pinned.release_dropped()
     raw.trim()
     return job
 
@@ -183,7 +185,7 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     plain = [each.param for bucket in job.plan.buckets for each in bucket if each.dtensor is each.part_of is None]
     for group in context.model_parallel.tensor_groups if context.model_parallel else ():
         initial_values.broadcast_replicated(plain, group, job.device)
-    Engine(job.model, job.config, job.plan, contexts)  # the model's hooks keep it
+    engine = Engine(job.model, job.config, job.plan, contexts)  # the model's hooks keep it
     initial_values.broadcast_rest(job.model, context, {*job.plan.ignored, *job.plan.divisions})
 
     ddp.watch_later_wrappers()
@@ -191,8 +193,22 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     if job.optimizer is not None:
         adoption.adopt(job.optimizer)
         state.shard(job.optimizer)
+    _warm_up(engine)
     with context.session.mutation(PREPARING):
         pass  # past it, every rank has the shards that another may ask for
+
+
+def _warm_up(engine: Engine) -> None:
+    """Have each transport set up what the first step will need."""
+    trained = {p.bucket for p in engine.param_states if p.param.requires_grad}
+    needs_all_to_all = any(isinstance(optimizer, torch.optim.Muon) for optimizer in engine.optimizers)
+    for context in engine.contexts.values():
+        buckets = [
+            BucketTraffic(bucket.shard_numel, bucket.compute_dtype, bucket in trained, bucket.is_compressed)
+            for bucket in engine.buckets
+            if bucket.context is context and (bucket in trained or not bucket.resident)
+        ]
+        context.transport.warm_up(buckets, needs_all_to_all)
 
 
 def _move_the_rest(job: _Job) -> None:

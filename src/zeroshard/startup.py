@@ -47,9 +47,8 @@ def join(
     _patches.allow_foreach(ShardedTensor)
     _patches.check_data_assignment(refuse_as_data)
     collectives.watch()
-    if hardware.is_accelerator(device):
-        torch.accelerator.set_device_index(device)
-    connect.start_process_group(device)
+    hardware.choose_device(device)
+    connect.start_process_group(device, timeout_in(config, options))
     _collect_dropped_models()
     return connect.join(as_group(group) or _compat.world(), timeout_in(config, options))
 

@@ -38,6 +38,11 @@ class SideStream:
             yield
 
 
+def current(device: torch.device) -> torch.Stream | None:
+    """The calling thread's current stream on an accelerator."""
+    return torch.accelerator.current_stream(device.index) if is_accelerator(device) else None
+
+
 def join(event: torch.Event | None) -> None:
     """Make the current stream wait for the event. The host goes on."""
     if event is not None:

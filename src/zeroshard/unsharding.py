@@ -17,7 +17,7 @@ from zeroshard.engine.engine import Engine, engine_of
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.memory import raw
+from zeroshard.memory import pinned, raw
 from zeroshard.optim import state
 from zeroshard.optim.adoption import disown
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
@@ -116,4 +116,5 @@ def _release(engine: Engine) -> None:
     if not other_models_remain.value:
         connect.leave(context.transport.connection)
     engine.dissolve()
+    pinned.release_dropped()
     raw.trim()

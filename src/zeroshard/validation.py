@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -16,6 +15,7 @@ from zeroshard.config import Config
 from zeroshard.engine.divisions import Division
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.optim import refusals
 
 Description = list[list[str]]  # pairs of a subject and its value
 _PER_RANK = ("device", "process_group", "offload_dir", "pin_memory", "timeout")
@@ -31,11 +31,7 @@ def check_arguments(model: object, optimizer: object) -> None:
             f"prepare() takes a torch.optim.Optimizer second, not a {type(optimizer).__name__}. "
             "Pass a Config as `config=`."
         )
-    if isinstance(optimizer, torch.optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
-        raise ZeroshardError(
-            f"{type(optimizer).__name__} cannot step sharded parameters, whose gradients are dense and whose state "
-            "zeroshard shards itself. Use a plain optimizer, such as torch.optim.Adam."
-        )
+    refusals.refuse_unsupported(optimizer)
     own = set(model.parameters())
     held = [param for group in optimizer.param_groups for param in group["params"]]
     strangers = [param for param in held if param not in own and state_of(param) is None]

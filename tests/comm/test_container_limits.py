@@ -12,9 +12,11 @@ from support.oracle import ShardedRun, matches_oracle
 from support.paths import PATH
 
 
-def leave_descriptors(count):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + count, hard))
+def leave_descriptors(count, is_hard=True):
+    limit = len(os.listdir("/dev/fd")) + count
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (limit, limit if is_hard else resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
 
 
 @pytest.mark.ranks(2, fresh=True)
@@ -38,3 +40,10 @@ def test_too_few_descriptors_on_one_rank_are_named_on_all():
         leave_descriptors(6)
     with refused(r"rank 1 needs \d+ more file descriptors.*ulimit -n"):
         prepared(ShardedRun(stage=2), mlp())
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_soft_limit_on_descriptors_is_raised():
+    leave_descriptors(6, is_hard=False)
+    with warnings.catch_warnings(action="error"):
+        matches_oracle(lambda run: train(run, *prepared(run, mlp())), stage=3)

@@ -1,20 +1,22 @@
-"""State dicts on a card that has no room for the whole of one."""
+"""State dicts: on a card that has no room for the whole of one, and on all ranks at once."""
 
 import contextlib
 import gc
 import io
+from unittest import mock
 
 import pytest
 import simdevice
 import torch
 import torch.distributed as dist
 from support.memory import PeakMemory
-from support.models import adamw, prepared, sgd, train
+from support.models import LanguageModel, adamw, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import zeroshard
+from zeroshard.tensor import joint
 
 pytestmark = pytest.mark.ranks(2)
 WIDTH, DEPTH = 128, 16
@@ -120,3 +122,25 @@ def test_a_state_dict_stays_out_of_a_budget_that_has_no_room_for_it():
     model, _ = prepared(ShardedRun(memory_budget=max(in_use) + DEPTH * LAYER_BYTES), stack())
 
     assert devices_in(model.state_dict()) == {"cpu"}
+
+
+@pytest.mark.parametrize("options", [{"stage": 2, "precision": "bf16"}, {"stage": 3, "compact_state": True}], ids=str)
+def test_state_dicts_that_all_ranks_take_are_all_gathered_and_equal_those_of_a_lone_rank(options):
+    run = ShardedRun(**options)
+    model, optimizer = prepared(run, LanguageModel(width=33), adamw)
+    train(run, model, optimizer)
+    alone = (model.state_dict(), optimizer.state_dict()) if run.rank == 0 else None
+    dist.barrier()
+    with mock.patch.object(joint, "_PIECE", 1000), simdevice.counting() as counts:
+        together = model.state_dict(), optimizer.state_dict()
+    assert counts.total("bytes_to_host") < 100
+    torch.testing.assert_close(together, alone or together, rtol=0, atol=0)
+
+
+def test_ranks_may_take_the_state_dicts_of_different_modules():
+    def loop(run):
+        model, optimizer = prepared(run, LanguageModel(), adamw)
+        train(run, model, optimizer)
+        return [dict(part.state_dict()) for part in (model.blocks[run.rank], model.blocks[: 1 + run.rank], model)]
+
+    matches_oracle(loop, stage=3)

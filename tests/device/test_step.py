@@ -13,11 +13,10 @@ import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.on_device import tensor
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import PATH
 from torch import nn
 
 import zeroshard
-from zeroshard.comm.launcher import Launcher
-from zeroshard.engine.engine import engine_of
 from zeroshard.kernels import adam as kernel
 
 pytestmark = pytest.mark.ranks(2)
@@ -157,12 +156,31 @@ def test_a_gradient_that_one_rank_keeps_stays_valid_and_delays_nobody():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_without_an_all_to_all_the_sum_is_in_fp32_all_the_same(precision):
+def test_the_sum_is_in_fp32_and_an_all_to_all_only_between_hosts_of_one_rank(precision):
     run = ShardedRun(precision=precision)
     model, _ = prepared(run, nn.Linear(1, 1, bias=False))
-    with mock.patch.object(engine_of(model, "").context.session.shared(Launcher), "has_all_to_all", False):
+    with simdevice.counting() as counts:
         model(tensor([[256.0 if run.rank else 1.0]])).sum().backward()
-    assert model.weight.grad.item() == 128.5
+    assert model.weight.grad.item() == 128.5  # bf16 would round 257 to 256
+    exchanges = PATH.across_hosts and precision == "bf16"
+    assert [counts.total("collectives", kind) for kind in ("all_to_all", "reduce_scatter")] == [
+        exchanges,
+        not exchanges,
+    ]
+
+
+@pytest.mark.parametrize("options", [{"stage": 2}, {"stage": 3}, {"stage": 3, "offload_optimizer": "cpu"}], ids=str)
+def test_a_loop_on_a_stream_of_its_own_matches_and_has_no_race(options):
+    def loop(run):
+        model, optimizer = prepared(run, mlp(), adamw)
+        own, default = torch.Stream(run.device), torch.accelerator.current_stream()
+        own.wait_stream(default)
+        with own:
+            losses = train(run, model, optimizer, steps=4)
+        default.wait_stream(own)
+        return losses, train(run, model, optimizer, steps=2)
+
+    matches_oracle(loop, **options)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

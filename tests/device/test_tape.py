@@ -233,7 +233,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, Stack())
     train(run, model, optimizer, loss, steps=2)
-    with mock.patch.object(tape, "PATIENCE", 1.0), keeping_nothing():
+    with mock.patch.object(tape, "LONG_WAIT", 1.0), keeping_nothing():
         for _ in range(10 * (run.rank == 0)):
             with torch.no_grad():
                 loss(run, model)

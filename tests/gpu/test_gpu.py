@@ -9,6 +9,7 @@ ZEROSHARD_TEST_JOBS lists the kinds of job to run, and ZEROSHARD_TEST_GPUS limit
 
 import contextlib
 import os
+import time
 import warnings
 
 import pytest
@@ -156,6 +157,34 @@ def compare_alone(stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_one_rank_reads_while_the_others_streams_wait_in_a_collective(job, stage):
     job.run(compare_alone, stage)
+
+
+def alone_beside_a_new_kernel(run):
+    """The others launch a kernel for the first time behind their collective, and CUDA loads it only then."""
+    model, optimizer = prepared(run, LanguageModel(), timeout=20)
+    train(run, model, optimizer)
+    total = torch.ones(1, device=run.device)
+    seen = []
+    if run.rank == 0:
+        time.sleep(1)
+        with torch.no_grad():
+            seen = [loss_of(run, model), model.head.weight.norm()]
+    dist.all_reduce(total)
+    if run.sharded:
+        total.double().hypot(total.double())
+    return seen
+
+
+def compare_beside_a_new_kernel():
+    try:
+        matches_oracle(alone_beside_a_new_kernel, 1e-4, device(), stage=3)
+    except zeroshard.ZeroshardError as error:
+        assert "CUDA_MODULE_LOADING=EAGER" in str(error)
+
+
+def test_a_read_beside_the_loading_of_a_kernel_is_served_or_names_the_fix(job):
+    with contextlib.closing(Ranks(job.kind)) as fresh:  # the error would end the job
+        fresh.run(compare_beside_a_new_kernel)
 
 
 def count_synchronisations():

@@ -118,6 +118,7 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
     torch.set_num_threads(1)
     if PATH.across_hosts:
         tree._FAN_OUT = 1
+        os.environ["NCCL_HOSTID"] = f"host-{rank}"
     if SIMULATED:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     faulthandler.register(signal.SIGURG, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from zeroshard import _patches
+from zeroshard import _patches, hardware
 from zeroshard.checkpoint.group import CheckpointGroup, explained
 from zeroshard.errors import ZeroshardError
 
@@ -46,6 +46,7 @@ class BackgroundSave:
         _patches.call_at_workers_exit(_fail_if_unheard, self._process, priority=-100)
 
     def _run(self) -> None:
+        hardware.follow_device()
         for step, future in ((self._work.write, self._written), (self._work.commit, self._committed)):
             try:
                 with explained(self._group.operation):

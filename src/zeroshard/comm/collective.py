@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
-from zeroshard import _compat
+from zeroshard.comm import operations
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.launcher import Launcher, Transfer, as_bytes
+from zeroshard.comm.control.votes import Json
+from zeroshard.comm.launcher import Launcher, Transfer
+from zeroshard.comm.operations import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.server import READING
-from zeroshard.comm.tape import PATIENCE, Kind, Tape
-from zeroshard.comm.transport import Commit, Gather, Mesh, Model, Transport
+from zeroshard.comm.tape import Kind, Tape
+from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Mesh, Model, Transport
+from zeroshard.comm.warm_up import Use, WarmUp
+from zeroshard.errors import ZeroshardWarning
+from zeroshard.hardware import is_accelerator
 from zeroshard.kernels.formats import PIECE, SIGNED
-from zeroshard.layout import ALIGNMENT, BLOCK, Split
+from zeroshard.layout import BLOCK, DEVICE_ALIGNMENT, Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
-from zeroshard.memory.shard import Shard
+from zeroshard.memory.shard import Shard, load_norm_kernels
+
+_SECONDS_TO_HEAR_OF_CLEARING = 10.0
 
 
 class CollectiveTransport(Transport):
@@ -39,9 +46,36 @@ class CollectiveTransport(Transport):
         self._tape = self.session.shared(Tape) if isinstance(self.session, TreeSession) else None
         self._launcher.connect(connection, mesh, pool.device)
         self._gathers_by_tape = self._tape is not None and mesh.shard_size > 1
-        self.has_all_to_all = self._launcher.has_all_to_all
         self.prefetches = not self._gathers_by_tape
-        self._padding = torch.zeros(ALIGNMENT * (mesh.shard_size + 1) * 16, dtype=torch.uint8, device=pool.device)
+        self._has_one_rank_a_host = not self._launcher.share_a_host(mesh.shard_ranks)
+        # Zeros for any gap in a bucket. Gradients may be up to four times as wide as the dtype that it is aligned for.
+        self._padding = torch.zeros(4 * DEVICE_ALIGNMENT * (mesh.shard_size + 1), dtype=torch.uint8, device=pool.device)
+
+        self._warm_up = self.session.shared(WarmUp)
+        kinds = [ALL_REDUCE, ALL_GATHER, ALL_TO_ALL if self._launcher.is_gloo(mesh.shard_ranks) else REDUCE_SCATTER]
+        uses = [*(Use(kind, mesh.shard_ranks) for kind in kinds), Use(ALL_REDUCE, mesh.replica_ranks)]
+        self._warm_up.run(uses, pool.device)
+        self.has_all_to_all = self._warm_up.has_all_to_all
+
+    def warm_up(self, buckets: Sequence[BucketTraffic], needs_all_to_all: bool) -> None:
+        mesh = self.mesh
+        device = self.pool.device
+        if self._tape is None or not is_accelerator(device):
+            return
+        # An all-to-all gives each pair of GPUs buffers of its own, gigabytes in all, so only a user of it gets one.
+        uses = [Use(ALL_TO_ALL, mesh.shard_ranks)] if needs_all_to_all else []
+        for bucket in buckets:
+            uses.append(Use(ALL_GATHER, mesh.shard_ranks, bucket.length, bucket.dtype))
+            if bucket.is_trained:
+                sum_dtype = self.sum_dtype(bucket.dtype)
+                uses.append(Use(ALL_REDUCE, mesh.replica_ranks, bucket.length, sum_dtype))
+                if self._exchanges(bucket.dtype, bucket.is_compressed):
+                    uses.append(Use(ALL_TO_ALL, mesh.shard_ranks, bucket.length, bucket.dtype))
+                else:
+                    uses.append(Use(REDUCE_SCATTER, mesh.shard_ranks, bucket.length, sum_dtype))
+        self._warm_up.run([use for use in uses if not self._launcher.is_gloo(use.ranks)], device)
+        load_norm_kernels(device)
+        torch.accelerator.empty_cache()  # blocks of these sizes would be cut up for smaller tensors
 
     def enrol(self, model: Model) -> None:
         super().enrol(model)
@@ -83,7 +117,7 @@ class CollectiveTransport(Transport):
             assert isinstance(gather.work, Transfer)
             arrived = False
             try:
-                arrived = self.session.poll(gather.work.is_over, "an all-gather", PATIENCE)
+                arrived = self.session.poll(gather.work.is_over, "an all-gather", self.session.time_limit)
             finally:
                 if not arrived:
                     self._launcher.abandon(gather.work)
@@ -95,9 +129,21 @@ class CollectiveTransport(Transport):
     @torch.inference_mode(False)
     def _read_alone(self, master: Shard) -> torch.Tensor:
         """Through the host, which is slow, and launches nothing that another rank must match."""
+        warnings.warn(
+            f"{self.session.name(self.session.rank)} runs a pass without the other ranks, so it reads the weights "
+            "through the host, which is far slower than an all-gather. Where you can, run it on every rank, and on "
+            "the thread that trains.",
+            ZeroshardWarning,
+            stacklevel=1,
+        )
         values = torch.empty(master.split.numel, dtype=master.compute_dtype, device=HOST)
         self.connection.server.read(master, self.mesh.shard_ranks, 0, values).wait(READING)
         return values.to(self.pool.device)
+
+    def all_will_read(self, what: Json, nbytes: int, total_bytes: int) -> bool:
+        if self._tape is None or not self.session.on_the_loops_thread() or self.session.is_forked:
+            return False
+        return self._tape.meet_to_read(what, nbytes, total_bytes)
 
     # After masters change
 
@@ -114,33 +160,28 @@ class CollectiveTransport(Transport):
         launcher.count(unsharded, ranks)
         for shard_rank, start, stop in split.owners(0, split.numel):
             transfer.wait_for_gloo(READING)
-            broadcast = functools.partial(_broadcast, unsharded[start:stop], shard_rank)
-            transfer = launcher.launch(ranks, broadcast, ready, unsharded)
+            transfer = launcher.launch(ranks, operations.broadcast(unsharded[start:stop], shard_rank), ready, unsharded)
         return transfer
 
     def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
-        def collective(backend: _compat.Backend) -> dist.Work:
-            return _compat.all_to_all(backend, as_bytes(into), as_bytes(values), *in_bytes)
-
-        in_bytes = [[size * values.itemsize for size in each] for each in (sizes, sent_sizes)]
         launcher = self._launcher
         launcher.count(values, self.mesh.shard_ranks)
-        return launcher.launch(self.mesh.shard_ranks, collective, launcher.outbound.mark(), (into, values))
+        exchange = operations.all_to_all(into, values, sizes, sent_sizes)
+        return launcher.launch(self.mesh.shard_ranks, exchange, launcher.outbound.mark(), (into, values))
 
     def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
         ranks = self.mesh.replica_ranks
-        whole, own = as_bytes(rows.view(-1)), as_bytes(rows[ranks.index(self.mesh.rank)])
         launcher = self._launcher
         launcher.count(rows, ranks)
-        return launcher.launch(
-            ranks, lambda backend: _compat.all_gather(backend, whole, own), launcher.outbound.mark(), rows
-        )
+        gather = operations.all_gather(rows.view(-1), rows[ranks.index(self.mesh.rank)])
+        return launcher.launch(ranks, gather, launcher.outbound.mark(), rows)
 
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         return Transfer(self.session, self._launcher.copy_in(into, values), (), into)
 
     def masters_changed(self, master: Shard, all_of_them: bool) -> None:
-        if self._tape is not None and self._gathers_by_tape:
+        # A weight can outlive its model, and nothing is gathered ahead for one that is gone.
+        if self._tape is not None and self._gathers_by_tape and self._model() is not None:
             self._tape.forget(self.model.serial, master.key.serial)
             if all_of_them:
                 self._tape.after_update(self.model, master.key.serial)
@@ -151,7 +192,7 @@ class CollectiveTransport(Transport):
     def broadcast(self, values: torch.Tensor) -> Work:
         launcher = self._launcher
         ready = launcher.inbound.mark()
-        from_first = functools.partial(_broadcast, values, 0)
+        from_first = operations.broadcast(values, 0)
         if self.mesh.in_first_set:
             first = launcher.launch(self.mesh.shard_ranks, from_first, ready, values)
             first.wait_for_gloo("a broadcast")
@@ -169,14 +210,9 @@ class CollectiveTransport(Transport):
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
         mesh = self.mesh
         launcher = self._launcher
-        compresses = packing.is_compressed and launcher.has_all_to_all
+        compresses = packing.is_compressed and self.has_all_to_all
         sum_dtype = torch.float32 if compresses else self.sum_dtype(dtype)
-        # An all-to-all moves 16-bit terms, to be summed in fp32 here. It sends as much as a 16-bit reduce-scatter.
-        exchanges = mesh.shard_size > 1 and (
-            compresses
-            or launcher.is_gloo(mesh.shard_ranks)
-            or (sum_dtype.itemsize > dtype.itemsize and launcher.has_all_to_all)
-        )
+        exchanges = self._exchanges(dtype, compresses)
         sent = self._pack(packing, grads, dtype if exchanges and sum_dtype.itemsize > 2 else sum_dtype)
         grads.clear()  # their memory is free for the terms that arrive
         headroom = self.headroom(sum_dtype)
@@ -186,14 +222,10 @@ class CollectiveTransport(Transport):
             sent = SIGNED.encoded(sent, None)
         received = sent if mesh.shard_size == 1 else sent.new_empty(sent.numel() if exchanges else packing.length)
 
-        def collective(backend: _compat.Backend) -> dist.Work:
-            if exchanges:
-                return _compat.all_to_all(backend, as_bytes(received), as_bytes(sent))
-            return _compat.reduce_scatter(backend, _real(received), _real(sent))
-
+        operation = (operations.all_to_all if exchanges else operations.reduce_scatter)(received, sent)
         launcher.count(sent, mesh.shard_ranks)
         ready = launcher.outbound.mark()
-        transfer = launcher.launch(mesh.shard_ranks, collective, ready, (sent, received))
+        transfer = launcher.launch(mesh.shard_ranks, operation, ready, (sent, received))
         terms = received.view(mesh.shard_size if exchanges else 1, -1)
         if len(mesh.replica_ranks) > 1:
             transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype)
@@ -209,25 +241,42 @@ class CollectiveTransport(Transport):
         transfer.then = functools.partial(finish, transfer.event)
         return transfer
 
+    def _exchanges(self, dtype: torch.dtype, is_compressed: bool) -> bool:
+        """Say whether gradients go by an all-to-all, to be summed by their owner, and not by a reduce-scatter.
+
+        An all-to-all can send 16-bit terms for a sum in fp32, which is half the bytes. But it crosses the network once
+        for each GPU, where a ring does so once for each host. So it pays only with one rank on each host.
+        """
+        if self.mesh.shard_size == 1:
+            return False
+        if is_compressed or self._launcher.is_gloo(self.mesh.shard_ranks):
+            return True
+        return self._has_one_rank_a_host and self.sum_dtype(dtype).itemsize > dtype.itemsize
+
     def _pack(self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype) -> torch.Tensor:
-        """The bucket's gradients as one flat tensor, with one launch."""
+        """Copy a bucket's gradients into one flat tensor of `dtype`, with one call."""
         numel = packing.length * self.mesh.shard_size
         flat = self.pool.take(numel, dtype)
-        ends = [*(split.offset for split in packing.splits[1:]), numel]
         present = [grad for grad in grads if grad is not None]
-        if len(present) < len(grads) or any(grad.dtype != dtype for grad in present):
+        if len(present) < len(grads) or any(grad.dtype != present[0].dtype for grad in present):
             places = [flat.narrow(0, split.offset, split.numel) for split in packing.splits]
             flat.zero_()
             if present:
                 wanted = [grad is not None for grad in grads]
                 torch._foreach_copy_(list(itertools.compress(places, wanted)), [grad[:] for grad in present])
             return flat
+
+        ends = [*(split.offset for split in packing.splits[1:]), numel]
         pieces = []
         for grad, split, end in zip(present, packing.splits, ends, strict=True):
             pieces.append(grad if isinstance(grad, torch.Tensor) else grad[:])
             if gap := end - split.offset - split.numel:
-                pieces.append(self._padding.view(dtype)[:gap])
-        return torch.cat(pieces, out=flat)
+                pieces.append(self._padding.view(grad.dtype)[:gap])
+        if present[0].dtype == dtype:
+            return torch.cat(pieces, out=flat)
+        # On a GPU, `cat` would convert with a launch for each piece.
+        torch._foreach_copy_(flat.split([piece.numel() for piece in pieces]), pieces)
+        return flat
 
     def _sum_over_replicas(
         self, within: Transfer, terms: torch.Tensor, dtype: torch.dtype
@@ -246,13 +295,12 @@ class CollectiveTransport(Transport):
                 torch.sum(_sum_of_records(terms) if is_encoded else terms, 0, keepdim=True, dtype=dtype, out=summed)
             ready = launcher.outbound.end()
         launcher.count(summed, ranks, passes=2)
-        flat = _real(summed.view(-1))
-        return launcher.launch(ranks, lambda backend: backend.allreduce([flat]), ready, (within.holds, summed)), summed
+        return launcher.launch(ranks, operations.all_reduce(summed.view(-1)), ready, (within.holds, summed)), summed
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
         ready = self._launcher.outbound.mark()
         ranks = self.mesh.shard_ranks
-        self._launcher.launch(ranks, lambda backend: backend.allreduce([squares]), ready, squares).wait(operation)
+        self._launcher.launch(ranks, operations.all_reduce(squares), ready, squares).wait(operation)
         return squares.sqrt().unbind()
 
     # Gradient shards that no rank holds any more
@@ -264,7 +312,7 @@ class CollectiveTransport(Transport):
     def all_have_cleared(self, passes: int) -> bool:
         if not isinstance(self.session, TreeSession):
             return True
-        wish = Wish("forward", Kind.FORWARD, PATIENCE)
+        wish = Wish("forward", Kind.FORWARD, _SECONDS_TO_HEAR_OF_CLEARING)
         return self.session.shared(Meetings).all_said_yes(wish, self.model.serial, passes)
 
 
@@ -273,14 +321,3 @@ def _sum_of_records(rows: torch.Tensor) -> torch.Tensor:
     width = SIGNED.nbytes(max(BLOCK, PIECE // len(rows) // BLOCK * BLOCK))
     sums = [SIGNED.decode(part.reshape(-1), None).view(len(rows), -1).sum(0) for part in rows.split(width, 1)]
     return torch.cat(sums).view(1, -1)
-
-
-def _broadcast(values: torch.Tensor, root: int, backend: _compat.Backend) -> dist.Work:
-    options = dist.BroadcastOptions()
-    options.rootRank = root
-    return backend.broadcast([as_bytes(values)], options)
-
-
-def _real(flat: torch.Tensor) -> torch.Tensor:
-    """For a sum. NCCL has no complex numbers."""
-    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

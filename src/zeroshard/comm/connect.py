@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat, _patches
-from zeroshard.comm import shm
+from zeroshard.comm import addresses, shm
+from zeroshard.comm.addresses import Interface
 from zeroshard.comm.control import monitor, waits
 from zeroshard.comm.control.meetings import Meetings
 from zeroshard.comm.control.session import PREPARING, LocalSession, Session
@@ -21,6 +22,7 @@ from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.joining import Joining
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
+from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 
 
@@ -36,9 +38,10 @@ class Connection:
 
 _connections: dict[dist.ProcessGroup, Connection] = {}
 _joined: collections.Counter[tuple[object, ...]] = collections.Counter()  # a later group may reuse a name
+_STARTS = ("start",)  # its key for the default groups that we have started
 
 
-def start_process_group(device: torch.device) -> None:
+def start_process_group(device: torch.device, timeout: float = Config.timeout) -> None:
     """Start the default group if the user has not: from torchrun's variables, or else as one rank."""
     if dist.is_initialized():
         return
@@ -50,11 +53,27 @@ def start_process_group(device: torch.device) -> None:
         # torchrun's store outlives a restart, and would give gloo the addresses of the dead ranks.
         store, rank, size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        dist.init_process_group(backend, store=dist.PrefixStore(f"attempt{attempt}", store), rank=rank, world_size=size)
+        _start_between_processes(backend, dist.PrefixStore(f"attempt{attempt}", store), rank, size, timeout)
     elif os.environ.get("WORLD_SIZE", "1") == "1":
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         raise ZeroshardError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the job with torchrun.")
+
+
+def _start_between_processes(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # on one host, any address that gloo may choose will do
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        return
+
+    def connect(interface: Interface | None) -> None:
+        assert interface is not None
+        if not interface.is_loopback:  # torch has no other way to be told, and the script's later groups need it too
+            os.environ[addresses.VARIABLE] = os.environ.get(addresses.VARIABLE) or interface.name
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+    _joined[_STARTS] += 1
+    for_joining = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))
+    Joining(for_joining, rank, range(size), timeout, gloo=None).run(connect)
 
 
 def join(group: dist.ProcessGroup, timeout: float) -> Connection:
@@ -109,19 +128,21 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
     waits.observe()
     for_backends = _compat.own_connection(store)
 
-    def connect() -> tuple[list[Any], list[_compat.Backend]]:
-        devices = _compat.gloo_devices(group)
+    def connect(interface: Interface | None) -> tuple[list[Any], list[_compat.Backend]]:
+        devices = _compat.gloo_devices(group) if interface is None else _compat.gloo_devices(group, interface.address)
         stores = [dist.PrefixStore(purpose, for_backends) for purpose in ("control", "data")]
         return devices, [_compat.new_gloo(each, group.rank(), group.size(), devices) for each in stores]
 
-    devices, (control, data) = Joining(group, store, timeout).run(connect)
+    gloo = group if _compat.connected_gloo_backend(group) else None
+    joining = Joining(store, group.rank(), dist.get_process_group_ranks(group), timeout, gloo)
+    devices, (control, data) = joining.run(connect)
     session = TreeSession(group, for_backends, control, timeout)
     session.backends.append(data)
     p2p = P2P(data)
     server = RemoteServer(session, p2p)
     session.shared(Meetings)  # another rank's offer may come at any time
     session.watchdog.open()
-    monitor.watch_users_calls(session)
+    monitor.watch_blocked_calls(session, server.check_progress)
     return Connection(session, p2p, server, devices)
 
 

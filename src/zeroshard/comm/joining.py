@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import resource
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from zeroshard import _compat
+from zeroshard.comm import addresses
+from zeroshard.comm.addresses import Hint, Interface
 from zeroshard.comm.control import worker
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
@@ -23,6 +27,10 @@ _WARN_EVERY = 60.0
 _SECONDS_TO_FIND_A_DEATH = 3.0
 _LIVENESS_TAG = 2**31 - 2
 _SPARE_DESCRIPTORS = 8
+_USERS_DESCRIPTORS = 512  # that a rank keeps free, if its hard limit allows
+_RANKS_A_TIMEOUT = 256  # so many ranks connect to each other within `timeout`
+_LEAST_TO_CONNECT = 10.0  # seconds, besides
+_HOSTS_NAMED = 8
 
 
 class Joining:
@@ -31,28 +39,37 @@ class Joining:
     A rank that waits keeps counting up in the store, which shows that it lives where there is no connection to close.
     """
 
-    def __init__(self, group: dist.ProcessGroup, store: dist.Store, timeout: float) -> None:
-        self._group = group
+    def __init__(
+        self, store: dist.Store, rank: int, world_ranks: Sequence[int], timeout: float, gloo: dist.ProcessGroup | None
+    ) -> None:
+        """`gloo` is the ranks' process group, if that has connected them over gloo already."""
         self._store = store
+        self._rank = rank
+        self._size = len(world_ranks)
         self._timeout = timeout
-        self._names = [f"rank {rank}" for rank in dist.get_process_group_ranks(group)]
-        self._name = self._names[group.rank()]
+        self._gloo = gloo
+        self._holds_the_store = world_ranks[rank] == 0
+        self._names = [f"rank {each}" for each in world_ranks]
+        self._name = self._names[rank]
         self._waited = 0.0  # seconds in which this rank has been running, so not those of a suspension
         self._last_beat = (0, 0), 0.0  # the watched rank and its count, and when that last changed
         self._receives: list[dist.Work | None] = []
+        self._hints: list[Hint] = []
 
-    def run(self, connect: Callable[[], Result]) -> Result:
-        """Once all ranks have come, call `connect`, which nothing could interrupt. It blocks until all have done so."""
+    def run(self, connect: Callable[[Interface | None], Result]) -> Result:
+        """Once all ranks have come, call `connect`, which nothing could interrupt. It blocks until all have done so.
+
+        `connect` gets the interface to listen on, or None if the ranks have a gloo group whose socket it can share.
+        """
         try:
             self._check_descriptors()
-            self._store.add(f"beats/{self._group.rank()}", 1)
+            self._store.add(f"beats/{self._rank}", 1)
+            if self._gloo is None:
+                self._store.set(f"hints/{self._rank}", json.dumps(addresses.own_hint(_compat.store_host(self._store))))
             self._await_all("arrived")
-            connected = worker.run_apart("connect", connect)
-            self._until(lambda seconds: worker.is_done_within(connected, seconds))
-            if (error := connected.exception()) is not None:
-                deadline = time.monotonic() + _SECONDS_TO_FIND_A_DEATH
-                self._until(lambda seconds: time.sleep(seconds) or time.monotonic() > deadline)  # type: ignore
-                raise self._fail(f"{self._name} could not connect to the other ranks: {error}") from error
+            interface = self._choose_interface() if self._gloo is None else None
+            connected = worker.run_apart("connect", lambda: connect(interface))
+            self._await_connections(connected)
             self._await_all("connected")
             return connected.result()
         except dist.DistError as error:
@@ -66,19 +83,63 @@ class Joining:
             raise
 
     def _check_descriptors(self) -> None:
-        needed = 2 * self._group.size() + _SPARE_DESCRIPTORS
+        needed = 2 * self._size + _SPARE_DESCRIPTORS
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if free_descriptors() < needed + _USERS_DESCRIPTORS:  # the usual soft limit is enough for only 300 ranks or so
+            wanted = soft + needed + _USERS_DESCRIPTORS
+            soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         if free_descriptors() < needed:
             raise self._fail(
                 f"{self._name} needs {needed} more file descriptors to reach the other ranks, and its limit of "
-                f"{resource.getrlimit(resource.RLIMIT_NOFILE)[0]} leaves fewer. Raise it with `ulimit -n`."
+                f"{soft} leaves fewer. Raise it with `ulimit -n`."
             )
+
+    def _choose_interface(self) -> Interface:
+        keys = [f"hints/{rank}" for rank in range(self._size)]
+        self._hints = [Hint(*json.loads(hint)) for hint in self._store.multi_get(keys)]
+        try:
+            interface = addresses.choose(self._hints, self._rank)
+        except ZeroshardError as error:
+            raise self._fail(f"{error} (on {self._name})") from None
+        self._store.set(f"interfaces/{self._rank}", str(interface))
+        return interface
+
+    def _await_connections(self, connected: Future[Result]) -> None:
+        """Block for `connect`. Where a firewall drops its packets it never ends, so it has a time limit."""
+        limit = _LEAST_TO_CONNECT + self._timeout * max(1, self._size / _RANKS_A_TIMEOUT)
+        deadline = self._waited + limit
+        self._until(lambda seconds: worker.is_done_within(connected, seconds) or self._waited > deadline)
+        cause = connected.exception() if connected.done() else f"no answer within {limit:g} seconds"
+        if cause is None:
+            return
+        # A rank that has died or stopped is the likelier cause, and the better one to name.
+        deadline = self._waited + _SECONDS_TO_FIND_A_DEATH
+        self._until(lambda seconds: time.sleep(seconds) or self._waited > deadline)  # type: ignore[func-returns-value]
+        message = f"{self._name} could not connect to the other ranks ({cause}).{self._advice_on_addresses()}"
+        raise self._fail(message) from (cause if isinstance(cause, BaseException) else None)
+
+    def _advice_on_addresses(self) -> str:
+        if not self._hints:
+            return ""
+        first_of_host = {hint.host: rank for rank, hint in reversed(list(enumerate(self._hints)))}
+        ranks = sorted({*sorted(first_of_host.values())[:_HOSTS_NAMED], self._rank})
+        places = [
+            f"{self._names[rank]} listens on {self._store.get(f'interfaces/{rank}').decode()}"
+            for rank in ranks
+            if self._store.check([f"interfaces/{rank}"])
+        ]
+        return (
+            f" Besides NCCL, zeroshard connects the ranks over TCP: {', '.join(places)}. On each host, set "
+            f"{addresses.VARIABLE} to an interface by which the others can reach it, on any port."
+        )
 
     def _await_all(self, key: str) -> None:
         def all_have(seconds: float) -> bool:
             time.sleep(seconds)
-            return self._store.add(key, 0) == self._group.size()
+            return self._store.add(key, 0) == self._size
 
-        if self._store.add(key, 1) < self._group.size():
+        if self._store.add(key, 1) < self._size:
             self._until(all_have)
 
     def _until(self, is_done_after: Callable[[float], bool]) -> None:
@@ -92,7 +153,7 @@ class Joining:
     def _check(self, seconds: float) -> None:
         is_time_to_warn = (self._waited + seconds) // _WARN_EVERY > self._waited // _WARN_EVERY
         self._waited += seconds
-        rank, size = self._group.rank(), self._group.size()
+        rank, size = self._rank, self._size
         self._store.add(f"beats/{rank}", 1)
         if self._store.check(["failure"]):
             raise self._fail(self._store.get("failure").decode())
@@ -115,11 +176,11 @@ class Joining:
 
     def _check_connection(self, peer: int, has_come: bool) -> None:
         """A receive is refused at once on a closed connection, and otherwise just stays posted."""
-        if _compat.gloo_backend(self._group) is None:
+        if self._gloo is None:
             return
         try:
             with _compat.unprofiled():
-                self._receives.append(self._group.recv([torch.empty(1, device="cpu")], peer, _LIVENESS_TAG))
+                self._receives.append(self._gloo.recv([torch.empty(1, device="cpu")], peer, _LIVENESS_TAG))
         except RuntimeError as error:
             when = "within" if has_come else "or exited without calling"
             raise self._fail(
@@ -139,7 +200,7 @@ class Joining:
     def _fail(self, message: str) -> ZeroshardError:
         """The first failure is the one that counts."""
         first = self._store.compare_set("failure", "", message).decode()
-        if dist.get_rank() == 0 and self._group.size() > 2:
+        if self._holds_the_store and self._size > 2:
             time.sleep(3 * _CHECK_EVERY)  # the store may end with this process, and the others have yet to read it
         return ZeroshardError(first)
 

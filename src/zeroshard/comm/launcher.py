@@ -14,17 +14,22 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import socket
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from zeroshard import _compat, streams
+from zeroshard.comm import operations
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control import worker
+from zeroshard.comm.control.launches import Communicator
 from zeroshard.comm.control.monitor import Monitor
 from zeroshard.comm.control.session import PREPARING, Session, Work
 from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.operations import Operation
 from zeroshard.comm.transport import Gather, Mesh, Ranks
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
@@ -73,15 +78,15 @@ class Launcher:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.has_all_to_all = True
         self._device: torch.device | None = None
-        self._communicators: dict[Ranks, _compat.Backend] = {}
+        self._hosts: list[str] = []  # by rank
+        self._communicators: dict[Ranks, Communicator] = {}
         self._abandoned: list[Transfer] = []
         self._scratch: torch.Tensor | None = None
         self._monitor: Monitor | None = None
 
     def connect(self, connection: Connection, mesh: Mesh, device: torch.device) -> None:
-        """Get ready for a model. It blocks if that takes a new communicator."""
+        """Make the communicators that a model needs. It blocks if one is new."""
         if self._device is None:
             self._start(connection, device)
         if device != self._device:
@@ -89,10 +94,9 @@ class Launcher:
                 f"This rank trains on {self._device} in this process group, and cannot add a model on {device}. "
                 "Give that model a process group of its own."
             )
-        for name, ranks in (("shard", mesh.shard_ranks), ("replica", mesh.replica_ranks)):
+        for purpose, ranks in (("shard", mesh.shard_ranks), ("replica", mesh.replica_ranks)):
             if len(ranks) > 1 and ranks not in self._communicators:
-                self._communicators[ranks] = self._new_communicator(connection, name, ranks)
-                self._warm_up(ranks, all_to_all=name == "shard")
+                self._communicators[ranks] = self._new_communicator(connection, purpose, ranks)
 
     def _start(self, connection: Connection, device: torch.device) -> None:
         self._device = device
@@ -101,78 +105,60 @@ class Launcher:
         self.inbound = SideStream(device)
         self.outbound = SideStream(device)
         session = self.session
+        self._hosts = session.collect(PREPARING, os.environ.get("NCCL_HOSTID") or socket.gethostname())
         if is_accelerator(device):
             session.serving = SideStream(device)
             if isinstance(session, TreeSession):
                 self._monitor = Monitor(session)
                 self._monitor.watch(torch.accelerator.current_stream(device))
 
-    def _new_communicator(self, connection: Connection, name: str, ranks: Ranks) -> _compat.Backend:
+    def _new_communicator(self, connection: Connection, purpose: str, ranks: Ranks) -> Communicator:
         """Each costs device memory and seconds to build, so the session's models share them."""
         session = self.session
         assert self._device is not None
+        name = f"zeroshard/{session.group.group_name}/{purpose}/{len(self._communicators)}/{ranks[0]}"
         if not isinstance(session, TreeSession):
-            return _compat.fake_backend(ranks)
-        store = dist.PrefixStore(f"{name}/{len(self._communicators)}/{ranks[0]}/{len(ranks)}", session.store)
+            return Communicator(name, ranks, _compat.fake_backend(ranks))
+        store = dist.PrefixStore(name, session.store)
         rank = ranks.index(session.rank)
         kind = _compat.backend_name(session.group, self._device)
         if _compat.nccl_backend(session.group, self._device):
-            backend = _compat.new_nccl(store, rank, len(ranks))
+            backend = _compat.new_nccl(store, rank, [session.world_ranks[each] for each in ranks], name)
         elif kind == "gloo":
             make = functools.partial(_compat.new_gloo, store, rank, len(ranks), connection.gloo_devices)
             backend = session.wait(worker.run_apart("connect", make), PREPARING)
         else:
             raise ZeroshardError(f"The process group moves {self._device.type} tensors with {kind}. Use NCCL or gloo.")
         session.backends.append(backend)
-        return backend
-
-    def _warm_up(self, ranks: Ranks, all_to_all: bool) -> None:
-        """NCCL connects at the first use of each algorithm, and blocks until all ranks come. Do that now.
-
-        Nothing can interrupt it, so another thread makes the calls, and this one watches for a death meanwhile.
-        """
-        if isinstance(self.session, TreeSession):
-            use = functools.partial(self._use_each_algorithm, self._communicators[ranks], len(ranks), all_to_all)
-            with self.session.mutation(PREPARING):
-                self.session.wait(worker.run_apart("connect", use), PREPARING)
-
-    def _use_each_algorithm(self, backend: _compat.Backend, size: int, all_to_all: bool) -> None:
-        assert self._device is not None
-        if is_accelerator(self._device):
-            torch.accelerator.set_device_index(self._device)
-        whole, other = (torch.zeros(size, device=self._device) for _ in range(2))
-        backend.allreduce([whole]).wait()
-        _compat.all_gather(backend, whole, other[:1]).wait()
-        _compat.reduce_scatter(backend, other[:1], whole).wait()
-        try:
-            if all_to_all:
-                _compat.all_to_all(backend, other, whole).wait()
-        except RuntimeError as error:
-            if "not support" not in str(error):
-                raise
-            self.has_all_to_all = False
-        other.tolist()
+        return Communicator(name, ranks, backend)
 
     def is_gloo(self, ranks: Ranks) -> bool:
-        return isinstance(self._communicators[ranks], dist.ProcessGroupGloo)
+        return len(ranks) > 1 and isinstance(self._communicators[ranks].backend, dist.ProcessGroupGloo)
+
+    def share_a_host(self, ranks: Ranks) -> bool:
+        """Say whether any two of these ranks are on one host, as NCCL tells hosts apart."""
+        return len({self._hosts[rank] for rank in ranks}) < len(ranks)
 
     # Launching
 
-    def launch(
-        self, ranks: Ranks, collective: Callable[[_compat.Backend], dist.Work], after: torch.Event | None, holds: object
-    ) -> Transfer:
+    def launch(self, ranks: Ranks, operation: Operation, after: torch.Event | None, holds: object) -> Transfer:
         """Queue a collective behind an event. Between a single rank there is only the event."""
         if len(ranks) == 1:
             return Transfer(self.session, after, (), holds)
+        return self.queue(ranks, operation, after, holds)
+
+    def queue(self, ranks: Ranks, operation: Operation, after: torch.Event | None, holds: object) -> Transfer:
+        """Put a collective between several ranks on the side stream. The first of its kind may block, to connect."""
+        communicator = self._communicators[ranks]
         with self._collectives.after(after):
             if self.is_gloo(ranks):
                 with _compat.unprofiled():
-                    return Transfer(self.session, None, [collective(self._communicators[ranks])], holds)
-            collective(self._communicators[ranks]).wait()  # holds up only the side stream
-            event = self._collectives.mark()
-        if self._monitor is not None:
-            self._monitor.latest = event
-        return Transfer(self.session, event, (), holds)
+                    return Transfer(self.session, None, [operation.run(communicator.backend)], holds)
+            operation.run(communicator.backend)
+            end = self._collectives.mark()
+        if end is not None:
+            self.session.launches.add(communicator, operation.kind, operation.nbytes, after, end)
+        return Transfer(self.session, end, (), holds)
 
     def count(self, values: torch.Tensor, ranks: Ranks, passes: int = 1) -> None:
         """Add a collective to the traffic's counters, as a ring would send it."""
@@ -199,7 +185,7 @@ class Launcher:
         part = unsharded[slice(*split.span(ranks.index(self.session.rank)))]
         ready = self.inbound.mark() if own is None else self.copy_in(part, own)
         self.count(unsharded, ranks)
-        return self.launch(ranks, lambda backend: _all_gather(backend, unsharded, part), ready, unsharded)
+        return self.launch(ranks, operations.all_gather(unsharded, part), ready, unsharded)
 
     def all_gather(self, master: Shard, ranks: Ranks) -> Gather:
         """Unshard a bucket into new memory."""
@@ -219,7 +205,7 @@ class Launcher:
         scratch = self._scratch[:nbytes]
         ready = self.copy_in(part, master.weights())
         self.count(scratch, ranks)
-        self.abandon(self.launch(ranks, lambda backend: _all_gather(backend, scratch, part), ready, (scratch, part)))
+        self.abandon(self.launch(ranks, operations.all_gather(scratch, part), ready, (scratch, part)))
 
     # Transfers that nobody will wait for
 
@@ -246,12 +232,3 @@ class Launcher:
         if self._monitor is not None:
             self._monitor.watch(torch.accelerator.current_stream(self._device))
         streams.join(self.inbound.end())
-
-
-def as_bytes(flat: torch.Tensor) -> torch.Tensor:
-    """For a collective that only moves values. NCCL lacks some dtypes."""
-    return flat.view(torch.uint8)
-
-
-def _all_gather(backend: _compat.Backend, whole: torch.Tensor, part: torch.Tensor) -> dist.Work:
-    return _compat.all_gather(backend, as_bytes(whole), as_bytes(part))

@@ -8,6 +8,7 @@ import gc
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
 
 import torch
 
@@ -22,6 +23,14 @@ from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
 _SECONDS_TO_FREE = 0.5
 READING = "a read of sharded weights or gradients"
+
+
+@dataclass
+class _Request:
+    """The one that the serving thread is answering."""
+
+    peer: int
+    seconds: float = 0.0  # so far
 
 
 class Server:
@@ -91,6 +100,7 @@ class RemoteServer(Server):
         self._mailbox = session.mailbox
         self._tickets = itertools.count()
         self._answers: dict[int, Future[list[float]]] = {}
+        self._answering: _Request | None = None
         self._serving = session.worker("serve")
         self._sending = session.worker("send")
         self._reading = session.worker("read")
@@ -141,15 +151,38 @@ class RemoteServer(Server):
 
         def job() -> None:
             self.session.await_version(version)
+            self._answering = _Request(peer)
             try:
                 with self.session.serving.after(self.session.written):
                     answer(peer, *request)
             except Exception as error:
                 self.session.fail(f"{self.session.name(self.session.rank)} could not serve a read: {error}")
                 self._mailbox.send(peer, "refused")
+            self._answering = None
 
         self.session.watchdog.expect_probes(peer)
         self._serving.submit(job)
+
+    def check_progress(self, seconds: float) -> None:
+        """End the job if a copy from the accelerator never ends. A thread calls this after each so many seconds.
+
+        CUDA loads a kernel at its first launch, under a lock, and waits for the running kernels meanwhile. If one of
+        those is a collective that waits for the reader, the copy waits for that lock for ever, while all ranks live.
+        """
+        session = self.session
+        request = self._answering
+        if request is None or session.watchdog.users.stream is None:
+            return
+        request.seconds += seconds
+        if request.seconds > session.watchdog.timeout:
+            self._answering = None
+            session.fail(
+                f"{session.name(request.peer)} reads weights alone, but {session.name(session.rank)} could not copy "
+                f"them from its device within {session.watchdog.timeout:g} seconds. CUDA holds copies up while it "
+                "loads a kernel behind a collective that waits. Have the other ranks wait in dist.barrier() "
+                "meanwhile, or set CUDA_MODULE_LOADING=EAGER."
+            )
+            session.watchdog.tell_all("refused")
 
     def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:
         values = self.session.published(Key(*key)).read_on_host(start, stop)

@@ -38,17 +38,28 @@ from zeroshard.comm.transport import Gather, Model
 class Kind(enum.IntEnum):
     """Only passes of one kind meet. The value is the priority."""
 
-    INFERENCE = 1
-    FORWARD = 2
-    LOCAL_BACKWARD = 3  # one that averages nothing: under no_sync(), of a frozen model, or for autograd.grad
-    BACKWARD = 4
+    READ = 1  # no pass, but a state dict
+    INFERENCE = 2
+    FORWARD = 3
+    LOCAL_BACKWARD = 4  # one that averages nothing: under no_sync(), of a frozen model, or for autograd.grad
+    BACKWARD = 5
 
 
-# A rank waits for others that are only slow as long as reading alone would take, and at least so many seconds. One
-# rank often evaluates alone, and seldom trains.
-PATIENCE = 10.0
-_PATIENCE_IN_INFERENCE = 1.0
+# Note [Late or elsewhere]
+# A rank stops waiting for a meeting at once if a peer is seen to be elsewhere: in an agreement, a collective or another
+# kind of pass. Otherwise it cannot tell a peer that is late from one that waits for a file which this rank will write.
+# Reading alone is right for the second, and for the first it would send the whole model through the host of every rank
+# that waits. So it waits longer, the more likely it is that all ranks will come:
+#
+#                          few ranks wait     most of its neighbours wait with it
+#   without gradients      SHORT_WAIT         LONG_WAIT
+#   with gradients         LONG_WAIT          the process group's time limit
+#
+# It always waits at least as long as reading would take. Once it reads alone, it tries again at each bucket.
+SHORT_WAIT = 1.0  # seconds
+LONG_WAIT = 45.0
 _READING_SPEED = 1e9  # bytes a second, through the host
+_SHARE_FOR_RETRIES = 0.25  # of the time that a rank spends reading alone
 
 
 class _Proposal(NamedTuple):
@@ -85,6 +96,7 @@ class _Pass:
     unoffered: list[Entry] = field(default_factory=list)  # that as a tape, until a meeting has heard it
     trace: list[Entry] = field(default_factory=list)
     alone_since: float | None = None
+    last_refused: float | None = None  # when its latest meeting failed to take place
     has_raised: Callable[[], bool] = bool
 
 
@@ -199,26 +211,48 @@ class Tape:
         if not now and not current.unoffered:
             return True
         must_come = wanted is not None and not wanted.is_gather  # every rank runs a backward pass that averages
-        may_try = current.alone_since is None or current.kind is Kind.BACKWARD
-        if may_try and self._meet(current, now, math.inf if must_come else self._patience(current)):
+        if self._meet(current, now, math.inf if must_come else self._patience(current)):
+            current.alone_since = current.last_refused = None
             return True
-        current.alone_since = current.alone_since or time.monotonic()
+        current.last_refused = time.monotonic()
+        current.alone_since = current.alone_since or current.last_refused
         if wanted in current.unoffered:
             del current.unoffered[: current.unoffered.index(wanted) + 1]
         return False
 
     def _patience(self, current: _Pass) -> float:
-        """Once it has had to read alone, a rank waits only as long as that took."""
+        """Return the seconds to wait for a meeting while few ranks do. See Note [Late or elsewhere]."""
+        if current.last_refused is not None:
+            return _SHARE_FOR_RETRIES * (time.monotonic() - current.last_refused)
         agreements, seconds = self._alone.get(current.kind, (None, 0.0))
-        if agreements == self._session.agreements:
+        if agreements == self._session.agreements:  # it has just run such a pass alone, which took so long
             return seconds
-        least = _PATIENCE_IN_INFERENCE if current.kind is Kind.INFERENCE else PATIENCE
+        least = SHORT_WAIT if current.kind is Kind.INFERENCE else LONG_WAIT
         return max(least, current.nbytes / _READING_SPEED)
+
+    def _wish(self, operation: str, kind: Kind, patience: float) -> Wish:
+        with_most = LONG_WAIT if kind <= Kind.INFERENCE else max(LONG_WAIT, self._session.time_limit)
+        return Wish(operation, kind, patience, with_most)
+
+    def meet_to_read(self, what: Json, nbytes: int, total_bytes: int) -> bool:
+        """Say whether every rank is between passes, and about to read the same. One rank alone may ask."""
+        if self._pass is not None or _compat.in_backward():
+            return False
+        agreements = self._session.agreements
+        patience = max(SHORT_WAIT, total_bytes / _READING_SPEED)
+        if self._alone.pop(Kind.READ, (None,))[0] == agreements:
+            patience = nbytes / _READING_SPEED
+        wish = self._wish("a state dict", Kind.READ, patience)
+        # In a list, since a meeting that gives None has not taken place.
+        outcome = self._meetings.meet(wish, [what], lambda ours, theirs: [if_alike(ours[0], theirs[0])])
+        if outcome is None:
+            self._alone[Kind.READ] = (agreements, 0.0)
+        return outcome is not None and outcome[0] is not None
 
     def _meet(self, current: _Pass, now: list[Entry], patience: float) -> bool:
         then = [*self._remaining, *(entry for entry in current.unoffered if entry not in self._early)]
         own = _Proposal(now, then, sorted(current.models), self._own_head(current), self.room)
-        wish = Wish("backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward", current.kind, patience)
+        wish = self._wish("backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward", current.kind, patience)
         outcome = self._meetings.meet(wish, own, _merge)
         if outcome is None:
             return False

@@ -70,6 +70,15 @@ class Gather(NamedTuple):
     work: Work | None
 
 
+class BucketTraffic(NamedTuple):
+    """What a bucket will send in each step."""
+
+    length: int  # the elements of a rank's shard
+    dtype: torch.dtype  # the compute dtype
+    is_trained: bool
+    is_compressed: bool
+
+
 class Model(Protocol):
     """What a transport may ask of its engine, in order to launch a collective because other ranks want it."""
 
@@ -122,6 +131,9 @@ class Transport(abc.ABC):
         assert model is not None, "only a live engine runs a pass"
         return model
 
+    def warm_up(self, buckets: Sequence[BucketTraffic], needs_all_to_all: bool) -> None:  # noqa: B027
+        """Do now whatever the first transfers of these buckets would have to set up. It blocks."""
+
     def close(self) -> None:  # noqa: B027
         """Free what this model alone uses."""
 
@@ -164,6 +176,13 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def all_gather_on_demand(self, master: Shard) -> Gather:
         """Start to unshard a bucket, in its compute dtype. If the transport does not prefetch, it may block."""
+
+    def all_will_read(self, what: Json, nbytes: int, total_bytes: int) -> bool:
+        """Say whether every rank is about to read the same, so that each must now call `all_gather` for it.
+
+        One rank alone may ask, and it blocks. `what` has `nbytes`, and is one of several reads of `total_bytes` in all.
+        """
+        return False
 
     @abc.abstractmethod
     def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:

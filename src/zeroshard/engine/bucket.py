@@ -32,7 +32,7 @@ from zeroshard.engine.interop.unversioned import UnversionedWrites
 from zeroshard.engine.interop.views import UnshardedView, mark_kept, write_back
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
-from zeroshard.layout import Formats, Split, lay_out
+from zeroshard.layout import Formats, Split, alignment_for, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer, kernels_for
 from zeroshard.memory.offload import WeightCopies, updates_on_host
@@ -85,7 +85,8 @@ class Bucket:
         self.is_compact = formats.stored
         self.is_compressed = formats.sent and context.mesh.shard_size > 1
 
-        self.splits = lay_out(numels, context.mesh.shard_size, any(formats))
+        alignment = alignment_for(compute_dtype.itemsize, formats, context.on_host)
+        self.splits = lay_out(numels, context.mesh.shard_size, alignment)
         self.shard_numel = self.splits[0].length
         self.shard_start = context.mesh.shard_rank * self.shard_numel
         self.numel = self.shard_numel * context.mesh.shard_size

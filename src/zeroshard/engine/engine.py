@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from zeroshard import _compat, _patches
+from zeroshard import _compat, _patches, streams
 from zeroshard.config import Config
 from zeroshard.engine import attachments, initial_values, quantised
 from zeroshard.engine.backward import Backward, BackwardState
@@ -66,6 +66,7 @@ class Engine:
         self.syncing = True  # false within no_sync()
         self.undo = contextlib.ExitStack()  # release() closes it, which takes every hook off the model
 
+        self._stream_of_nodes = streams.current(context.device)  # on which autograd runs the accumulation nodes
         self.buckets: list[Bucket] = []
         self.param_states: list[ParamState] = []
         self.parts: list[quantised.Part] = []
@@ -217,6 +218,10 @@ class Engine:
         self.check_parameters()  # if only new layers train, no gradient reaches us
         self._keepers.release()
         self.cleared.before_training()
+        if streams.current(self.context.device) != self._stream_of_nodes:
+            # The loop has a stream of its own. Autograd orders the two, and its warning asks for what users cannot do:
+            # to let go of the accumulation nodes, which hold our hooks.
+            torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
 
     # For the transport. See `Model` in comm/transport.py.
 

@@ -18,6 +18,7 @@ from zeroshard.memory.shard import Shard
 from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor
+from zeroshard.tensor.storage import ShardedStorage
 
 _PIECE = 1 << 20  # elements: reads this short reuse pooled memory, where long ones would fragment the heap
 
@@ -53,7 +54,7 @@ def _from_first_rank(bucket: Bucket, param_states: Sequence[Member]) -> None:
 
 
 def _from_staging(bucket: Bucket, param_states: Sequence[Member]) -> None:
-    """Each rank reads just what it keeps."""
+    """Take what this rank keeps of each parameter: by an all-gather on an accelerator, and on the CPU by reads."""
     context = bucket.context
     with context.session.mutation(PREPARING):
         pass  # agreeing frees the staged shards of the buckets before
@@ -62,11 +63,31 @@ def _from_staging(bucket: Bucket, param_states: Sequence[Member]) -> None:
     flat = context.tiers.pool.take(numel, bucket.dtype).zero_()
     for p in param_states:
         assert isinstance(p.param, ShardedTensor)
+        storage = p.param._sharded_storage
         low, high = (0, p.split.numel) if bucket.resident else p.master.span
-        for first in range(low, high, _PIECE):
-            values = p.param._sharded_storage.gather(first, min(first + _PIECE, high))
-            flat.narrow(0, p.split.offset + first - start, values.numel()).copy_(values)
+        kept = flat.narrow(0, p.split.offset + low - start, high - low) if low < high else flat[:0]
+        if _can_all_gather(storage, context):
+            kept.copy_(_all_gather(storage)[low:high])
+            continue
+        for first in range(0, high - low, _PIECE):
+            kept[first : first + _PIECE].copy_(storage.gather(low + first, min(low + first + _PIECE, high)))
     bucket.fill(flat)
+
+
+def _can_all_gather(storage: ShardedStorage, context: ShardContext) -> bool:
+    """Say whether all the ranks that hold a staged tensor are here, and have it on an accelerator."""
+    staged = storage.context
+    is_ours = staged.session is context.session and staged.device == context.device
+    return is_ours and not context.on_host and storage.materialized is None
+
+
+def _all_gather(storage: ShardedStorage) -> torch.Tensor:
+    """Gather a staged tensor with padding at its end, so that the ranks' parts are equal and one collective does."""
+    staged = storage.context
+    shard = storage.shard
+    padded = staged.tiers.pool.take(shard.split.length * staged.mesh.shard_size, shard.buffer.dtype)
+    staged.all_gather(shard, 0, padded).wait(PREPARING)
+    return padded
 
 
 def broadcast_rest(model: nn.Module, context: ShardContext, ignored: Container[torch.Tensor]) -> None:

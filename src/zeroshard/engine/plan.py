@@ -75,6 +75,7 @@ class ShardingPlan:
     units: list[PlannedUnit]
     ignored: set[torch.Tensor]  # parameters and buffers that stay each rank's own
     divisions: Mapping[Any, Division]
+    on_host: bool
 
     def shapes(self) -> list[BucketShape]:
         """What an estimate of memory needs to know."""
@@ -84,7 +85,7 @@ class ShardingPlan:
             numels = [planned.param.numel() for planned in bucket]
             itemsizes = first.dtype.itemsize, first.compute_dtype.itemsize
             ways = len(first.expert_ranks or [0])
-            shapes.append(BucketShape(numels, *itemsizes, first.param.requires_grad, first.formats, ways))
+            shapes.append(BucketShape(numels, *itemsizes, first.param.requires_grad, first.formats, ways, self.on_host))
         return shapes
 
 
@@ -128,7 +129,8 @@ def plan_sharding(
     search = layout.search if device.type == "cpu" else layout.by_blocks
     cuts, buckets = search(root, weights, message_bytes(device))
     units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
-    return ShardingPlan([[params[index] for index in bucket] for bucket in buckets], units, ignored, divisions)
+    planned = [[params[index] for index in bucket] for bucket in buckets]
+    return ShardingPlan(planned, units, ignored, divisions, on_host=device.type == "cpu")
 
 
 def _has_shared_values(param: torch.Tensor) -> bool:

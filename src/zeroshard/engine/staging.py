@@ -149,7 +149,9 @@ class Staging:
         shape = tuple(like.shape)
         flat = flatten_like(tensor.detach(), like).to(context.device).contiguous()
         operation = f"{BUILDING}, at a parameter of {shape} {tensor.dtype}"
-        with context.session.mutation(operation, Alike(raw.checksum(flat))) as checksum:
+        # On the CPU a checksum often saves the broadcast. On an accelerator it would cost more, as a copy to the host.
+        own = Alike(raw.checksum(flat) if context.on_host else None)
+        with context.session.mutation(operation, own) as checksum:
             if checksum.value is None:
                 context.transport.broadcast(flat).wait(operation)
             split = Split(0, flat.numel(), max(1, -(-flat.numel() // context.mesh.shard_size)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, hardware
 from zeroshard.kernels import Kernels
 
 _PER_THREAD = 1 << 16  # elements: fewer are not worth waking a thread for
@@ -217,4 +217,4 @@ def kernel_numbers(settings: Settings, grad_factor: float) -> tuple[float, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _executor(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, thread_name_prefix="zeroshard-adam")
+    return ThreadPoolExecutor(threads, thread_name_prefix="zeroshard-adam", initializer=hardware.follow_device)

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass
 
 from zeroshard.errors import ZeroshardWarning
-from zeroshard.memory import meter, raw
+from zeroshard.memory import meter, pinned, raw
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier, Tiers
 from zeroshard.sizes import format_bytes
 
@@ -60,6 +60,7 @@ class Budget(Tiers):
                 if buffer.tier is not Tier.DEVICE and buffer.nbytes <= room:
                     buffer.move(Tier.DEVICE)
                     room -= buffer.nbytes
+            pinned.release_dropped()
             raw.trim()
 
     def headroom(self) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from zeroshard.hardware import is_accelerator
-from zeroshard.memory import meter
+from zeroshard.memory import meter, pinned
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
 
@@ -95,7 +95,7 @@ class Buffer:
         self.tensor: torch.Tensor | None = None
         self.aliases_unsharded = False  # whether it is this rank's part of a bucket's unsharded buffer
         self.fixed = False
-        self.pinned = True  # on the host. What never travels need not be
+        self.pinned = kind is not Kind.STATE  # on the host. The update comes to the optimizer's state
         self.placed = False  # whether its tier was chosen, and is not just where it was made
         self.number = next(_numbers)
         self._extent = 0
@@ -122,6 +122,10 @@ class Buffer:
 
     def is_on_accelerator(self) -> bool:
         return self.tier is Tier.DEVICE and self.tiers.device != HOST
+
+    def stay_unpinned(self) -> None:
+        """Say that no step copies this buffer to or from the device, so that on the host it need not be pinned."""
+        self.pinned = False
 
     def allocate(self, blank: bool = False) -> None:
         """Give the buffer room on the tier where its kind belongs: `blank`, for a caller that overwrites it all."""
@@ -176,9 +180,11 @@ class Buffer:
         if tier is Tier.DISK:
             self._move_to_disk(values)
         else:
-            device = self.tiers.device if tier is Tier.DEVICE else HOST
-            pin = tier is Tier.HOST and self.tiers.pin and self.pinned
-            tensor = torch.empty(self.numel, dtype=self.dtype, device=device, pin_memory=pin)
+            if tier is Tier.HOST and self.tiers.pin and self.pinned:
+                tensor = pinned.empty(self.numel, self.dtype, self.tiers.device)
+            else:
+                device = self.tiers.device if tier is Tier.DEVICE else HOST
+                tensor = torch.empty(self.numel, dtype=self.dtype, device=device)
             if values is not None:
                 tensor.copy_(values)
             elif not blank:

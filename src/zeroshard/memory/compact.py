@@ -37,6 +37,9 @@ class CompactBuffer:
     def is_on_accelerator(self) -> bool:
         return self.records.is_on_accelerator()
 
+    def stay_unpinned(self) -> None:
+        self.records.stay_unpinned()
+
     def allocate(self, blank: bool = False) -> None:
         self.records.allocate(blank)
 

@@ -25,7 +25,10 @@ class WeightCopies:
         tiers = master.buffer.tiers
         self._buffers: list[Buffer] = []  # so that a memory report counts them
         is_ready_to_send = master.compute_dtype == master.buffer.dtype and isinstance(master.buffer, Buffer)
-        self.staging = None if is_ready_to_send else self._new(master, Tier.HOST)
+        self.staging = None
+        if not is_ready_to_send:
+            master.buffer.stay_unpinned()
+            self.staging = self._new(master, Tier.HOST)
         self.on_host = master.stored() if self.staging is None else self.staging
         self.on_device = None if resident or Kind.PARAMETERS in tiers.default else self._new(master, Tier.DEVICE)
         master.cast = self.on_host if self.on_device is None else self.on_device

@@ -128,11 +128,7 @@ def partial_norms(shards: Sequence[Shard], order: float) -> list[float]:
 
 def _partial_norms_at_once(shards: Sequence[Shard], order: float) -> list[float]:
     """With one synchronisation."""
-    norms = {}
-    for index, shard in enumerate(shards):
-        if shard.numel:
-            wide = torch.promote_types(shard.buffer.dtype, torch.float32)
-            norms[index] = torch.linalg.vector_norm(shard.read(), order, dtype=wide).double()
+    norms = {index: _norm(shard.read(), order) for index, shard in enumerate(shards) if shard.numel}
     totals = [partial_norm((), order)] * len(shards)
     if norms:
         values = torch.stack(list(norms.values())).to(HOST)
@@ -140,6 +136,19 @@ def _partial_norms_at_once(shards: Sequence[Shard], order: float) -> list[float]
         for index, total in zip(norms, powers.tolist(), strict=True):
             totals[index] = total
     return totals
+
+
+def load_norm_kernels(device: torch.device) -> None:
+    """Launch what `partial_norms` does on an accelerator, so that serving a norm never loads a kernel."""
+    factor = torch.ones((), device=device)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        values = torch.zeros(CHUNK // 256, dtype=dtype, device=device)
+        scaled = [values * factor, values * 2.0, values[1:] * factor, values[1:] * 2.0]  # aligned, and not
+        torch.stack([_norm(each, order) for each in scaled for order in (1, 2, math.inf)])
+
+
+def _norm(values: torch.Tensor, order: float) -> torch.Tensor:
+    return torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, torch.float32)).double()
 
 
 def _chunks(shard: Shard) -> Iterator[torch.Tensor]:
@@ -150,8 +159,7 @@ def _chunks(shard: Shard) -> Iterator[torch.Tensor]:
 def partial_norm(chunks: Iterable[torch.Tensor], order: float) -> float:
     total = math.inf if order == -math.inf else 0.0
     for values in filter(torch.Tensor.numel, chunks):
-        wide = torch.promote_types(values.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(values, order, dtype=wide).double()
+        norm = _norm(values, order)
         total = merge_norms(order, total, float(norm if order == 0 or math.isinf(order) else norm**order))
     return total
 

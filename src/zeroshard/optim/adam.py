@@ -23,7 +23,6 @@ from zeroshard.kernels import adam as kernel
 from zeroshard.kernels.adam import FusedUpdate, Place, Run, Settings
 from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST, Tier
-from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.optim import compact_adam
 from zeroshard.optim import state as sharded_state
@@ -242,11 +241,7 @@ def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
             if earlier is not None:
                 values = whole(earlier) if isinstance(earlier, ShardedTensor) else earlier
                 state[key]._sharded_storage.shard.write(flatten_like(values, p.like)[slice(*p.master.span)])
-        buffer = state[key]._sharded_storage.shard.buffer
-        (
-            buffer.records if isinstance(buffer, CompactBuffer) else buffer
-        ).pinned = False  # the update comes to the moments
-        buffer.allocate()
+        state[key]._sharded_storage.shard.buffer.allocate()
         state[key]._checked_for = p.master
     return _Shards(
         p.master, p.grad_shard, state["exp_avg"]._sharded_storage.shard, state["exp_avg_sq"]._sharded_storage.shard

@@ -13,7 +13,7 @@ from zeroshard import _compat, _patches
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim import state
+from zeroshard.optim import refusals, state
 from zeroshard.optim.prepared import PreparedOptimizer
 
 
@@ -47,14 +47,11 @@ def every_optimizer() -> list[Optimizer]:
 
 def adopt_every_optimizer() -> None:
     """Adopt each optimizer that has a prepared parameter, and from now on each that is given one."""
-    for optimizer in filter(_can_step_shards, every_optimizer()):
-        adopt(optimizer)
+    for optimizer in every_optimizer():
+        if refusals.reason_against(optimizer) is None:  # the others are refused if they ever step
+            adopt(optimizer)
     _patches.call_after_add_param_group(_adopt_for_newest_group)
     _patches.call_before_each_step(_refuse_strangers)
-
-
-def _can_step_shards(optimizer: Optimizer) -> bool:
-    return not hasattr(optimizer, "consolidate_state_dict")
 
 
 def _refuse_strangers(optimizer: Optimizer, *_: object) -> None:
@@ -62,6 +59,8 @@ def _refuse_strangers(optimizer: Optimizer, *_: object) -> None:
     if isinstance(optimizer, PreparedOptimizer) or not _compat.is_initialised(optimizer):
         return
     p = next((p for group, p in state.param_states_of(optimizer)), None)
+    if p is not None:
+        refusals.refuse_unsupported(optimizer)
     if p is not None and p.bucket.context.region is None:
         raise ZeroshardError(
             f"This {type(optimizer).__name__} steps {p.name}, but prepare() could not take it over, so it would "
@@ -83,6 +82,7 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
 
 def _adopt_for_newest_group(optimizer: Optimizer) -> None:
     if any(state_of(param) for param in optimizer.param_groups[-1]["params"]):
+        refusals.refuse_unsupported(optimizer)
         adopt(optimizer)
 
 

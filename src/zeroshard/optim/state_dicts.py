@@ -14,6 +14,7 @@ from zeroshard import _compat
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.optim import state
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
 _LOADING = "optimizer.load_state_dict()"
@@ -23,13 +24,16 @@ StateDict = dict[str, Any]
 def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     """The same containers with whole, plain tensors: on the device if all of them fit there, else on the host."""
     leaves = map(_compat.local_of, _compat.tree_leaves(state_dict))
-    device = context.tiers.device_for_whole(sum(leaf.nbytes for leaf in leaves if isinstance(leaf, ShardedTensor)))
+    nbytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, ShardedTensor))
+    device = context.tiers.device_for_whole(nbytes)
+    joint = JointRead(nbytes)
 
     def plain(tensor: Any) -> torch.Tensor:
         local = _compat.local_of(tensor)
         if not isinstance(local, ShardedTensor):
             return tensor
-        return whole(local, device) if local is tensor else tensor.around(whole(local, device))
+        values = whole(local, device, joint)
+        return values if local is tensor else tensor.around(values)
 
     return _compat.tree_map_only(torch.Tensor, plain, state_dict)
 

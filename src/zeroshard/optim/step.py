@@ -19,7 +19,7 @@ from zeroshard.comm.control.votes import if_alike, union
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import refuse_graph_capture
-from zeroshard.optim import adam, muon, overflow, state
+from zeroshard.optim import adam, muon, overflow, refusals, state
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.tensor.context import SpmdRegion
@@ -242,7 +242,8 @@ class Step:
         """Any optimizer works on sharded tensors within a region. See Note [SPMD regions]."""
         state.shard(self.optimizer)
         closure = None if self.closure is None else self._run_closure
-        result = own_step(self.optimizer, closure, self.args, self.kwargs)
+        with refusals.naming_extensions(self.optimizer):
+            result = own_step(self.optimizer, closure, self.args, self.kwargs)
         if not _calls_closure_once(self.optimizer):
             self.loss = result
         state.shard(self.optimizer)

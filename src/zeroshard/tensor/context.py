@@ -18,10 +18,11 @@ from typing import NamedTuple, Protocol
 import torch
 
 from zeroshard import kernels
-from zeroshard.comm.control.session import Session
+from zeroshard.comm.control.session import Session, Work
 from zeroshard.comm.control.votes import Json, Merge
 from zeroshard.comm.model_parallel import ModelParallel, agree
 from zeroshard.comm.transport import Transport
+from zeroshard.layout import Split
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard, finish_norm, merge_norms, partial_norms
@@ -110,6 +111,17 @@ class ShardContext:
         if self.region is not None and self.mesh.shard_size > 1 and self.experts is None:
             self.region.digest.add(each for each in operands if not isinstance(each, torch.Tensor) or each.is_cpu)
             self.session.shared(DeviceNumbers).note(self.region.operation, operands)
+
+    def all_gather(self, shard: Shard, start: int, into: torch.Tensor) -> Work:
+        """Start to fill `into`, on the device, with a tensor's elements from `start` on. Every rank calls this.
+
+        It may reach past the tensor's end, which leaves those elements unset.
+        """
+        low = max(start, shard.span[0])
+        high = min(start + into.numel(), shard.span[1])
+        if low < high:
+            into[low - start : high - start] = shard.read(low, high)
+        return self.transport.all_gather(into, Split(shard.split.offset + start, into.numel(), shard.split.length))
 
     def norms(self, shards: Sequence[Shard], order: float) -> list[float]:
         """The norms of these shards' whole tensors. It blocks. Outside a region, one rank alone may call it."""

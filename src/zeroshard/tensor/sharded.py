@@ -15,6 +15,7 @@ from zeroshard import _compat, _patches
 from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
+from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.storage import ShardedStorage, editing
 
 _NO_ADDRESS = 1 << 62
@@ -210,11 +211,11 @@ def view_of(tensor: ShardedTensor, flat: torch.Tensor, start: int) -> torch.Tens
     return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + shift)
 
 
-def whole(tensor: ShardedTensor, device: torch.device | None = None) -> torch.Tensor:
+def whole(tensor: ShardedTensor, device: torch.device | None = None, joint: JointRead | None = None) -> torch.Tensor:
     """A plain copy of the whole tensor, by default on its own device. One rank alone may ask for it."""
     with _compat.no_torch_function(), torch.no_grad():
         start, stop = extent(tensor)
-        flat = tensor._sharded_storage.gather(start, stop, copy=True, device=device or tensor.device)
+        flat = tensor._sharded_storage.gather(start, stop, copy=True, device=device or tensor.device, joint=joint)
         return view_of(tensor, flat, start).data
 
 

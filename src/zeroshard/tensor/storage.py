@@ -20,6 +20,7 @@ from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.tensor.context import ShardContext, SpmdRegion
 from zeroshard.tensor.digest import DeviceNumbers, Digest
+from zeroshard.tensor.joint import JointRead
 
 _POOLED = 1 << 21  # elements
 _SHORT_LIVED = 8  # operations
@@ -126,21 +127,32 @@ class ShardedStorage:
             return self.bucket.current(self.shard)
         return None
 
-    def gather(self, start: int, stop: int, copy: bool = False, device: torch.device | None = None) -> torch.Tensor:
+    def gather(
+        self,
+        start: int,
+        stop: int,
+        copy: bool = False,
+        device: torch.device | None = None,
+        joint: JointRead | None = None,
+    ) -> torch.Tensor:
         """Elements [start, stop), by default on the model's device. Unless `copy`, the caller must not change them.
 
         It blocks. Outside a region, one rank alone may call it.
         """
         self.context.session.before_use([self.shard])
         with self.context.session.reading(), _compat.unobserved():
-            return self._gather(start, stop, copy, device or self.context.device)
+            return self._gather(start, stop, copy, device or self.context.device, joint)
 
-    def _gather(self, start: int, stop: int, copy: bool, device: torch.device) -> torch.Tensor:
+    def _gather(self, start: int, stop: int, copy: bool, device: torch.device, joint: JointRead | None) -> torch.Tensor:
         whole = self.at_hand()
         if whole is not None:
             values = whole[start:stop]
         elif self.context.region is not None:
             values = self._all_gather(start, stop, self.context.region)
+        elif (
+            joint is not None and (gathered := joint.gather(self.context, self.shard, start, stop, device)) is not None
+        ):
+            values = gathered
         else:
             values = self._read(start, stop, to_keep=copy)
         if self.unsynced is not None:
@@ -162,11 +174,7 @@ class ShardedStorage:
         operation = f"a read of {self.name} within {region.operation}"
         context.session.agree(operation)
         values = torch.empty(stop - start, dtype=self.shard.buffer.dtype, device=context.device)
-        split = Split(self.shard.split.offset + start, stop - start, self.shard.split.length)
-        low, high = split.span(context.mesh.shard_rank)
-        if low < high:
-            values[low:high] = self.shard.read(start + low, start + high)
-        context.transport.all_gather(values, split).wait(operation)
+        context.all_gather(self.shard, start, values).wait(operation)
         return values
 
     def scatter(self, start: int, values: torch.Tensor) -> None:

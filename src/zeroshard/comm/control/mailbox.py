@@ -14,7 +14,7 @@ from concurrent.futures import Future
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat
+from zeroshard import _compat, hardware
 from zeroshard.comm.control import worker
 from zeroshard.comm.control.pipes import Pipes
 from zeroshard.comm.control.votes import Json
@@ -142,6 +142,7 @@ class Mailbox:
 
     def _dispatch(self, sender: int, body: bytes | bytearray, blob: bytes = b"") -> None:
         try:
+            hardware.follow_device()
             kind, *fields = json.loads(body)
             if kind == "farewell":
                 self._has_had_farewell.add(sender)
@@ -171,6 +172,7 @@ class Mailbox:
             self._on_closed(peer)
 
     def _listen(self) -> None:
+        hardware.follow_device()
         others = [peer for peer in range(self._backend.size()) if peer != self._backend.rank()]
         try:
             while self._receive(None) != _BYE:
@@ -187,6 +189,7 @@ class Mailbox:
                     self._listen_to(peer, until_its_farewell=True)
 
     def _listen_to(self, peer: int, until_its_farewell: bool = False) -> None:
+        hardware.follow_device()
         try:
             while not (until_its_farewell and peer in self._has_had_farewell):
                 self._receive(peer)

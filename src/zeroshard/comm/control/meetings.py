@@ -27,6 +27,7 @@ class Wish(NamedTuple):
     operation: str
     priority: int  # above 0. Of two ranks that wait for different things, the one with the lower priority gives up
     patience: float  # seconds, for peers that are only slow
+    patience_with_most: float = 0.0  # the same, while most of this rank's neighbours wait with it
 
 
 class _Offer(NamedTuple):
@@ -121,7 +122,10 @@ class Meetings:
 
         def deadline() -> float:
             """A peer that reads from this rank is not waiting for it, so the time counts from its last read."""
-            return max(start, self._session.last_served) + wish.patience
+            patience = wish.patience
+            if watchdog.most_wait_with(wish.priority, since=start):
+                patience = max(patience, wish.patience_with_most)
+            return max(start, self._session.last_served) + patience
 
         give_up = functools.partial(self._is_elsewhere, wish.priority)
         watchdog.priority = wish.priority

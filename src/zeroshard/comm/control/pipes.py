@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from zeroshard import forks
+from zeroshard import forks, hardware
 from zeroshard.comm.control.worker import Worker
 
 _HEADER = struct.Struct("<II")  # the lengths of the body and of the blob
@@ -69,6 +69,7 @@ class Pipes:
             room.poll(1000)
 
     def _listen(self) -> None:
+        hardware.follow_device()
         while True:
             for key, _ in self._selector.select():
                 if key.data is None:

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat, signals, streams
+from zeroshard.comm.control.launches import Launches
 from zeroshard.comm.control.threads import Gate
 from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
 from zeroshard.comm.control.worker import Worker
@@ -72,6 +73,7 @@ class Session(abc.ABC):
         self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
         self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
         self.in_flight: set[Work] = set()
+        self.launches = Launches()
         self.passes: Passes | None = None
         self.join: Any = None  # within DistributedDataParallel.join(); see Note [Joining]
         self.look_for_edits: Callable[[Iterable[Shard]], None] | None = None  # in copies of them that the user holds
@@ -115,6 +117,11 @@ class Session(abc.ABC):
         With `patience`, return False after so many seconds, or once a peer is held up by a collective of the user's.
         """
         return True
+
+    @property
+    def time_limit(self) -> float:
+        """The seconds of the process group's time limit, which torch gives to its store too."""
+        return self.store.timeout.total_seconds()  # type: ignore[attr-defined]
 
     @property
     def waited(self) -> float:
@@ -280,11 +287,14 @@ class Session(abc.ABC):
     def finish_failed_backward(self) -> None:
         """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
         signals.refuse_reentry("to use the model")
-        if self.spoiled:
-            raise self.fail("A collective was aborted.")  # the first failure is the one that is named
+        self.refuse_if_spoiled()
         if self.on_the_loops_thread():
             for callback in self._before_agreeing:
                 callback()
+
+    def refuse_if_spoiled(self) -> None:
+        if self.spoiled:
+            raise self.fail("A collective was aborted.")  # the first failure is the one that is named
 
     def before_use(self, shards: Iterable[Shard]) -> None:
         """These are about to be read or edited. Bring them up to date, which may block."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -241,15 +242,28 @@ class TreeSession(Session):
 
         all_have_left = linger and len(self.watchdog.left) == self.size - 1
         self.watchdog.close(in_order=all_have_left)
+        is_orderly = all_have_left and not self.watchdog.failure and self._collectives_end()
         for backend in self.backends:
             if isinstance(backend, dist.ProcessGroupGloo):
                 hang_up(backend)
-            elif all_have_left and not self.watchdog.failure:
+            elif is_orderly:
                 backend.shutdown()
             elif not self.spoiled:
                 backend.abort()
         super().leave()
         self._published.clear()
+
+    def _collectives_end(self) -> bool:
+        """Wait for the last collectives, up to the time limit. Shutting a communicator down would wait without one."""
+        deadline = time.monotonic() + self.watchdog.timeout
+        with contextlib.suppress(RuntimeError):  # one has failed
+            while (launch := self.launches.oldest_unfinished()) is not None:
+                if time.monotonic() > deadline:
+                    print(f"zeroshard: {launch.describe(self.world_ranks)} has stalled.", file=sys.stderr, flush=True)
+                    return False
+                time.sleep(0.01)
+            return True
+        return False
 
     def _serve_until_all_have_left(self) -> None:
         watchdog = self.watchdog

@@ -217,6 +217,13 @@ class Watchdog:
                 self.changed.wait(min(max((now - start) / 16, shortest), longest) if polled else stop - now)
         return True
 
+    def most_wait_with(self, priority: int, since: float) -> bool:
+        """Say whether over half of this rank and its neighbours wait for a meeting, going by their answers `since`."""
+        others = set(self.neighbours) - {self.rank}
+        answers = [self._peers[peer] for peer in others if peer in self._peers]
+        waiting = 1 + sum(state.answered_at > since and state.priority == priority for state in answers)
+        return 2 * waiting > 1 + len(others)
+
     def look_around(self, operation: str, start: float, peers: Sequence[int] | None = None) -> None:
         """For a background thread: probe the neighbours, or `peers`, once, as a wait that began at `start` would."""
         self._examine(set(self.neighbours if peers is None else peers) - {self.rank}, operation, start, alone=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, hardware
 
 Result = TypeVar("Result")
 
@@ -42,6 +42,7 @@ class Worker:
             while (item := self._jobs.get()) is not None:
                 job, future = item
                 try:
+                    hardware.follow_device()
                     outcome = job()
                 except Exception as error:
                     future.set_exception(error)
@@ -58,6 +59,7 @@ def run_apart(name: str, job: Callable[[], Result]) -> Future[Result]:
     def run() -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             try:
+                hardware.follow_device()
                 future.set_result(job())
             except Exception as error:
                 future.set_exception(error)

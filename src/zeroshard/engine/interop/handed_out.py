@@ -32,14 +32,14 @@ class _Copy:
     held: Any = None  # a weak reference to the user's tensor
 
     def look(self) -> None:
-        if self.fingerprint is not None and not torch.equal(self.fingerprint, raw.fingerprint(self.values)):
+        if self.fingerprint is not None and self.fingerprint != raw.fingerprint(self.values):
             self.version = None
 
     def source_has_changed(self) -> bool:
         """It may block. A step at a rate of 0, as torch's `get_state_dict` makes, changes only the version."""
         if _compat.version_of(self.source) == self.source_version:
             return False
-        return not torch.equal(self.unedited, raw.fingerprint(whole(self.source, self.unedited.device)))
+        return bool(self.unedited != raw.fingerprint(whole(self.source, self.unedited.device)))
 
     @property
     def is_edited(self) -> bool:

@@ -15,6 +15,7 @@ from zeroshard.engine import attachments
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, whole
 
 
@@ -32,6 +33,7 @@ class StateDicts:
         self._context = context
         self.parts: set[int] = set()  # the ids of sharded parts of quantised parameters
         self._nbytes = nbytes  # of the whole model
+        self._joint = JointRead(nbytes)  # of the latest dict
         self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
         self._last: dict[tuple[Any, ...], tuple[str, weakref.ref[torch.Tensor]]] = {}
         self._handed_out = context.session.shared(HandedOut)
@@ -80,8 +82,10 @@ class StateDicts:
             if tied_key != key and earlier() is not None and _compat.local_of(state.get(tied_key)) is earlier():
                 state[key] = _compat.local_of(state[tied_key]).detach()
                 continue
+            if not self._is_begun(state):
+                self._joint = JointRead(self._nbytes)
             with torch.inference_mode(False), self._without_carrying_edits(state):
-                state[key] = whole(tensor, self._device_for(state))
+                state[key] = whole(tensor, self._device_for(state), self._joint)
                 if not tensor.is_inference():
                     self._handed_out.add(tensor, state[key])
             self._last[place] = self._latest = key, weakref.ref(state[key])
