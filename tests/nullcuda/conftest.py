@@ -5,6 +5,7 @@ which limits the body, and the arguments of `jobs.GpuJob`.
 """
 
 import inspect
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,11 @@ from nullcuda.jobs import GpuJob
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpus(size, seconds=60, **job): run the body on each rank of a new GpuJob")
+
+
+def pytest_collection_modifyitems(items):
+    """Put the tests that sleep first. xdist then gives them all to one worker, while the other computes."""
+    items.sort(key=lambda item: item.path != Path(__file__).with_name("test_waiting.py"))
 
 
 def pytest_runtest_setup():
