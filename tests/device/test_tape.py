@@ -61,6 +61,31 @@ def loss(run, model, **options):
     return model(run.randn(4, 5), **options).square().mean()
 
 
+def crossed():
+    """The collectives that ranks have launched in different orders, since the last call."""
+    torch.accelerator.synchronize()
+    return simdevice.out_of_order()
+
+
+def train_and_check_the_order(run, skipped_by_step):
+    """Train while each rank skips its own layers, and assert just what docs/ranks.md says may cross.
+
+    That is the model's all-reduces with our all-gathers and reductions, in a step in which some rank skips layers, or
+    in the next, for which the ranks then expect different things. The norms and the update never cross.
+    """
+    model, optimizer = prepared(run, Stack(shares=True), sgd)
+    earlier = False
+    for skipped in skipped_by_step:
+        run.backward(loss(run, model, skipped=skipped.get(run.rank, ())))
+        labels = crossed()
+        assert not labels or earlier or any(skipped.values()), labels
+        assert all("test_tape.py" in label for label in labels if label.startswith("all_reduce")), labels
+        optimizer.step()
+        optimizer.zero_grad()
+        assert not crossed()
+        earlier = any(skipped.values())
+
+
 def keeping_nothing():
     """As for a model that is too large to stay on the device between passes."""
     return mock.patch.object(Tiers, "free_bytes", lambda *_: 0)
@@ -122,16 +147,8 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
 @pytest.mark.parametrize("skipped", [{1: (2, 3)}, {0: (0,), 1: (5,)}], ids=["middle", "ends"])
 @pytest.mark.parametrize("overlap", [True, False])
 def test_a_rank_skips_layers_between_the_users_collectives(stage, skipped, overlap):
-    def loop(run):
-        model, optimizer = prepared(run, Stack(shares=True), sgd)
-        for step in range(6):
-            run.backward(loss(run, model, skipped=skipped.get(run.rank, ()) if step in (0, 3, 4) else ()))
-            optimizer.step()
-            optimizer.zero_grad()
-
-    matches_oracle(loop, stage=stage, overlap=overlap)
-    torch.accelerator.synchronize()
-    simdevice.out_of_order()  # here the order across communicators may differ; docs/ranks.md says so
+    steps = [skipped if step in (0, 3, 4) else {} for step in range(7)]
+    matches_oracle(lambda run: train_and_check_the_order(run, steps), stage=stage, overlap=overlap)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -246,14 +263,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
 @pytest.mark.ranks(2, 3, seconds=120)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ranks_skip_layers_at_random_between_the_users_collectives(stage):
-    def loop(run):
-        model, optimizer = prepared(run, Stack(shares=True), sgd)
-        chance = random.Random(f"{run.rank} {os.environ.get('ZEROSHARD_TEST_SEED')}")
-        for _ in range(10):
-            run.backward(loss(run, model, skipped=chance.sample(range(6), chance.choice([0, 0, 1, 3]))))
-            optimizer.step()
-            optimizer.zero_grad()
-
-    matches_oracle(loop, 1e-4, stage=stage)
-    torch.accelerator.synchronize()
-    simdevice.out_of_order()
+    chance = random.Random(os.environ.get("ZEROSHARD_TEST_SEED", "0"))
+    ranks = range(dist.get_world_size())
+    steps = [{rank: chance.sample(range(6), chance.choice([0, 0, 1, 3])) for rank in ranks} for _ in range(10)]
+    matches_oracle(lambda run: train_and_check_the_order(run, [*steps, {}, {}, {}]), 1e-4, stage=stage)

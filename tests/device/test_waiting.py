@@ -18,6 +18,7 @@ import zeroshard
 from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.engine.bucket import Bucket
+from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard
 
 pytestmark = pytest.mark.ranks(2)
@@ -96,8 +97,12 @@ def test_a_rank_that_has_begun_to_read_alone_joins_the_others_when_they_come():
     def loop(run):
         model, optimizer = prepared(run, torch.nn.Sequential(mlp(5, 5), mlp(5, 5), mlp()), sgd)
         train(run, model, optimizer, steps=1)
-        with torch.no_grad(), mock.patch.object(CollectiveTransport, "_read_alone", autospec=True) as reads:
-            reads.side_effect = slowly
+        with (
+            torch.no_grad(),
+            mock.patch.object(Tiers, "free_bytes", lambda *_: 0),  # as for a model too large to keep between passes
+            mock.patch.object(CollectiveTransport, "_read_alone", autospec=True, side_effect=slowly) as reads,
+        ):
+            loss_of(run, model)
             dist.barrier()
             seen = late(loss_of, 1.8 * run.sharded)(run, model)
         assert not run.sharded or (reads.call_count == 0 if run.rank == 0 else 1 <= reads.call_count <= 3)

@@ -220,7 +220,8 @@ class CollectiveTransport(Transport):
             sent.div_(headroom)
         if compresses:
             sent = SIGNED.encoded(sent, None)
-        received = sent if mesh.shard_size == 1 else sent.new_empty(sent.numel() if exchanges else packing.length)
+        # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
+        received = torch.empty_like(sent) if exchanges else sent.view(mesh.shard_size, -1)[mesh.shard_rank]
 
         operation = (operations.all_to_all if exchanges else operations.reduce_scatter)(received, sent)
         launcher.count(sent, mesh.shard_ranks)

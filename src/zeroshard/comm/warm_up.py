@@ -57,7 +57,7 @@ class WarmUp:
                 self._run(session, use, device)
 
     def _run(self, session: TreeSession, use: Use, device: torch.device) -> None:
-        operation = _operation(use, device)
+        operation = _operation(use, session.rank, device)
         ready = self._launcher.inbound.mark()
         launched = worker.run_apart("connect", lambda: self._launch(use.ranks, operation, ready))
         launched.add_done_callback(session.watchdog.notify)
@@ -82,12 +82,12 @@ class WarmUp:
         return None
 
 
-def _operation(use: Use, device: torch.device) -> Operation:
-    """Make the collective, over zeros."""
-    part = torch.zeros(use.length, dtype=use.dtype, device=device)
+def _operation(use: Use, rank: int, device: torch.device) -> Operation:
+    """Make the collective, over zeros. Like the step's, it works in place where it can."""
     if use.kind == ALL_REDUCE:
-        return operations.all_reduce(part)
-    whole = part.new_zeros(use.length * len(use.ranks))
+        return operations.all_reduce(torch.zeros(use.length, dtype=use.dtype, device=device))
+    whole = torch.zeros(use.length * len(use.ranks), dtype=use.dtype, device=device)
+    part = whole.view(len(use.ranks), -1)[use.ranks.index(rank)]
     if use.kind == ALL_GATHER:
         return operations.all_gather(whole, part)
     if use.kind == REDUCE_SCATTER:
