@@ -4,46 +4,86 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed before the rest, which would otherwise pull in the newest torch and gigabytes of CUDA libraries.
 TORCH ?= torch==2.13.0
+# Two more builds of torch, each in an environment of its own: one with CUDA's code, and the oldest that we accept.
+CUDA_TORCH ?= torch==2.14.1
+OLDEST_TORCH ?= torch==2.11.0
 ARGS ?=
+# The shares of the tests that run, which a seed picks. See docs/testing.md.
+CASES ?= 0.4
+SAMPLE ?= 1
+SAMPLE_ON_SIM ?= 0.15
+SAMPLE_ON_OTHER_TORCH ?= 0.04
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 INSTALLED := $(VENV)/.installed
+IN_PAIRS := -m pytest --numprocesses 2 --dist loadfile
 # With this before a command, torch finds the simulated accelerator in every process that the command starts.
 SIMULATED := PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/tests/simdevice/autoload"
 BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
-# The paths through the engine that `make test` does not take, and the tests that run on each. See docs/testing.md.
+# With this, a CUDA build of torch finds eight GPUs that compute nothing.
+NULL_RUNTIME := build/nullcuda/libcuda.so.1
+ON_NULL_GPUS := LD_PRELOAD="$(CURDIR)/$(NULL_RUNTIME)" $(VENV)-cuda/bin/python
+NULL_TESTS ?= not long
+# The paths through the engine besides the CPU's, and the tests that run on each. See docs/testing.md.
 PATHS ?= sim cpu-hosts sim-hosts
 TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
 TESTS_sim := $(TESTS_cpu-hosts) engine parallel simdevice device
 TESTS_sim-hosts := tensor comm device
+# Those that run again on another torch. The two that are left out need more libraries.
+TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
+	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
 
-.PHONY: train train-sim test test-long test-paths test-libraries soak lint bench bench-sim gpu gpu-sim deepspeed
+.PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
+	test-all soak lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
+
+simulator: $(INSTALLED)-dev
+	$(BUILD_SIMULATOR)
 
 train-sim: $(INSTALLED)-sim
 	@$(BUILD_SIMULATOR)
 	$(SIMULATED) $(BIN)/zeroshard demo --ranks 2 $(ARGS)
 
+install-all: $(INSTALLED)-libraries $(VENV)-oldest/.installed
+	if $(PYTHON) tests/nullcuda/obstacle.py; then $(MAKE) $(NULL_RUNTIME); fi
+
 test: $(INSTALLED)-dev
-	$(BIN)/python -m compileall -q src  # the tests start many processes
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not long" $(ARGS)
+	$(BIN)/python $(IN_PAIRS) -m "not long" --cases $(CASES) $(ARGS)
+	if [ -z "$(ARGS)" ] && $(BUILD_SIMULATOR); then \
+		ZEROSHARD_TEST_PATH=sim $(BIN)/python $(IN_PAIRS) tests/device --cases $(CASES) --sample $(SAMPLE_ON_SIM); \
+	fi
 
 test-long: $(INSTALLED)-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
+	$(BIN)/python $(IN_PAIRS) -m long --sample $(SAMPLE) $(ARGS)
 
 # Ranks spend much of a test waiting for each other, so two paths at once take little longer than one.
 test-paths: $(INSTALLED)-dev
 	$(MAKE) --jobs 2 --output-sync $(addprefix test-path-,$(PATHS))
 
 test-path-%: $(INSTALLED)-dev
-	$(BIN)/python -m compileall -q src
-	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(addprefix tests/,$(TESTS_$*)) $(ARGS)
+	ZEROSHARD_TEST_PATH=$* $(BIN)/python -m pytest $(addprefix tests/,$(TESTS_$*)) --sample $(SAMPLE) $(ARGS)
 
-test-libraries: $(INSTALLED)-dev $(INSTALLED)-libraries
+test-cuda:
+	@if reason=$$($(PYTHON) tests/nullcuda/obstacle.py); then $(MAKE) test-cuda-here; else echo "skipped: $$reason"; fi
+
+test-cuda-here: $(NULL_RUNTIME)
+	$(ON_NULL_GPUS) -m pytest tests/nullcuda --numprocesses 2 -m "$(NULL_TESTS)" $(ARGS)
+	$(VENV)-cuda/bin/python $(IN_PAIRS) $(TESTS_AGAIN) --sample $(SAMPLE_ON_OTHER_TORCH)
+
+test-oldest: $(VENV)-oldest/.installed
+	$(VENV)-oldest/bin/python $(IN_PAIRS) $(TESTS_AGAIN) --sample $(SAMPLE_ON_OTHER_TORCH) $(ARGS)
+
+test-libraries: $(INSTALLED)-libraries
 	$(BIN)/python -m pytest tests/libraries $(ARGS)
+
+# Every test, and none sampled but those that run again on another torch. It goes on past a failure.
+test-all:
+	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim \
+		CASES=1 SAMPLE=1 SAMPLE_ON_SIM=0.01 SAMPLE_ON_OTHER_TORCH=0.2 NULL_TESTS=
+	$(MAKE) soak ARGS="--healthy 18 --faulty 18"
 
 soak: $(INSTALLED)-dev
 	@$(BUILD_SIMULATOR)
@@ -60,6 +100,11 @@ bench: $(INSTALLED)-bench
 bench-sim: $(INSTALLED)-dev
 	@$(BUILD_SIMULATOR)
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.simulated $(ARGS)
+
+bench-cuda:
+	@$(PYTHON) tests/nullcuda/obstacle.py
+	$(MAKE) $(NULL_RUNTIME)
+	$(ON_NULL_GPUS) tests/nullcuda/compare.py build/traces $(ARGS)
 
 # Where $(PYTHON) has torch already, this uses it as it is, and installs nothing.
 gpu:
@@ -90,3 +135,18 @@ $(INSTALLED)-core: pyproject.toml $(INSTALLED)-torch
 $(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e ".[$*]"
 	touch $@ $(INSTALLED)-core
+
+$(INSTALLED)-libraries: $(INSTALLED)-dev
+
+# Without compiling every module ahead, which takes longer than the rest of these installs. Python then keeps the code of
+# those that are imported, as it must: the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
+$(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH)
+$(VENV)-oldest/.installed: OTHER_TORCH = $(OLDEST_TORCH)
+$(VENV)-cuda/.installed $(VENV)-oldest/.installed: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --no-compile "$(OTHER_TORCH)" -e ".[test,transformers]"
+	touch $@
+
+$(NULL_RUNTIME): $(VENV)-cuda/.installed tests/nullcuda/build.sh $(wildcard tests/nullcuda/native/*)
+	COSTS=1 sh tests/nullcuda/build.sh $(VENV)-cuda/bin/python $(@D)

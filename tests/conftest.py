@@ -6,25 +6,35 @@ Jobs are kept between tests. With `fresh=True` the test gets processes of its ow
 import inspect
 
 import pytest
-from support import paths, simulator
+from support import paths, sampling, simulator
 from support.ranks import Job, end_kept_jobs, on_ranks
 
 NEED_THE_SIMULATOR = [paths.TESTS / "simdevice", paths.TESTS / "device"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=float, default=1.0, metavar="SHARE", help="of each test's cases, and at least one")
+    parser.addoption("--sample", type=float, default=1.0, metavar="SHARE", help="of all the tests that are left")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, fresh=False, seconds=60): run the body on each rank of a job")
     config.addinivalue_line("markers", "long: left to `make test-long`, so that `make test` stays short")
+    sampling.seed()  # once, for all of this run's processes
     if not (paths.SIMULATED and simulator.obstacle()):
         paths.enter()
 
 
 def pytest_report_header():
-    return f"path: {paths.PATH}"
+    return f"path: {paths.PATH}, ZEROSHARD_TEST_SEED={sampling.seed()}"
 
 
-def pytest_collection_modifyitems(items):
-    """The simulator's own tests fork this process, so they go first, before any other has started threads in it."""
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    kept = sampling.some_tests(sampling.some_cases(items, config.option.cases), config.option.sample)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+    # The simulator's own tests fork this process, so they go first, before any other has started threads in it.
     items.sort(key=lambda item: item.path.parent.name != "simdevice")
 
 

@@ -1,8 +1,10 @@
-"""Every patch that zeroshard makes to torch, or to the process, each with its reason.
+"""The patches that `prepare` and `sharded_init` make to torch, or to the process, each with its reason.
 
 Importing zeroshard makes none of them. Those that last are made by the first `prepare` or `sharded_init`. All that an
 import leaves behind is the exit handler of checkpoint/background.py, which acts only if a background save has failed.
-signals.py and forks.py say what is done about signal handlers and forks.
+signals.py and forks.py say what is done about signal handlers and forks. The drop-in has patches of its own, in
+integrations/drop_in.py, and in integrations/_pretrained.py, which replaces `init_process_group`. docs/architecture.md
+lists them all.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import os
 import random
 import threading
 import time
@@ -12,6 +11,7 @@ import pytest
 import simdevice
 import torch
 import torch.distributed as dist
+from support import sampling
 from support.models import adamw, prepared, sgd, train
 from support.on_device import ones
 from support.oracle import ShardedRun, matches_oracle
@@ -263,7 +263,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
 @pytest.mark.ranks(2, 3, seconds=120)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ranks_skip_layers_at_random_between_the_users_collectives(stage):
-    chance = random.Random(os.environ.get("ZEROSHARD_TEST_SEED", "0"))
+    chance = random.Random(sampling.seed())
     ranks = range(dist.get_world_size())
     steps = [{rank: chance.sample(range(6), chance.choice([0, 0, 1, 3])) for rank in ranks} for _ in range(10)]
     matches_oracle(lambda run: train_and_check_the_order(run, [*steps, {}, {}, {}]), 1e-4, stage=stage)
