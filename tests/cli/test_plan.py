@@ -17,7 +17,10 @@ def plan(capsys, *arguments):
 def test_it_agrees_with_the_zero_paper(capsys):
     stages = plan(capsys, *PAPER)["stages"]
     assert [row["model_state_bytes"] / 1e9 for row in stages[1:]] == pytest.approx([31.4, 16.6, 1.9], rel=0.03)
-    assert stages[3]["traffic_bytes"] == pytest.approx(1.5 * stages[2]["traffic_bytes"])
+    # The paper sends gradients in 16 bits, as the CPU does. On GPUs they take 4 bytes, beside the weights' 2 or 4.
+    on_cpus = plan(capsys, *PAPER, "--device", "cpu")["stages"]
+    assert on_cpus[3]["traffic_bytes"] == pytest.approx(1.5 * on_cpus[2]["traffic_bytes"])
+    assert [row["traffic_bytes"] for row in stages[2:]] == pytest.approx([n * 7.5e9 * 63 / 64 for n in (6, 8)], 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_the_options_that_round_and_a_quantised_base_shrink_the_plan(capsys):
         row = json.loads(capsys.readouterr().out)["stages"][3]
         return row["model_state_bytes"] * 8 / 7e9, row["traffic_bytes"] / 7e9 * 8 / 7
 
-    assert stage_3("--compact-state") == pytest.approx((6.19, 6), abs=0.01)
+    assert stage_3("--compact-state") == pytest.approx((6.19, 8), abs=0.01)
     assert stage_3("--compress-traffic") == pytest.approx((17.06, 3.19), abs=0.01)
     assert 0.5625 < stage_3("--lora", "8", "--quantised", "4")[0] < 0.65
 

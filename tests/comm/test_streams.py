@@ -25,9 +25,9 @@ def test_collectives_launch_in_one_order_and_no_reduction_before_the_last_rank_i
     def recorded(name):
         launch = getattr(_compat, name)
 
-        def record(backend, output, values):
+        def record(backend, output, values, *sizes):
             launches.append((name, output.numel(), time.monotonic()))
-            return launch(backend, output, values)
+            return launch(backend, output, values, *sizes)
 
         return mock.patch.object(_compat, name, record)
 

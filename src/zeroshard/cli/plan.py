@@ -29,7 +29,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--lora", type=_count, metavar="RANK", help="train only adapters, on every linear layer")
     parser.add_argument("--quantised", "--quantized", type=int, choices=(4, 8), help="the bits of a base under --lora")
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device, such as 80GB: recommend")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose bucket sizes to use")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose buckets and traffic to plan")
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file: say what becomes of each key")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
