@@ -1,5 +1,7 @@
 """`compress_traffic`: weights and gradients in about 8 bits, with the same weights on every rank."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -86,3 +88,28 @@ def test_what_cannot_be_compressed_is_refused():
     model.register_forward_pre_hook(lambda module, _: module.weight.detach().clamp_(-0.1, 0.1) is None or None)
     with refused("Forward edited weight.*keep_fp32"):
         model(torch.ones(4, device=DEVICE))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(
+    "options", [["compress_traffic"], ["compact_state"], ["compress_traffic", "compact_state"]], ids=str
+)
+def test_a_batch_with_a_nan_leaves_nothing_behind_once_gradients_are_zeroed(stage, options):
+    run = ShardedRun(stage=stage, **dict.fromkeys(options, True))
+    model = nn.Sequential(nn.Linear(7, 7, bias=False), nn.Linear(7, 5, bias=False))  # each ends within a block
+    plain = copy.deepcopy(model).to(DEVICE)
+    model, optimizer = prepared(run, model, adamw, units=None)
+    x = torch.ones(7, device=DEVICE)
+
+    model(x * torch.nan).sum().backward()
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0).isnan()
+    optimizer.zero_grad(set_to_none=False)
+    norms = []
+    for each in (model, plain):
+        each(x).sum().backward()
+        norms.append(nn.utils.clip_grad_norm_(each.parameters(), 1.0))
+    optimizer.step()
+
+    torch.testing.assert_close(*norms, rtol=0.03, atol=0)
+    assert all(weight.isfinite().all() for weight in model.state_dict().values())
