@@ -118,3 +118,23 @@ def test_a_transformers_model_on_the_meta_device_gets_its_own_initialisation():
     torch.testing.assert_close(
         model.model.rotary_emb.inv_freq.cpu(), LlamaForCausalLM(config).model.rotary_emb.inv_freq
     )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["tied", "replaced", "deleted"])
+def test_a_dropped_parameter_that_one_rank_keeps_alive_changes_no_weight(how):
+    def build(kept):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        kept += [model[1].weight] * dist.get_rank()
+        if how == "deleted":
+            del model[1].weight
+        else:
+            model[1].weight = model[0].weight if how == "tied" else nn.Parameter(torch.randn(4, 4))
+        return model.extend(nn.Linear(4, 4) for _ in range(4))
+
+    expected, kept = build([]).state_dict(), []
+    with zeroshard.sharded_init():
+        model = build(kept)
+    zeroshard.prepare(model)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0, check_device=False)

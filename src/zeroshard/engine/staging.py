@@ -73,6 +73,28 @@ class StagedParameter(ShardedParameter):
         return alias
 
 
+class _Recent:
+    """A parameter that is still plain, and the modules that have gained it."""
+
+    def __init__(self, param: nn.Parameter) -> None:
+        self.param = weakref.ref(param)
+        self.modules: list[weakref.ref[nn.Module]] = []
+
+    def holder(self) -> nn.Module | None:
+        """Return the latest of those modules that still holds it.
+
+        Ranks must shard the same parameters in the same order. Whether a replaced one is still alive differs between
+        them, and whether a module holds it does not.
+        """
+        param = self.param()
+        if param is None:
+            return None
+        modules = (module for reference in reversed(self.modules) if (module := reference()) is not None)
+        return next(
+            (each for each in modules if any(_compat.local_of(p) is param for p in each._parameters.values())), None
+        )
+
+
 class Staging:
     """The newest parameters stay plain, so that their module initialises them as ever. Older ones are sharded."""
 
@@ -82,7 +104,7 @@ class Staging:
         self.config = config
         self.context = context
         self.baseline = baseline
-        self._recent: dict[int, tuple[weakref.ref[nn.Parameter], weakref.ref[nn.Module]]] = {}
+        self._recent: list[_Recent] = []  # oldest first
         self._sharded: list[weakref.ref[nn.Parameter]] = []
         self._untidy = 0
 
@@ -94,27 +116,37 @@ class Staging:
             if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
                 replace(param, whole(param))
             if isinstance(param, nn.Parameter) and (_can_shard(param) or self._parts_to_shard(param)):
-                self._recent[id(param)] = weakref.ref(param), weakref.ref(module)
-                if sum(getattr(recent(), "nbytes", 0) for recent, _ in self._recent.values()) > _WHOLE_BYTES:
-                    self.flush(sparing=module)
+                self._add(module, param)
+
+    def _add(self, module: nn.Module, param: nn.Parameter) -> None:
+        """Keep a new parameter plain for now. The module may be just about to hold it."""
+        known = next((recent for recent in self._recent if recent.param() is param), None)
+        others = [recent for recent in self._recent if recent is not known and recent.holder() is not None]
+        newest = known or _Recent(param)
+        newest.modules.append(weakref.ref(module))
+        self._recent = others
+        if param.nbytes + sum(getattr(recent.param(), "nbytes", 0) for recent in others) > _WHOLE_BYTES:
+            self.flush(sparing=module)
+        self._recent.append(newest)
 
     def flush(self, sparing: nn.Module | None = None) -> None:
         """Shard the recent parameters. Those of `sparing`, and those with an alias that may yet write, wait."""
-        for key, (reference, owner) in list(self._recent.items()):
-            param = reference()
+        for recent in list(self._recent):
+            param, module = recent.param(), recent.holder()
             with _compat.no_torch_function():
-                may_be_written = (
-                    param is not None and sparing is not None and _can_shard(param) and _compat.has_aliases(param)
-                )
-                if param is not None and sparing is not None and (owner() is sparing or may_be_written):
+                if param is not None and module is not None and sparing is not None:
+                    may_be_written = _can_shard(param) and _compat.has_aliases(param)
+                    if module is sparing or may_be_written:
+                        continue
+                self._recent.remove(recent)
+                if param is None or module is None:
                     continue
-                del self._recent[key]
-                if param is not None and _can_shard(param):
+                if _can_shard(param):
                     self.shard(param)
-                elif param is not None and (module := owner()) is not None:
-                    for part in self._parts_to_shard(param):
-                        parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
-                        self._tidy(part.nbytes)
+                    continue
+                for part in self._parts_to_shard(param):
+                    parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
+                    self._tidy(part.nbytes)
 
     def _parts_to_shard(self, param: torch.Tensor) -> list[torch.Tensor]:
         found = parts.parts_of(param).values() if self.config.stage == 3 and not param.is_meta else ()
