@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from zeroshard import _compat, _patches, configfile, hardware, startup
+from zeroshard import _compat, _patches, configfile, hardware, randomness, startup
 from zeroshard.boxes import Box
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Session
@@ -23,6 +23,8 @@ from zeroshard.memory import meter, placement
 from zeroshard.memory.buffer import HOST
 from zeroshard.startup import ConfigSource
 from zeroshard.tensor.context import ShardContext
+
+_MARKS = (90, 101)  # for integers and booleans, which have no NaN
 
 
 @contextlib.contextmanager
@@ -126,30 +128,59 @@ def materialise(model: nn.Module, staging: Staging, divisions: Mapping[Any, Divi
     device = staging.context.device
     with _building(staging):
         for name, module, initialise in initialisers(model):
-            fresh = {}
+            fresh = []
             dtensors = {key: param for key, param in module._parameters.items() if _compat.is_dtensor(param)}
             for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if key in dtensors:
                     tensor = nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
                     module._parameters[key] = tensor
                 if tensor.is_meta:
-                    fresh[key] = values = torch.empty_like(tensor, device=device)
-                    values.fill_(torch.nan if values.is_floating_point() else 0)
+                    fresh.append(key)
                     if key in module._parameters:
-                        replace(tensor, values)
+                        replace(tensor, torch.empty_like(tensor, device=device))
                     else:
-                        module._buffers[key] = values
-            initialise()
-            for key in fresh:
-                if getattr(module, key).isnan().any():
-                    raise _no_values(name + key, module)
+                        module._buffers[key] = torch.empty_like(tensor, device=device)
+            for key in _left_unset(module, fresh, initialise, device):
+                raise _no_values(name + key, module)
             for key, dtensor in dtensors.items():
                 _take_part(dtensor, getattr(module, key), divisions[dtensor].box)
                 module._parameters[key] = dtensor
-            fresh = values = tensor = None  # type: ignore[assignment]
+            tensor = None  # type: ignore[assignment]
             for param in module.parameters(recurse=False):
                 if param not in divisions or divisions[param].expert_group is None:  # staging would make experts alike
                     staging.note(module, _compat.local_of(param))
+
+
+def _left_unset(module: nn.Module, keys: list[str], initialise: Callable[[], None], device: torch.device) -> list[str]:
+    """Initialise the module, and return the keys of the tensors that this has not set in full.
+
+    Each is first filled with a mark. An integer can equal its mark by chance, so then the same random numbers are drawn
+    again over another mark. Only an element that holds its mark both times is unset.
+    """
+    random_state = randomness.capture(device)
+    unset: dict[str, torch.Tensor | bool] = dict.fromkeys(keys, True)
+    for mark in _MARKS:
+        randomness.restore(random_state, device)
+        for key in keys:
+            _mark(getattr(module, key), mark)
+        initialise()
+        unset = {key: found for key in unset if (found := _holds_mark(getattr(module, key), mark) & unset[key]).any()}
+        if not unset:
+            break
+    return list(unset)
+
+
+def _mark(tensor: torch.Tensor, mark: int) -> None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.fill_(torch.nan)
+    else:
+        (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor).fill_(mark)
+
+
+def _holds_mark(tensor: torch.Tensor, mark: int) -> torch.Tensor:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.isnan()
+    return (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor) == mark
 
 
 def _take_part(dtensor: Any, values: torch.Tensor, box: Box) -> None:

@@ -138,3 +138,38 @@ def test_a_dropped_parameter_that_one_rank_keeps_alive_changes_no_weight(how):
         model = build(kept)
     zeroshard.prepare(model)
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0, check_device=False)
+
+
+class WithTable(nn.Linear):
+    def __init__(self, dtype, rows_set):
+        self.rows_set = 0
+        super().__init__(4, 4)
+        self.register_buffer("table", torch.zeros(2, 500, dtype=dtype))
+        self.rows_set = rows_set
+
+    def reset_parameters(self):
+        super().reset_parameters()
+        if self.rows_set:
+            self.table[: self.rows_set] = torch.randint(128, (self.rows_set, 500))
+
+
+@pytest.mark.ranks(2, fresh=True)
+@pytest.mark.parametrize(("dtype", "rows_set"), [(torch.bool, 0), (torch.int64, 1), (torch.complex64, 0)])
+def test_on_the_meta_device_a_buffer_of_any_dtype_that_is_not_set_is_refused(dtype, rows_set):
+    with torch.device("meta"):
+        model = WithTable(dtype, rows_set)
+    with pytest.raises(zeroshard.ZeroshardError, match="table is on the meta device, and nothing gives it a value"):
+        zeroshard.prepare(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8])
+def test_on_the_meta_device_integers_may_take_any_value(dtype):
+    plain = WithTable(dtype, 2).to(DEVICE)
+    with torch.device("meta"):
+        model = WithTable(dtype, 2)
+    torch.manual_seed(1)
+    plain.reset_parameters()
+    torch.manual_seed(1)
+    zeroshard.prepare(model)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
