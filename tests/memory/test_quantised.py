@@ -13,6 +13,7 @@ from support.ranks import on_ranks
 from torch import nn
 
 import zeroshard
+from zeroshard.cli.main import main
 
 WIDTH = 256
 LIBRARIES = cpu_only("the libraries have no kernels for the simulated device")
@@ -220,3 +221,46 @@ def test_what_stays_whole_is_named_with_its_size():
     model.table = Opaque(torch.ones(100_000, device=DEVICE), requires_grad=False)
     with pytest.warns(zeroshard.ZeroshardWarning, match=r"stay whole on every rank: table \(400.0 KB\)"):
         zeroshard.prepare(model, stage=3)
+
+
+@LIBRARIES
+@pytest.mark.ranks(1, seconds=120)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.float32},
+        {"load_in_8bit": True},
+    ],
+    ids=["double quantisation", "stored as floats", "8 bits"],
+)
+def test_an_export_in_bf16_casts_the_plain_weights_and_no_quantisation_data(tmp_path, settings):
+    import transformers
+    from safetensors.torch import load_file
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.LlamaConfig(num_hidden_layers=1, mlp_bias=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    options = {"quantization_config": transformers.BitsAndBytesConfig(**settings), "dtype": torch.float32}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options)
+    expected = {
+        name: value.clone() if "_proj" in name and not name.endswith("bias") else value.bfloat16()
+        for name, value in model.state_dict().items()
+    }
+    zeroshard.prepare(model, stage=3)
+    zeroshard.export(tmp_path / "live", model, dtype="bf16")
+    zeroshard.save(tmp_path / "checkpoint", model)
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "later"), "--dtype", "bf16"]) == 0
+
+    for folder in ("live", "later"):
+        exported = load_file(tmp_path / folder / "model.safetensors")
+        torch.testing.assert_close(exported, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.ranks(2)
+def test_a_state_dict_has_frozen_bytes_of_an_odd_number():
+    model = nn.Linear(3, 3).to(DEVICE)
+    codes = torch.arange(33 * 33, device=DEVICE).to(torch.int8)
+    model.codes = nn.Parameter(codes.clone(), requires_grad=False)
+    zeroshard.prepare(model, stage=3)
+    assert torch.equal(model.state_dict()["codes"], codes)

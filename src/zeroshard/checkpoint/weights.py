@@ -76,6 +76,7 @@ class Export:
         self.path = path
         self.folder = path.parent if self.bare else path
         self.stem = "model"
+        self._exact: set[str] = set()  # the names of quantisation data, which is never cast
         self.limit = math.inf if self.bare else limit
         self.metadata = {"format": "pt"} | ({"zeroshard ranks": json.dumps(list(ranks))} if ranks else {})
 
@@ -88,7 +89,10 @@ class Export:
         return f"{self.stem}.safetensors.index.json"
 
     def _dtype_of(self, weight: Weight) -> torch.dtype:
-        return self.dtype if self.dtype and weight.dtype in FLOATS.values() else weight.dtype
+        return self.dtype if self.dtype and self._is_float(weight) else weight.dtype
+
+    def _is_float(self, weight: Weight) -> bool:
+        return weight.dtype in FLOATS.values() and weight.name not in self._exact
 
     def _nbytes(self, weight: Weight) -> int:
         return math.prod(weight.shape) * self._dtype_of(weight).itemsize
@@ -97,6 +101,7 @@ class Export:
         """An earlier export stays as it is until every new file is on the disk."""
         self.stem = huggingface.stem_of(transformers)
         weights = _as_saved(weights, transformers)
+        self._exact = _quantisation_data(weights)
         for weight in (weight for weight in weights if self._dtype_of(weight) not in CODES):
             raise ZeroshardError(f"{weight.name} is {weight.dtype}, which safetensors cannot hold. Use complex64.")
         shards = self._split(weights)
@@ -139,7 +144,7 @@ class Export:
 
     def _main_dtype(self, weights: Sequence[Weight]) -> torch.dtype | None:
         counts: Counter[torch.dtype] = Counter()
-        for weight in (weight for weight in weights if weight.dtype in FLOATS.values()):
+        for weight in filter(self._is_float, weights):
             counts[self._dtype_of(weight)] += math.prod(weight.shape)
         return max(counts, key=counts.__getitem__, default=None)
 
@@ -199,6 +204,29 @@ def _as_saved(weights: Sequence[Weight], description: dict[str, Any]) -> list[We
     for weight in (weight for weight in weights if weight.name not in description["tied"]):
         saved += [weight.view(*view) for view in views[weight.name]] if weight.name in views else [weight]
     return saved
+
+
+def _quantisation_data(weights: Sequence[Weight]) -> set[str]:
+    """Return the names of packed weights, and of the scales and tables that go with them.
+
+    A weight is packed if it is of no ordinary floating-point dtype, or if other tensors are named below it, as in
+    `layer.weight.absmax`. Its layer's other tensors belong to it, except for the bias.
+    """
+    names = {weight.name for weight in weights}
+    with_parts = {prefix for name in names for prefix in _prefixes(name)} & names
+    packed = {
+        weight.name
+        for weight in weights
+        if "weight" in weight.name.rpartition(".")[2]
+        and not (weight.dtype in FLOATS.values() or weight.dtype.is_complex)
+    }
+    layers = {name.rpartition(".")[0] for name in packed | with_parts}
+    beside = {name for name in names if name.rpartition(".")[0] in layers and name.rpartition(".")[2] != "bias"}
+    return beside | {name for name in names if not with_parts.isdisjoint(_prefixes(name))}
+
+
+def _prefixes(name: str) -> list[str]:
+    return [name[:place] for place, letter in enumerate(name) if letter == "."]
 
 
 def _cast(block: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:

@@ -116,7 +116,7 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of a dense tensor's bits as integers, on its own device. Nearly any edit changes it."""
     with _compat.no_torch_function():
         flat = torch.as_strided(tensor.detach(), (tensor.numel(),), (1,)).data
-        words = flat.view(torch.int32 if tensor.dtype.itemsize % 4 == 0 else torch.int16)
+        words = flat.view({1: torch.int8, 2: torch.int16}.get(tensor.dtype.itemsize, torch.int32))
         return words.sum(dtype=words.dtype).long()  # which wraps around, and makes no wider copy
 
 
