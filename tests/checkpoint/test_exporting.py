@@ -151,3 +151,19 @@ def test_from_pretrained_gives_the_same_logits(tmp_path, family, settings):
         assert ("lm_head.weight" in load_file(tmp_path / "half" / "model.safetensors")) != config.tie_word_embeddings
 
     on_ranks(2, script, seconds=150)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+def test_a_save_and_an_export_keep_the_permissions_of_what_they_replace(tmp_path, mode):
+    model, optimizer = prepared(ShardedRun(stage=3), mlp())
+
+    def write(max_shard_size):
+        zeroshard.save(tmp_path / "checkpoint", model, optimizer)
+        zeroshard.export(tmp_path / "export", model, max_shard_size=max_shard_size)
+        return [path for path in tmp_path.glob("*/*") if not path.name.endswith("index.json")]
+
+    earlier = write("1GB")
+    on_first_rank(lambda: [path.chmod(mode) for path in earlier])
+    later = write(1000)  # under other names
+    assert len(later) > len(earlier) and {path.stat().st_mode & 0o777 for path in later} == {mode}

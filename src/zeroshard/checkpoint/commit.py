@@ -98,7 +98,7 @@ class PendingCommit:
                 f"The ranks' files do not fit together: {error}. Pass the same model and optimizers on every rank."
             ) from error
         pending = partial(self.folder / f"zeroshard-{self.save}.json")
-        files.write_durably(pending, text)
+        files.write_durably(pending, text, files.mode_of([self.folder / manifest.NAME]))
         files.sync_folder(self.folder)
         with files.writing(self.folder / manifest.NAME):
             os.replace(pending, self.folder / manifest.NAME)
@@ -135,6 +135,11 @@ class PendingCommit:
             for name in names:
                 if (match := manifest.OWN_FILE.fullmatch(name)) and match["save"] != kept:
                     files.remove(self.folder / name)
+
+
+def earlier_mode(folder: Path) -> int | None:
+    """Return the permissions for a rank's new file: those of the folder's first finished one, if there is any."""
+    return files.mode_of(folder.glob(manifest.file_name("*", 0)))
 
 
 def partial(path: Path) -> Path:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
+import io
+import operator
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -64,8 +67,27 @@ def open_regular(path: Path) -> BinaryIO:
         return open(path, "rb", buffering=0)
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    with writing(path), open(path, "xb") as file:
+def mode_of(paths: Iterable[Path]) -> int | None:
+    """Return the permissions that all of these files grant, for a file that replaces them. None if none exists."""
+    modes = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            modes.append(path.stat().st_mode & 0o777)
+    return functools.reduce(operator.and_, modes) if modes else None
+
+
+def create(path: Path, mode: int | None) -> BinaryIO:
+    """Open a new file for writing, with these permissions from the start, or without any those of the umask."""
+    with writing(path):
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else mode)
+    if mode is not None:
+        with contextlib.suppress(OSError):  # the umask may have narrowed them, and some file systems have none
+            os.fchmod(descriptor, mode)
+    return open(descriptor, "wb", buffering=0)
+
+
+def write_durably(path: Path, data: bytes, mode: int | None) -> None:
+    with writing(path), io.BufferedWriter(create(path, mode)) as file:  # type: ignore[type-var]
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

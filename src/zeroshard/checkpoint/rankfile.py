@@ -45,7 +45,7 @@ class Piece:
 
 
 class RankWriter:
-    def __init__(self, path: Path, save: str, pieces: Sequence[Piece], own: dict[str, Any]) -> None:
+    def __init__(self, path: Path, save: str, pieces: Sequence[Piece], own: dict[str, Any], mode: int | None) -> None:
         self._spans = {
             piece.key: {
                 "span": [piece.start, piece.stop],
@@ -55,7 +55,7 @@ class RankWriter:
         }
         self._notes = {"save": save, "pieces": self._spans, **own}
         declared = {piece.key: piece.encoding.declared(piece.stop - piece.start) for piece in pieces}
-        self._file = TensorFile(path, declared, self._metadata())
+        self._file = TensorFile(path, declared, self._metadata(), mode)
 
     def _metadata(self) -> dict[str, str]:
         return {"zeroshard": json.dumps(self._notes, separators=(",", ":"))}

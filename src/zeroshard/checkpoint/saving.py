@@ -14,7 +14,7 @@ from zeroshard import randomness
 from zeroshard.checkpoint import files, huggingface, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
-from zeroshard.checkpoint.commit import PendingCommit, check_shared, partial
+from zeroshard.checkpoint.commit import PendingCommit, check_shared, earlier_mode, partial
 from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
@@ -170,7 +170,7 @@ class _Save:
 
     def _open(self, name: str) -> None:
         self._path = self.folder / manifest.file_name(name, self.group.number)
-        self._writer = RankWriter(partial(self._path), name, self._pieces, self._own)
+        self._writer = RankWriter(partial(self._path), name, self._pieces, self._own, earlier_mode(self.folder))
 
     def copy(self) -> None:
         """Let go of the live tensors. Shards that are on disk for lack of memory go straight to the file."""

@@ -98,7 +98,11 @@ class TensorFile:
     """
 
     def __init__(
-        self, path: Path, tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Mapping[str, str]
+        self,
+        path: Path,
+        tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]],
+        metadata: Mapping[str, str],
+        mode: int | None,
     ) -> None:
         self.path = path
         self._entries = {}
@@ -114,8 +118,7 @@ class TensorFile:
                 f"The header of {path} would be {format_bytes(self._start)}, more than safetensors allows. "
                 "Turn long lists in `extra` into tensors."
             )
-        with files.writing(path):
-            self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+        self._file = files.create(path, mode)
 
     def _header(self, metadata: Mapping[str, str]) -> bytes:
         text = json.dumps({"__metadata__": metadata, **self._entries}, separators=(",", ":")).encode()

@@ -119,10 +119,12 @@ class Export:
             self._refuse_another_groups_files()
             self._sweep()
             try:
+                mode = files.mode_of(self.folder / name for name in self._earlier() if name != self.index)
                 for name, held in shards.items():
-                    self._write_file(pending[name], held, advance)
+                    self._write_file(pending[name], held, mode, advance)
                 for name, document in documents.items():
-                    files.write_durably(pending[name], json.dumps(document, indent=2).encode() + b"\n")
+                    text = json.dumps(document, indent=2).encode() + b"\n"
+                    files.write_durably(pending[name], text, files.mode_of([self.folder / name]))
                 self._publish(pending)
             finally:
                 self._sweep()
@@ -148,9 +150,11 @@ class Export:
             counts[self._dtype_of(weight)] += math.prod(weight.shape)
         return max(counts, key=counts.__getitem__, default=None)
 
-    def _write_file(self, path: Path, weights: Sequence[Weight], advance: Callable[[int], Any]) -> None:
+    def _write_file(
+        self, path: Path, weights: Sequence[Weight], mode: int | None, advance: Callable[[int], Any]
+    ) -> None:
         declared = {weight.name: (self._dtype_of(weight), weight.shape) for weight in weights}
-        with contextlib.closing(TensorFile(path, declared, self.metadata)) as file:
+        with contextlib.closing(TensorFile(path, declared, self.metadata, mode)) as file:
             for weight in weights:
                 for block in weight.blocks():
                     advance(file.append(weight.name, _cast(block, self._dtype_of(weight), weight.name)).nbytes)
