@@ -162,6 +162,23 @@ def test_join_covers_uneven_data(stage, make_optimizer, when):
     same_as_ddp(loop, stage)
 
 
+@pytest.mark.parametrize("make_optimizer", [sgd, adamw])
+def test_a_rank_that_has_joined_leaves_its_ignored_parameters_alone(make_optimizer):
+    def loop(run, prepare):
+        model = mlp().to(run.device)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["4.weight", "4.bias"])
+        wrapper = wrapped("before", model, prepare)
+        optimizer = make_optimizer(wrapper.parameters())
+        with wrapper.join():
+            for _ in range(1 + 3 * run.rank):
+                optimizer.zero_grad()
+                loss_of(run, wrapper).backward()
+                optimizer.step()
+        return dict(wrapper.state_dict()), model[4].weight.grad
+
+    same_as_ddp(loop, 2)
+
+
 def test_join_can_throw_and_refuses_what_it_cannot_do():
     run = Run()
     wrapper = DistributedDataParallel(zeroshard.prepare(mlp().to(run.device))[0])

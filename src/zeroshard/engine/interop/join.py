@@ -126,7 +126,13 @@ class Join:
             raise self._session.fail("The ranks within DistributedDataParallel.join() have different optimizers.")
         for group, values in zip(optimizer.param_groups, settings, strict=True):
             group.update({key: tuple(value) if isinstance(value, list) else value for key, value in values.items()})
-        _compat.unhooked_step(type(optimizer))(optimizer)
+        # Ignored parameters are this rank's own, and its last gradients for them may still be there.
+        with contextlib.ExitStack() as undo:
+            for param in (param for group in optimizer.param_groups for param in group["params"]):
+                if state_of(param) is None:
+                    undo.callback(setattr, param, "grad", param.grad)
+                    param.grad = None
+            _compat.unhooked_step(type(optimizer))(optimizer)
 
     def _keep_only(self, places: list[int]) -> None:
         """Clear the gradients that the other ranks have cleared."""
