@@ -196,3 +196,23 @@ def test_any_mismatch_of_writes_is_a_named_error_on_every_rank(scripts, stage):
         assert errors == [None] * len(scripts)
     else:
         assert all(error and "rank " in error and " is in " in error for error in errors), errors
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_one_rank_sends_its_weights_to_another(stage, asynchronous):
+    def loop(run):
+        model, optimizer = prepared(run, mlp(width=5000))
+        train(run, model, optimizer, steps=1)
+        received = [torch.zeros(param.shape, device=run.device) for param in model.parameters()]
+        for param, copy in zip(model.parameters(), received, strict=True):
+            if run.rank == 1:
+                dist.recv(copy, 0)
+            elif asynchronous:
+                dist.isend(param.data, 1).wait()
+            else:
+                dist.send(param.data, 1)
+        return received, train(run, model, optimizer, steps=1)
+
+    matches_oracle(loop, 1e-4, stage=stage)

@@ -58,7 +58,8 @@ def run_gathered(call: Call) -> Any:
 
     args, kwargs = call.map(plain)
     result = call.op(*args, **kwargs)
-    if call.op.namespace == "c10d":
+    # A send's work holds its tensor, and the caller waits for it. On gloo a second wait would never end.
+    if call.op.namespace == "c10d" and call.op is not torch.ops.c10d.send.default:
         for work in flatten([result]):
             if isinstance(work, torch.ScriptObject):
                 _compat.wait_for_collective(work)
