@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import mlp, prepared, train
+from support.on_device import zeros
 from support.oracle import ShardedRun, matches_oracle
 from support.paths import PATH
 
@@ -47,3 +48,15 @@ def test_a_soft_limit_on_descriptors_is_raised():
     leave_descriptors(6, is_hard=False)
     with warnings.catch_warnings(action="error"):
         matches_oracle(lambda run: train(run, *prepared(run, mlp())), stage=3)
+
+
+@pytest.mark.ranks(2, fresh=True, seconds=30)
+@pytest.mark.skipif(PATH.across_hosts, reason="only the ranks of a host write into each other's memory")
+def test_an_answer_that_cannot_be_written_raises_on_the_reader():
+    model, _ = prepared(ShardedRun(stage=3), mlp(width=30_000))
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+    dist.all_reduce(zeros(1))
+    if dist.get_rank() == 0:
+        with refused("rank 1 could not serve a read: .*File too large"):
+            model.state_dict()

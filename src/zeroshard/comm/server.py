@@ -156,12 +156,16 @@ class RemoteServer(Server):
                 with self.session.serving.after(self.session.written):
                     answer(peer, *request)
             except Exception as error:
-                self.session.fail(f"{self.session.name(self.session.rank)} could not serve a read: {error}")
-                self._mailbox.send(peer, "refused")
+                self._refuse(peer, error)
             self._answering = None
 
         self.session.watchdog.expect_probes(peer)
         self._serving.submit(job)
+
+    def _refuse(self, peer: int, error: Exception) -> None:
+        """End the job, and free the reader. It would wait for ever, since this rank still answers its probes."""
+        self.session.fail(f"{self.session.name(self.session.rank)} could not serve a read: {error}")
+        self._mailbox.send(peer, "refused")
 
     def check_progress(self, seconds: float) -> None:
         """End the job if a copy from the accelerator never ends. A thread calls this after each so many seconds.
@@ -187,7 +191,17 @@ class RemoteServer(Server):
     def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:
         values = self.session.published(Key(*key)).read_on_host(start, stop)
         values = values.to(getattr(torch, dtype.removeprefix("torch.")))
-        self._sending.submit(self._p2p.isend(peer, [values], ticket))
+        finish = self._p2p.isend(peer, [values], ticket)
+
+        def send() -> None:
+            try:
+                finish()
+            except (ConnectionError, RuntimeError):
+                pass  # the connection has closed, which the reader sees too
+            except Exception as error:
+                self._refuse(peer, error)
+
+        self._sending.submit(send)
 
     def _answer_norms(self, peer: int, keys: list[list[int]], order: float, ticket: int) -> None:
         shards = [self.session.published(Key(*key)) for key in keys]
