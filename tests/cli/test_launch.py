@@ -37,6 +37,8 @@ def wait_for(name):
 class Launcher:
     """The command in a process of its own. It is forked, because a fresh one spends seconds importing torch."""
 
+    names_the_interface = True
+
     def __init__(self, folder, name, arguments):
         self.logs = [folder / f"{name}.{stream}" for stream in ("out", "err")]
         self.process = multiprocessing.get_context("fork").Process(target=self._run, args=(folder, arguments))
@@ -45,7 +47,7 @@ class Launcher:
 
     def _run(self, folder, arguments):
         os.chdir(folder)
-        if sys.platform == "linux":
+        if sys.platform == "linux" and self.names_the_interface:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         tempfile.tempdir = str(folder)  # A killed launcher cannot remove its own.
         with self.logs[0].open("a", buffering=1) as sys.stdout, self.logs[1].open("a", buffering=1) as sys.stderr:
@@ -211,6 +213,20 @@ def test_no_rank_outlives_a_killed_launcher(launch, tmp_path):
 
     wait_until(gone)
     assert finish(process)[0] == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("has_a_port", [False, True])
+def test_a_job_on_one_host_listens_on_loopback_alone(launch, monkeypatch, has_a_port):
+    monkeypatch.setattr(Launcher, "names_the_interface", False)
+    script = """
+    import psutil, torch, zeroshard
+    zeroshard.prepare(torch.nn.Linear(2, 2))
+    sockets = [each for pid in (os.getpid(), os.getppid()) for each in psutil.Process(pid).net_connections()]
+    sys.stdout.write("".join(f"{each.laddr.ip} " for each in sockets if each.status == psutil.CONN_LISTEN))
+    """
+    status, out, err = finish(launch(script, "--ranks", 2, *["--port", free_port()] * has_a_port, "train.py"))
+    assert status == 0, err
+    assert len(out.split()) == 4 and set(out.split()) == {"127.0.0.1"}
 
 
 def test_a_port_in_use_is_named(launch):

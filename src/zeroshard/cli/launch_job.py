@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch.distributed import DistError
+from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -20,6 +21,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from zeroshard.cli import launch_failures, launch_rank
+from zeroshard.comm import addresses
 from zeroshard.errors import ZeroshardError
 
 LOOPBACK = "127.0.0.1"
@@ -28,7 +30,7 @@ _NOTICES = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers send them to ask for a
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     local_ranks: int
     hosts: int
@@ -86,6 +88,8 @@ def run_job(
     """
     if job.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
+    if job.hosts == 1:  # gloo would listen on the address of the host's name
+        os.environ.setdefault(addresses.VARIABLE, addresses.loopback().name)
     if "LOGLEVEL" not in os.environ:  # torchrun's own switch. Unasked, its log would bury the rank's error.
         logging.disable(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="zeroshard-launch-") as name:
@@ -99,7 +103,8 @@ def run_job(
         kind = "module" if module else "script"
         arguments = ["-u", launch_rank.__file__, name, kind, "drop-in" * drop_in, config, *command]
         try:
-            elastic_launch(_torchrun_config(job, folder), sys.executable)(*arguments)
+            with _store_on_loopback(job) as served:
+                elastic_launch(_torchrun_config(served, folder), sys.executable)(*arguments)
         except ChildFailedError as error:
             failures = launch_failures.collect(error.failures, folder)
             if stopping.signal is None or not all(each.is_due_to(stopping.signal) for each in failures):
@@ -119,6 +124,25 @@ def run_job(
         return 0
     print(f"zeroshard: stopped by {stopping.signal.name}", file=sys.stderr)
     return 128 + stopping.signal
+
+
+@contextlib.contextmanager
+def _store_on_loopback(job: Job) -> Iterator[Job]:
+    """Serve the store of a job on one host, on loopback alone. It gives the job, with the port that it has taken.
+
+    torchrun's own store listens on every interface, and lets anyone read and write. It shares this server instead.
+    """
+    if job.hosts > 1:
+        yield job
+        return
+    try:
+        listener = socket.create_server((LOOPBACK, job.port))
+    except OSError as error:
+        raise DistError(error.strerror) from None
+    port = listener.getsockname()[1]
+    store = TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    yield dataclasses.replace(job, host_rank=0, port=port)
+    del store  # only now, since the server ends with it
 
 
 def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:

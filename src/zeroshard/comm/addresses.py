@@ -58,10 +58,9 @@ def choose(hints: Sequence[Hint], rank: int) -> Interface:
         known = ", ".join(map(str, interfaces))
         raise ZeroshardError(f"{VARIABLE}={named} names no interface with an address. This host has {known}.")
 
-    loopback = next(interface for interface in interfaces if interface.is_loopback)
     others = [hint for hint in hints if hint.host != hints[rank].host]
     if not others:
-        return loopback
+        return loopback()
 
     # The store's own host may know it only by a loopback address, so it takes its way to another host.
     peer = next((hint.towards_store for hint in others if hint.towards_store), None)
@@ -69,7 +68,11 @@ def choose(hints: Sequence[Hint], rank: int) -> Interface:
     for_nccl = os.environ.get("NCCL_SOCKET_IFNAME") or _NOT_BY_DEFAULT
     allowed = [interface for interface in interfaces if _matches(interface.name, for_nccl)]
     on_the_route = [interface for interface in interfaces if interface.address == routed]
-    return next(iter([each for each in on_the_route if each in allowed] or allowed or on_the_route), loopback)
+    return next(iter([each for each in on_the_route if each in allowed] or allowed or on_the_route), loopback())
+
+
+def loopback() -> Interface:
+    return next(interface for interface in _interfaces() if interface.is_loopback)
 
 
 def _interfaces() -> list[Interface]:

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import ZeroshardError
+from zeroshard.comm import addresses
 from zeroshard.demo.messages import Failed, Job
 from zeroshard.demo.train import train
 
@@ -33,7 +33,7 @@ def main(rank: int, job: Job, outboxes: Sequence[Connection], folder: Path) -> N
 
 
 def _set_environment(job: Job, rank: int) -> None:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    loopback = addresses.loopback().name
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
     if "OMP_NUM_THREADS" not in os.environ:
