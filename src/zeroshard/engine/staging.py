@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -73,26 +73,12 @@ class StagedParameter(ShardedParameter):
         return alias
 
 
-class _Recent:
-    """A parameter that is still plain, and the modules that have gained it."""
+class _Recent(NamedTuple):
+    """A parameter that a module has gained, and that is still plain."""
 
-    def __init__(self, param: nn.Parameter) -> None:
-        self.param = weakref.ref(param)
-        self.modules: list[weakref.ref[nn.Module]] = []
-
-    def holder(self) -> nn.Module | None:
-        """Return the latest of those modules that still holds it.
-
-        Ranks must shard the same parameters in the same order. Whether a replaced one is still alive differs between
-        them, and whether a module holds it does not.
-        """
-        param = self.param()
-        if param is None:
-            return None
-        modules = (module for reference in reversed(self.modules) if (module := reference()) is not None)
-        return next(
-            (each for each in modules if any(_compat.local_of(p) is param for p in each._parameters.values())), None
-        )
+    param: weakref.ref[nn.Parameter]
+    module: weakref.ref[nn.Module]
+    nbytes: int
 
 
 class Staging:
@@ -105,6 +91,7 @@ class Staging:
         self.context = context
         self.baseline = baseline
         self._recent: list[_Recent] = []  # oldest first
+        self._recent_bytes = 0
         self._sharded: list[weakref.ref[nn.Parameter]] = []
         self._untidy = 0
 
@@ -116,37 +103,34 @@ class Staging:
             if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
                 replace(param, whole(param))
             if isinstance(param, nn.Parameter) and (_can_shard(param) or self._parts_to_shard(param)):
-                self._add(module, param)
-
-    def _add(self, module: nn.Module, param: nn.Parameter) -> None:
-        """Keep a new parameter plain for now. The module may be just about to hold it."""
-        known = next((recent for recent in self._recent if recent.param() is param), None)
-        others = [recent for recent in self._recent if recent is not known and recent.holder() is not None]
-        newest = known or _Recent(param)
-        newest.modules.append(weakref.ref(module))
-        self._recent = others
-        if param.nbytes + sum(getattr(recent.param(), "nbytes", 0) for recent in others) > _WHOLE_BYTES:
-            self.flush(sparing=module)
-        self._recent.append(newest)
+                self._recent.append(_Recent(weakref.ref(param), weakref.ref(module), param.nbytes))
+                self._recent_bytes += param.nbytes
+                if self._recent_bytes > _WHOLE_BYTES:
+                    self.flush(sparing=module)
 
     def flush(self, sparing: nn.Module | None = None) -> None:
         """Shard the recent parameters. Those of `sparing`, and those with an alias that may yet write, wait."""
-        for recent in list(self._recent):
-            param, module = recent.param(), recent.holder()
-            with _compat.no_torch_function():
-                if param is not None and module is not None and sparing is not None:
-                    may_be_written = _can_shard(param) and _compat.has_aliases(param)
-                    if module is sparing or may_be_written:
-                        continue
-                self._recent.remove(recent)
-                if param is None or module is None:
+        waiting = []
+        with _compat.no_torch_function():
+            for recent in self._recent:
+                param, module = recent.param(), recent.module()
+                if module is not None and module is sparing:
+                    waiting.append(recent)
                     continue
-                if _can_shard(param):
+                # Ranks must shard the same parameters in the same order. Whether one that was replaced is still alive
+                # differs between them, and whether its module holds it does not.
+                if param is None or module is None or not _holds(module, param):
+                    continue
+                if not _can_shard(param):
+                    for part in self._parts_to_shard(param):
+                        parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
+                        self._tidy(part.nbytes)
+                elif sparing is not None and _compat.has_aliases(param):
+                    waiting.append(recent)
+                else:
                     self.shard(param)
-                    continue
-                for part in self._parts_to_shard(param):
-                    parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
-                    self._tidy(part.nbytes)
+        self._recent = waiting
+        self._recent_bytes = sum(recent.nbytes for recent in waiting)
 
     def _parts_to_shard(self, param: torch.Tensor) -> list[torch.Tensor]:
         found = parts.parts_of(param).values() if self.config.stage == 3 and not param.is_meta else ()
@@ -222,6 +206,10 @@ def is_building() -> bool:
 def staging_of(model: nn.Module) -> Staging | None:
     params = map(_compat.local_of, model.parameters())
     return next((param._staging for param in params if isinstance(param, StagedParameter)), None)
+
+
+def _holds(module: nn.Module, param: torch.Tensor) -> bool:
+    return any(_compat.local_of(each) is param for each in module._parameters.values())
 
 
 def _can_shard(param: torch.Tensor) -> bool:

@@ -61,7 +61,7 @@ class Checkpoints:
             if save_latest and self.global_rank == 0:
                 draft = Path(save_dir, f"{opening.LATEST}.partial")
                 draft.unlink(missing_ok=True)
-                files.write_durably(draft, name.encode(), files.mode_of([draft.with_name("latest")]))
+                files.write_durably(draft, name.encode(), files.mode_of([Path(save_dir, opening.LATEST)]))
                 os.replace(draft, Path(save_dir, opening.LATEST))
         return True
 
