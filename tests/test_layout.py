@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zeroshard.layout import Node, Weight, lay_out, search
+from zeroshard.layout import Alignment, Node, Weight, lay_out, search
 
 MB = 1 << 20
 
@@ -11,7 +11,7 @@ MB = 1 << 20
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 70), min_size=1, max_size=8), st.integers(1, 9))
 def test_each_element_has_exactly_one_owner(numels, shards):
-    splits = lay_out(numels, shards)
+    splits = lay_out(numels, shards, Alignment())
     for split, following in zip(
         splits, [*(split.offset for split in splits[1:]), splits[0].length * shards], strict=True
     ):

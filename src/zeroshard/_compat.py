@@ -359,6 +359,14 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def time_limit(group: dist.ProcessGroup) -> float:
+    """The seconds after which torch gives up on a collective of the group."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):  # a backend without options; torch gives its store the same limit
+        return group_store(group).timeout.total_seconds()  # type: ignore[attr-defined]
+
+
 def find_group(name: str) -> dist.ProcessGroup | None:
     return next((group for group in dist.distributed_c10d._world.pg_names if group.group_name == name), None)
 

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-HOST_ALIGNMENT = 8  # elements
-DEVICE_ALIGNMENT = 128  # bytes: a GPU's cache line. Its matrix products and collectives are slower on less
+CACHE_LINE = 128  # bytes, of a GPU. Its matrix products are fastest on weights that start one
+_LEAST_ALIGNMENT = 8  # elements, and on a GPU at least 16 bytes, which tensor cores and NCCL's wide loads ask for
 BLOCK = 32  # elements that a compact format stores together
 BUCKETS_IN_FLIGHT = 4  # in use, prefetched, and two being reduced
 _LARGEST_BLOCK = 1 << 32  # bytes
@@ -37,20 +37,29 @@ class Split:
             start = end
 
 
-def alignment_for(itemsize: int, formats: Formats, on_host: bool) -> int:
-    """Return the elements at a multiple of which each tensor and each shard of a bucket starts."""
-    alignment = HOST_ALIGNMENT if on_host else DEVICE_ALIGNMENT // itemsize
-    return max(alignment, BLOCK) if any(formats) else alignment
+class Alignment(NamedTuple):
+    """In elements."""
+
+    least: int = _LEAST_ALIGNMENT  # of every tensor and every shard
+    line: int = _LEAST_ALIGNMENT  # of a tensor that has at least so many
 
 
-def lay_out(numels: Sequence[int], shard_size: int, alignment: int = HOST_ALIGNMENT) -> list[Split]:
+def alignment_for(itemsize: int, formats: Formats, on_host: bool) -> Alignment:
+    """Return the alignment of a bucket. In the compact formats, each tensor and each shard starts a block."""
+    least = BLOCK if any(formats) else _LEAST_ALIGNMENT
+    if on_host:
+        return Alignment(least, least)
+    return Alignment(max(least, 16 // itemsize), max(least, CACHE_LINE // itemsize))
+
+
+def lay_out(numels: Sequence[int], shard_size: int, alignment: Alignment) -> list[Split]:
     """Place tensors one after another in a bucket that divides evenly between `shard_size` ranks."""
     offsets = []
     end = 0
     for numel in numels:
-        offsets.append(end)
-        end = _aligned(end + numel, alignment)
-    length = _aligned(max(1, -(-end // shard_size)), alignment)
+        offsets.append(_aligned(end, alignment.line if numel >= alignment.line else alignment.least))
+        end = _aligned(offsets[-1] + numel, alignment.least)
+    length = _aligned(max(1, -(-end // shard_size)), alignment.least)
     return [Split(offset, numel, length) for offset, numel in zip(offsets, numels, strict=True)]
 
 

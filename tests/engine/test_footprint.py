@@ -79,6 +79,8 @@ def test_bytes_held_and_sent(stage, precision):
     limit = 1.5 if stage == 3 else 1
     if stage == 0 and precision == "bf16":  # the CPU passes the fp32 sums round, and NCCL all-reduces in fp32
         limit = 2 if SIMULATED else 1.5
+    elif SIMULATED and precision == "bf16":  # within a host, a reduce-scatter sends gradients in fp32
+        limit += 0.5
     assert 0.9 * all_reduce <= sent <= 1.02 * limit * all_reduce, sent / all_reduce
     assert stage == 0 or sent <= planned.traffic
 

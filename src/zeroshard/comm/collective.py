@@ -26,7 +26,7 @@ from zeroshard.comm.warm_up import Use, WarmUp
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.hardware import is_accelerator
 from zeroshard.kernels.formats import PIECE, SIGNED
-from zeroshard.layout import BLOCK, DEVICE_ALIGNMENT, Split
+from zeroshard.layout import BLOCK, CACHE_LINE, Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard, load_norm_kernels
@@ -49,7 +49,7 @@ class CollectiveTransport(Transport):
         self.prefetches = not self._gathers_by_tape
         self._has_one_rank_a_host = not self._launcher.share_a_host(mesh.shard_ranks)
         # Zeros for any gap in a bucket. Gradients may be up to four times as wide as the dtype that it is aligned for.
-        self._padding = torch.zeros(4 * DEVICE_ALIGNMENT * (mesh.shard_size + 1), dtype=torch.uint8, device=pool.device)
+        self._padding = torch.zeros(4 * CACHE_LINE * (mesh.shard_size + 1), dtype=torch.uint8, device=pool.device)
 
         self._warm_up = self.session.shared(WarmUp)
         kinds = [ALL_REDUCE, ALL_GATHER, ALL_TO_ALL if self._launcher.is_gloo(mesh.shard_ranks) else REDUCE_SCATTER]
@@ -117,7 +117,7 @@ class CollectiveTransport(Transport):
             assert isinstance(gather.work, Transfer)
             arrived = False
             try:
-                arrived = self.session.poll(gather.work.is_over, "an all-gather", self.session.time_limit)
+                arrived = self.session.poll(gather.work.is_over, "an all-gather", self._tape.longest_wait)
             finally:
                 if not arrived:
                     self._launcher.abandon(gather.work)

@@ -57,7 +57,8 @@ class Kind(enum.IntEnum):
 #
 # It always waits at least as long as reading would take. Once it reads alone, it tries again at each bucket.
 SHORT_WAIT = 1.0  # seconds
-LONG_WAIT = 45.0
+LONG_WAIT = 90.0
+_LEAST_WAIT = 0.05  # in which a meeting can take place, if all ranks are there
 _READING_SPEED = 1e9  # bytes a second, through the host
 _SHARE_FOR_RETRIES = 0.25  # of the time that a rank spends reading alone
 
@@ -211,7 +212,14 @@ class Tape:
         if not now and not current.unoffered:
             return True
         must_come = wanted is not None and not wanted.is_gather  # every rank runs a backward pass that averages
-        if self._meet(current, now, math.inf if must_come else self._patience(current)):
+        operation = "backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward"
+        if must_come:
+            wish = Wish(operation, current.kind, math.inf)
+        elif current.last_refused is not None:
+            wish = Wish(operation, current.kind, _SHARE_FOR_RETRIES * (time.monotonic() - current.last_refused))
+        else:
+            wish = self._first_wish(operation, current.kind, current.nbytes)
+        if self._meet(current, now, wish):
             current.alone_since = current.last_refused = None
             return True
         current.last_refused = time.monotonic()
@@ -220,39 +228,34 @@ class Tape:
             del current.unoffered[: current.unoffered.index(wanted) + 1]
         return False
 
-    def _patience(self, current: _Pass) -> float:
-        """Return the seconds to wait for a meeting while few ranks do. See Note [Late or elsewhere]."""
-        if current.last_refused is not None:
-            return _SHARE_FOR_RETRIES * (time.monotonic() - current.last_refused)
-        agreements, seconds = self._alone.get(current.kind, (None, 0.0))
-        if agreements == self._session.agreements:  # it has just run such a pass alone, which took so long
-            return seconds
-        least = SHORT_WAIT if current.kind is Kind.INFERENCE else LONG_WAIT
-        return max(least, current.nbytes / _READING_SPEED)
+    @property
+    def longest_wait(self) -> float:
+        return max(LONG_WAIT, self._session.time_limit)
 
-    def _wish(self, operation: str, kind: Kind, patience: float) -> Wish:
-        with_most = LONG_WAIT if kind <= Kind.INFERENCE else max(LONG_WAIT, self._session.time_limit)
-        return Wish(operation, kind, patience, with_most)
+    def _first_wish(self, operation: str, kind: Kind, nbytes: int) -> Wish:
+        """Say how long to wait before reading `nbytes` alone. See Note [Late or elsewhere]."""
+        agreements, seconds = self._alone.get(kind, (None, 0.0))
+        if agreements == self._session.agreements:  # it has just had to do so, which took so long
+            return Wish(operation, kind, seconds)
+        with_few, with_most = (SHORT_WAIT, LONG_WAIT) if kind <= Kind.INFERENCE else (LONG_WAIT, self.longest_wait)
+        return Wish(operation, kind, max(with_few, nbytes / _READING_SPEED), with_most)
 
     def meet_to_read(self, what: Json, nbytes: int, total_bytes: int) -> bool:
         """Say whether every rank is between passes, and about to read the same. One rank alone may ask."""
         if self._pass is not None or _compat.in_backward():
             return False
-        agreements = self._session.agreements
-        patience = max(SHORT_WAIT, total_bytes / _READING_SPEED)
-        if self._alone.pop(Kind.READ, (None,))[0] == agreements:
-            patience = nbytes / _READING_SPEED
-        wish = self._wish("a state dict", Kind.READ, patience)
+        wish = self._first_wish("a state dict", Kind.READ, total_bytes)
         # In a list, since a meeting that gives None has not taken place.
         outcome = self._meetings.meet(wish, [what], lambda ours, theirs: [if_alike(ours[0], theirs[0])])
         if outcome is None:
-            self._alone[Kind.READ] = (agreements, 0.0)
-        return outcome is not None and outcome[0] is not None
+            self._alone[Kind.READ] = (self._session.agreements, max(_LEAST_WAIT, nbytes / _READING_SPEED))
+            return False
+        self._alone.pop(Kind.READ, None)
+        return outcome[0] is not None
 
-    def _meet(self, current: _Pass, now: list[Entry], patience: float) -> bool:
+    def _meet(self, current: _Pass, now: list[Entry], wish: Wish) -> bool:
         then = [*self._remaining, *(entry for entry in current.unoffered if entry not in self._early)]
         own = _Proposal(now, then, sorted(current.models), self._own_head(current), self.room)
-        wish = self._wish("backward" if current.kind >= Kind.LOCAL_BACKWARD else "forward", current.kind, patience)
         outcome = self._meetings.meet(wish, own, _merge)
         if outcome is None:
             return False

@@ -61,7 +61,7 @@ class WarmUp:
         ready = self._launcher.inbound.mark()
         launched = worker.run_apart("connect", lambda: self._launch(use.ranks, operation, ready))
         launched.add_done_callback(session.watchdog.notify)
-        deadline = time.monotonic() + session.time_limit
+        deadline = time.monotonic() + max(session.time_limit, session.watchdog.timeout)
         if not session.watchdog.until(launched.done, PREPARING, give_up=lambda _: False, deadline=lambda: deadline):
             raise session.fail(
                 f"NCCL has stalled: all ranks are in {PREPARING}, but it has not connected them for their first "

@@ -119,11 +119,6 @@ class Session(abc.ABC):
         return True
 
     @property
-    def time_limit(self) -> float:
-        """The seconds of the process group's time limit, which torch gives to its store too."""
-        return self.store.timeout.total_seconds()  # type: ignore[attr-defined]
-
-    @property
     def waited(self) -> float:
         """The seconds that this rank has spent waiting for others."""
         return 0.0

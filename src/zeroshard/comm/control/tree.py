@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from zeroshard import _compat
 from zeroshard.comm.control import users
 from zeroshard.comm.control.mailbox import hang_up
 from zeroshard.comm.control.session import Result, Session
@@ -43,6 +44,7 @@ class TreeSession(Session):
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store, backend: Any, timeout: float) -> None:
         super().__init__(group, store)
+        self.time_limit = _compat.time_limit(group)
         self.children = self._children_of(self.rank)
         neighbours = list(self.children)
         if self.rank > 0:
