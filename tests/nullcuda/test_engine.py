@@ -61,6 +61,22 @@ def test_a_collective_whose_device_is_still_busy_on_another_rank_is_no_stall():
     assert time.monotonic() - began > 6
 
 
+@pytest.mark.gpus(2)
+def test_a_read_waits_for_an_update_that_a_slow_rank_of_another_group_holds_up():
+    own = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    model, optimizer = prepared(stack(), timeout=1)
+    model(batch()).sum().backward()
+    if dist.get_rank() == 1:
+        runtime.stall_a_collective()
+        dist.all_reduce(batch(), group=own)
+        threading.Timer(5, runtime.end_the_stall).start()
+    began = time.monotonic()
+    optimizer.step()
+    if dist.get_rank() == 0:
+        assert model[0][0].weight.clone().shape == (WIDTH, WIDTH) and time.monotonic() - began > 4
+    train(model, optimizer)
+
+
 @pytest.mark.gpus(2, backend="cpu:gloo,cuda:nccl")
 def test_no_thread_opens_a_context_on_another_gpu_whatever_was_prepared_first(tmp_path):
     on_the_host, _ = zeroshard.prepare(nn.Linear(4, 4), stage=3)  # its threads start before the device is known

@@ -22,6 +22,7 @@ from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
 
 READ_TAGS = 2**24  # reads take the tags below this, and transports those above
 _SECONDS_TO_FREE = 0.5
+_POLL_EVERY = 0.001  # seconds
 READING = "a read of sharded weights or gradients"
 
 
@@ -30,7 +31,7 @@ class _Request:
     """The one that the serving thread is answering."""
 
     peer: int
-    seconds: float = 0.0  # so far
+    seconds: float | None = None  # that it has taken since it was first seen
 
 
 class Server:
@@ -153,6 +154,9 @@ class RemoteServer(Server):
             self.session.await_version(version)
             self._answering = _Request(peer)
             try:
+                # The last change to the shards may still wait for a slow rank. That time is not the answer's.
+                while not self._shards_are_written() and not self.session.closed.wait(_POLL_EVERY):
+                    self._answering = _Request(peer)
                 with self.session.serving.after(self.session.written):
                     answer(peer, *request)
             except Exception as error:
@@ -161,6 +165,14 @@ class RemoteServer(Server):
 
         self.session.watchdog.expect_probes(peer)
         self._serving.submit(job)
+
+    @property
+    def _is_on_accelerator(self) -> bool:
+        return self.session.watchdog.users.stream is not None
+
+    def _shards_are_written(self) -> bool:
+        written = self.session.written
+        return not self._is_on_accelerator or written is None or written.query()
 
     def _refuse(self, peer: int, error: Exception) -> None:
         """End the job, and free the reader. It would wait for ever, since this rank still answers its probes."""
@@ -175,9 +187,9 @@ class RemoteServer(Server):
         """
         session = self.session
         request = self._answering
-        if request is None or session.watchdog.users.stream is None:
+        if request is None or not self._is_on_accelerator:
             return
-        request.seconds += seconds
+        request.seconds = 0.0 if request.seconds is None else request.seconds + seconds
         if request.seconds > session.watchdog.timeout:
             self._answering = None
             session.fail(

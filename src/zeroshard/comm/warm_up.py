@@ -49,10 +49,10 @@ class WarmUp:
             if len(use.ranks) > 1 and similar not in self._done:
                 self._done.add(similar)
                 new.append(use)
-        if not new or not isinstance(session, TreeSession):
+        if not isinstance(session, TreeSession):
             return
 
-        with session.mutation(PREPARING):
+        with session.mutation(PREPARING):  # even with nothing new, since other ranks' communicators may have
             for use in new:
                 self._run(session, use, device)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -44,7 +45,6 @@ class TreeSession(Session):
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store, backend: Any, timeout: float) -> None:
         super().__init__(group, store)
-        self.time_limit = _compat.time_limit(group)
         self.children = self._children_of(self.rank)
         neighbours = list(self.children)
         if self.rank > 0:
@@ -71,6 +71,11 @@ class TreeSession(Session):
     @property
     def usable(self) -> bool:
         return not (self.closed.is_set() or self.watchdog.failure or self.watchdog.gone)
+
+    @functools.cached_property
+    def time_limit(self) -> float:
+        """The process group's, in seconds."""
+        return _compat.time_limit(self.group)
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
