@@ -35,7 +35,7 @@ TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
 	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
-	test-all soak lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
+	test-all soak short-soak lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -81,8 +81,10 @@ test-libraries: $(INSTALLED)-libraries
 
 # Every test, and none sampled but those that run again on another torch. It goes on past a failure.
 test-all:
-	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim \
+	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim short-soak \
 		CASES=1 SAMPLE=1 SAMPLE_ON_SIM=0.01 SAMPLE_ON_OTHER_TORCH=0.2 NULL_TESTS=
+
+short-soak:
 	$(MAKE) soak ARGS="--healthy 18 --faulty 18"
 
 soak: $(INSTALLED)-dev

@@ -54,6 +54,7 @@ def test_a_soft_limit_on_descriptors_is_raised():
 @pytest.mark.skipif(PATH.across_hosts, reason="only the ranks of a host write into each other's memory")
 def test_an_answer_that_cannot_be_written_raises_on_the_reader():
     model, _ = prepared(ShardedRun(stage=3), mlp(width=30_000))
+    dist.all_reduce(zeros(1))  # the first connects through the job's store, which is a file
     if dist.get_rank() == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
     dist.all_reduce(zeros(1))

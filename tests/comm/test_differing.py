@@ -101,6 +101,7 @@ def test_a_slow_reader_sees_its_own_step_at_every_point_of_it(transport, on_disk
                 look()
                 action()
             look()
+        dist.barrier()  # or the last lone pass would first wait for a rank that is merely idle
         return seen
 
     with TRANSPORTS[transport]():

@@ -57,7 +57,7 @@ class Kind(enum.IntEnum):
 #
 # It always waits at least as long as reading would take. Once it reads alone, it tries again at each bucket.
 SHORT_WAIT = 1.0  # seconds
-LONG_WAIT = 90.0
+LONG_WAIT = 40.0
 _LEAST_WAIT = 0.05  # in which a meeting can take place, if all ranks are there
 _READING_SPEED = 1e9  # bytes a second, through the host
 _SHARE_FOR_RETRIES = 0.25  # of the time that a rank spends reading alone

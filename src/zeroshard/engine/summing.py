@@ -94,12 +94,12 @@ class Sum:
         bounds = [0, *(later - offset for later in offsets[first + 1 : stop]), total.numel()]
         kernels = self._bucket.context.cpu_kernels() if total.is_cpu else None
         sum_into(total, terms, self._factor, bool(self._had_grad), bounds, self._squares[first:stop], kernels)
-        if self._bucket.is_compressed or self._bucket.is_compact:
+        if self._bucket.is_compressed:
             self._clear_padding(total, offset, self._param_states[first:stop], bounds[1:])
 
     @staticmethod
     def _clear_padding(total: torch.Tensor, offset: int, param_states: Sequence[ParamState], ends: list[int]) -> None:
-        """In a compact format a NaN fills its whole block, padding included, and `zero_grad` would leave it there."""
+        """A NaN that was sent in 8 bits fills its block, padding included, and `zero_grad` would leave it there."""
         starts = [max(0, p.split.offset + p.split.numel - offset) for p in param_states]
         padding = [total[start:end] for start, end in zip(starts, ends, strict=True) if start < end]
         if padding:

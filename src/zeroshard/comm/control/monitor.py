@@ -83,7 +83,7 @@ class Monitor:
                 # By then the watchdog has freed a thread that waits within torch.distributed, with a better error.
                 if self._stream_is_stuck() and failed_for > 2 * _STUCK:
                     self._abort(self._watchdog.users.abort)
-            elif quiet_for > _QUIET or launches.are_piling_up:
+            elif quiet_for >= _QUIET or launches.are_piling_up:
                 self._look_for_a_fault(launched_at)
 
             aborting_for = 0.0 if all(abort.done() for abort in self._aborts.values()) else aborting_for + _TICK
