@@ -154,7 +154,11 @@ class Launcher:
             if self.is_gloo(ranks):
                 with _compat.unprofiled():
                     return Transfer(self.session, None, [operation.run(communicator.backend)], holds)
-            operation.run(communicator.backend)
+            try:
+                operation.run(communicator.backend)
+            except RuntimeError:
+                self.session.refuse_if_spoiled()  # the backend says only that it was aborted, and not why
+                raise
             end = self._collectives.mark()
         if end is not None:
             self.session.launches.add(communicator, operation.kind, operation.nbytes, after, end)

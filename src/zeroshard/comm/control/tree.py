@@ -212,9 +212,12 @@ class TreeSession(Session):
             if patience == 0:
                 return False
             if patience is None:
-                return self.watchdog.until(done, operation, polled=True)
-            deadline = time.monotonic() + patience
-            return self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=lambda: deadline)
+                is_done = self.watchdog.until(done, operation, polled=True)
+            else:
+                end = time.monotonic() + patience
+                is_done = self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=lambda: end)
+            self.refuse_if_spoiled()  # a collective that is aborted ends too
+            return is_done
         except ZeroshardError:
             raise
         except RuntimeError as error:
