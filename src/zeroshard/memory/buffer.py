@@ -48,6 +48,7 @@ class Tiers:
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
     use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
+    roundings: int = 0  # how many edits have rounded a compact buffer. It seeds their noise, and checkpoints hold it
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
 
     def observe(self, in_forward: bool) -> None:

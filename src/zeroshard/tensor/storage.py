@@ -206,6 +206,8 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
                 whole_edit.enter_context(session.uninterrupted(f"{EDITING} {verb}"))
                 whole_edit.enter_context(session.gate.mutating())
         with _agreeing(storages, verb, operands):
+            for tiers in {each.context.tiers for each in storages if isinstance(each.shard.buffer, CompactBuffer)}:
+                tiers.roundings += 1
             for storage in storages:
                 if storage.bucket is not None:
                     storage.bucket.before_edit()
