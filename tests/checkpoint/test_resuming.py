@@ -65,6 +65,19 @@ def test_the_loss_scale_resumes_with_its_count_of_clean_steps(tmp_path):
     assert_same(training(1).load(tmp_path).steps(1).state(), expected)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("random_state", [None, True, False])
+@pytest.mark.parametrize("resumes", [True, False])
+def test_only_a_load_that_resumes_replaces_the_seed_unless_it_is_told(tmp_path, resumes, random_state):
+    training = Training()
+    training.save(tmp_path)
+    saved = torch.get_rng_state()
+    seeded = torch.manual_seed(7).get_state()
+    zeroshard.load(tmp_path, training.model, training.optimizer if resumes else None, random_state=random_state)
+    restores = resumes if random_state is None else random_state
+    assert torch.equal(torch.get_rng_state(), saved if restores else seeded)
+
+
 class Averaging(torch.optim.SGD):
     """Keeps state outside `state`, and has `state_dict` methods of its own."""
 

@@ -40,13 +40,17 @@ LOADING = "zeroshard.load()"
 _SAME_MODEL = "Build the model as it was built then."
 
 
-def load(path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *, random_state: bool = True) -> Any:
+def load(
+    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, *, random_state: bool | None = None
+) -> Any:
     """Restore what `save` wrote, and return its `extra`. Every rank calls this. If it fails, nothing has changed.
 
     The number of ranks, the mesh, the stage and the precision may differ from the save's. Without an optimizer, only
-    the model is restored. With `random_state=False`, the random generators are left as they are. The folder may also be
-    one that DeepSpeed's `save_checkpoint` wrote.
+    the model is restored, and the random generators are left as they are. `random_state` decides that either way. The
+    folder may also be one that DeepSpeed's `save_checkpoint` wrote.
     """
+    if random_state is None:
+        random_state = bool(optimizer)  # a load that does not resume must keep the seed that was just set
     context = engines_of(model, LOADING)[0].context
     with context.session.uninterrupted(LOADING):
         return _load(CheckpointGroup(context, LOADING), path, model, optimizer, random_state)
@@ -323,6 +327,8 @@ class _Load:
                 )
                 raise failure if isinstance(error, Exception) else error from error
             torch.autograd.graph.increment_version([p.version_probe for engine in engines for p in engine.param_states])
+            for engine, roundings in zip(engines, self.reader.part.get("roundings", ()), strict=False):
+                engine.context.tiers.roundings = roundings
         session.agree(f"the end of {LOADING}")
 
 

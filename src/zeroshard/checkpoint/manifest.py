@@ -159,6 +159,7 @@ def _check(content: dict[str, Any]) -> None:
         own = part.get("own parameters", [])
         expect(own, [str], "own parameters")
         expect(part.get("stage", 0), int, "stage")
+        expect(part.get("roundings", []), [int], "roundings")
         for optimizer in part["optimizers"]:
             held = {name for group in optimizer["groups"] for name in group["params"]}
             if strangers := (held - {*part["parameters"], *own}) | (optimizer["state"].keys() - held):

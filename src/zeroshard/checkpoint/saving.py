@@ -127,6 +127,7 @@ class _Save:
                 tree.encode(each.state_dict() if isinstance(each, DynamicGradScaler) else None, ("scaler",), shared.put)
                 for each in scalers
             ],
+            "roundings": [engine.context.tiers.roundings for engine in training.engines],
             "transformers": huggingface.describe(training.bare),
             "tensors": shared.table,
         }
