@@ -27,7 +27,7 @@ ON_NULL_GPUS := LD_PRELOAD="$(CURDIR)/$(NULL_RUNTIME)" $(VENV)-cuda/bin/python
 NULL_TESTS ?= not long
 # The paths through the engine besides the CPU's, and the tests that run on each. See docs/testing.md.
 PATHS ?= sim cpu-hosts sim-hosts
-TESTS_cpu-hosts := contract tensor optim memory checkpoint comm
+TESTS_cpu-hosts := contract tensor optim memory checkpoint comm combinations
 TESTS_sim := $(TESTS_cpu-hosts) engine parallel simdevice device
 TESTS_sim-hosts := tensor comm device
 # Those that run again on another torch. The two that are left out need more libraries.
@@ -35,7 +35,7 @@ TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
 	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
-	test-all soak short-soak lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
+	test-all soak short-soak combinations short-combinations lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
 	$(BIN)/zeroshard demo $(ARGS)
@@ -81,7 +81,7 @@ test-libraries: $(INSTALLED)-libraries
 
 # Every test, and none sampled but those that run again on another torch. It goes on past a failure.
 test-all:
-	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim short-soak \
+	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim short-soak short-combinations \
 		CASES=1 SAMPLE=1 SAMPLE_ON_SIM=0.01 SAMPLE_ON_OTHER_TORCH=0.2 NULL_TESTS=
 
 short-soak:
@@ -90,6 +90,15 @@ short-soak:
 soak: $(INSTALLED)-dev
 	@$(BUILD_SIMULATOR)
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+# ARGS are the first seed, and one past the last. ZEROSHARD_TEST_PATH names the path.
+combinations: $(INSTALLED)-dev
+	PYTHONPATH=tests $(BIN)/python -m combinations $(ARGS)
+
+short-combinations:
+	$(MAKE) combinations ARGS="0 150"
+	ZEROSHARD_TEST_PATH=cpu-hosts $(MAKE) combinations ARGS="150 200"
+	ZEROSHARD_TEST_PATH=sim $(MAKE) combinations ARGS="200 250"
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
