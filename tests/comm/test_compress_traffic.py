@@ -113,3 +113,29 @@ def test_a_batch_with_a_nan_leaves_nothing_behind_once_gradients_are_zeroed(stag
 
     torch.testing.assert_close(*norms, rtol=0.03, atol=0)
     assert all(weight.isfinite().all() for weight in model.state_dict().values())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "options",
+    [{"stage": 2}, {"stage": 2, "precision": "bf16"}, {"stage": 3}, {"stage": 2, "compact_state": True}],
+    ids=str,
+)
+def test_training_goes_on_from_a_state_dict_after_the_weights_have_become_nan(options):
+    run = ShardedRun(compress_traffic=True, **options)
+    model, optimizer = prepared(
+        run, nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 5), nn.Linear(5, 3)), adamw, units=None
+    )
+    good = copy.deepcopy(model[0].state_dict())
+    x = torch.ones(7, device=DEVICE)
+    model(x).sum().backward()
+    model[0].weight.data.fill_(torch.nan)
+    optimizer.step()
+    assert model(x).isnan().all()
+
+    model[0].load_state_dict(good)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+    assert model(x).isfinite().all()

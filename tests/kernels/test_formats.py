@@ -8,7 +8,7 @@ import torch
 from zeroshard import kernels
 from zeroshard.kernels import compact_adam
 from zeroshard.kernels.adam import Settings
-from zeroshard.kernels.formats import EVEN, FORMATS, SIGNED, SQUARES, WEIGHTS
+from zeroshard.kernels.formats import EVEN, FORMATS, SIGNED, SQUARES, WEIGHTS, Noise, seed_from
 
 each_format = pytest.mark.parametrize("form", [*FORMATS.values(), EVEN], ids=[*FORMATS, "even"])
 each_way = pytest.mark.parametrize("with_kernels", [True, False])
@@ -22,15 +22,16 @@ def values_for(form, blocks=4096):
     return values.abs() if form is SQUARES else values
 
 
-def rounded(form, values, with_kernels=True):
+def rounded(form, values, with_kernels=True, noise=None):
     loaded = kernels.load_compact() if with_kernels else None
-    return form.decode(form.encoded(values, loaded), loaded)
+    return form.decode(form.encoded(values, loaded, noise), loaded)
 
 
 @each_format
-def test_the_kernels_and_torch_write_the_same_records(form):
+@pytest.mark.parametrize("noise", [None, Noise(2**32 - 999, 64, [0, 32, 4096, 4096, 8192])], ids=["once", "seeded"])
+def test_the_kernels_and_torch_write_the_same_records(form, noise):
     values = values_for(form)
-    assert torch.equal(form.encoded(values, kernels.load_compact()), form.encoded(values, None))
+    assert torch.equal(form.encoded(values, kernels.load_compact(), noise), form.encoded(values, None, noise))
     assert torch.equal(rounded(form, values, True), rounded(form, values, False))
 
 
@@ -38,7 +39,33 @@ def test_the_kernels_and_torch_write_the_same_records(form):
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_a_decoded_value_is_encoded_exactly(form, with_kernels):
     once = rounded(form, values_for(form), with_kernels)
-    assert torch.equal(rounded(form, once, with_kernels), once)
+    for seed in range(8):
+        assert torch.equal(rounded(form, once, with_kernels, Noise(seed_from(seed), 0)), once)
+
+
+@each_way
+def test_an_element_rounds_alike_wherever_its_tensor_lies(with_kernels):
+    values = values_for(SIGNED, blocks=8)
+    alone = rounded(SIGNED, values[96:], with_kernels, Noise(5, 0))
+    assert torch.equal(rounded(SIGNED, values, with_kernels, Noise(5, 0, [0, 96]))[96:], alone)
+    assert torch.equal(rounded(SIGNED, values[160:], with_kernels, Noise(5, 704, [0, 640])), alone[64:])
+
+
+@each_way
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_each_element_is_right_on_average_and_so_are_those_beside_the_largest(form, with_kernels):
+    block = torch.cat([1.006 - torch.arange(16) / 2000, torch.linspace(0.001, 0.9, 16)])
+    seen = rounded(form, block.repeat(20000), with_kernels, Noise(1, 0)).view(-1, 32).double()
+    assert ((seen.mean(0) - block).abs() <= 4.5 * seen.std(0) / math.sqrt(len(seen))).all()
+
+
+@pytest.mark.parametrize(("form", "change"), [(WEIGHTS, 1e-6), (SIGNED, 1e-5), (SQUARES, 1e-4)], ids=FORMATS)
+def test_changes_far_below_a_level_add_up(form, change):
+    start = rounded(form, torch.linspace(0.5, 1, 32).repeat(2048))
+    values = start
+    for turn in range(300):
+        values = rounded(form, values * (1 - change), noise=Noise(seed_from(turn), 0))
+    assert 1 - values.double().sum() / start.double().sum() == pytest.approx(300 * change, rel=0.2)
 
 
 @pytest.mark.parametrize(("form", "most"), [(WEIGHTS, 2**-15), (SIGNED, 0.025), (SQUARES, 0.125)])

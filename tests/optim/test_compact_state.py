@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import adamw, prepared, sgd
-from support.oracle import ShardedRun
+from support.oracle import Run, ShardedRun
 from support.paths import DEVICE, SIMULATED
 from support.ranks import on_ranks
 from support.tracking import assert_tracks, model_and_optimizer, steps, weights_of
@@ -93,12 +93,14 @@ def test_checkpoints_are_small_and_move_between_ranks_and_formats(tmp_path):
         model, optimizer = wide(ShardedRun(stage=3, compact_state=compact))
         zeroshard.load(tmp_path / str(saved_compact), model, optimizer)
         expected = torch.load(tmp_path / f"{saved_compact}-0.pt", map_location="cpu")
-        if not saved_compact:  # rounded just as a state dict is
-            other, others = wide(ShardedRun(stage=3, compact_state=True))
-            other.load_state_dict(expected[0])
-            others.load_state_dict(others.state_dict() | {"state": expected[1]})
-            expected = state_of(other, others)
-        torch.testing.assert_close(state_of(model, optimizer), expected, rtol=0, atol=0, check_device=False)
+        weights, states = state_of(model, optimizer)
+        rounding = 0 if saved_compact else 1  # by at most one level of each format
+        torch.testing.assert_close(weights, expected[0], rtol=rounding * 2**-15, atol=0, check_device=False)
+        for number, state in expected[1].items():
+            for key, values in state.items():
+                most = rounding * values.abs().max().item() * (0.025 if key == "exp_avg" else 1e-9)
+                share = rounding * (key == "exp_avg_sq") / 8
+                torch.testing.assert_close(states[number][key].cpu(), values, rtol=share, atol=most)
 
     for compact in (True, False):
         on_ranks(2, save, compact)
@@ -152,6 +154,54 @@ def test_edits_reach_compact_weights_and_frozen_ones_stay_exact():
     state = model.state_dict()
     torch.testing.assert_close(state.pop("0.weight"), expected.pop("0.weight"), rtol=2e-4, atol=0)
     torch.testing.assert_close(dict(state), expected, rtol=0, atol=0)
+
+
+SMALL_EDITS = {
+    "mul_": lambda weight: weight.mul_(1 - 1e-5),
+    "lerp_": lambda weight: weight.lerp_(torch.zeros(weight.shape, device=DEVICE), 1e-5),
+    "foreach": lambda weight: torch._foreach_mul_([weight], 1 - 1e-5),
+    "a part": lambda weight: weight[1:, 3:].mul_(1 - 1e-5),
+    "a copy": lambda weight: weight.copy_(weight * (1 - 1e-5)),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("edit", SMALL_EDITS)
+def test_edits_that_are_smaller_than_a_level_add_up(edit):
+    model, _ = prepared(ShardedRun(stage=3, compact_state=True), nn.Linear(37, 41), adamw)
+    start = model.weight.detach().clone()
+    expected = start.clone()
+    with torch.no_grad():
+        for _ in range(60):
+            SMALL_EDITS[edit](model.weight)
+            SMALL_EDITS[edit](expected)
+        share = (start - model.weight).abs().sum() / (start - expected).abs().sum()
+    assert share.item() == pytest.approx(1, abs=0.05)
+
+
+def wrap_the_step(optimizer):
+    step = optimizer.step
+    optimizer.step = lambda: step()
+    return optimizer
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("reason", ["wrapped", "float64"])
+def test_the_second_moment_decays_when_adam_runs_its_own_code(reason):
+    def second_moment(run):
+        model = nn.Linear(32, 64, bias=False)
+        if reason == "float64":
+            model.gain = nn.Parameter(torch.ones(1, dtype=torch.float64))
+        wrap = wrap_the_step if reason == "wrapped" else lambda optimizer: optimizer
+        model, optimizer = prepared(run, model, lambda params: wrap(torch.optim.AdamW(params, betas=(0.9, 0.99))))
+        for step in range(60):
+            loss = model(run.randn(4, 32)).square().sum() * (1e-3 if step else 1)
+            (loss + getattr(model, "gain", 0)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer.state[model.weight]["exp_avg_sq"].log().mean().exp().item()
+
+    assert second_moment(ShardedRun(stage=3, compact_state=True)) == pytest.approx(second_moment(Run()), rel=0.08)
 
 
 @pytest.mark.ranks(2)

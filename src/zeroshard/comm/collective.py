@@ -219,7 +219,7 @@ class CollectiveTransport(Transport):
         if headroom > 1:
             sent.div_(headroom)
         if compresses:
-            sent = SIGNED.encoded(sent, None)
+            sent = SIGNED.encoded(sent, None, packing.noise(mesh.ranks.index(mesh.rank)))
         # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
         received = torch.empty_like(sent) if exchanges else sent.view(mesh.shard_size, -1)[mesh.shard_rank]
 

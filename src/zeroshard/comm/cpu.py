@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -22,7 +22,7 @@ from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
 from zeroshard.comm.transport import Commit, Gather, Mesh, Ranks, Terms, Transport
-from zeroshard.kernels.formats import SIGNED
+from zeroshard.kernels.formats import SIGNED, Noise
 from zeroshard.layout import BLOCK, Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
@@ -114,8 +114,9 @@ class CpuTransport(Transport):
         length = packing.length
         shard_ranks = self.mesh.shard_ranks
         replica_ranks = self.mesh.replica_ranks
+        noise = packing.noise(self.mesh.ranks.index(self.mesh.rank)) if packing.is_compressed else None
         if len(replica_ranks) == 1:
-            return self._submit(self._scatter(runs, length, shard_ranks, commit, packing.is_compressed))
+            return self._submit(self._scatter(runs, length, shard_ranks, commit, noise))
 
         # First sum within the shard ranks, into `summed`. Then all-reduce that between the replica ranks.
         start = self.mesh.shard_rank * length
@@ -124,7 +125,7 @@ class CpuTransport(Transport):
         phases: list[Start] = []
         to_replicas = runs
         if len(shard_ranks) > 1:
-            phases.append(self._scatter(runs, length, shard_ranks, _sum_into(summed, start), packing.is_compressed))
+            phases.append(self._scatter(runs, length, shard_ranks, _sum_into(summed, start), noise))
             to_replicas = own
         share = -(-length // len(replica_ranks))
         phases.append(self._scatter(to_replicas, share, replica_ranks, _sum_into(summed, 0)))
@@ -137,11 +138,16 @@ class CpuTransport(Transport):
         phases.append(lambda: commit_all)
         return self._submit(_in_turn(phases))
 
-    def _scatter(self, runs: Sequence[Run], length: int, ranks: Ranks, commit: Commit, compress: bool = False) -> Start:
-        """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox."""
+    def _scatter(
+        self, runs: Sequence[Run], length: int, ranks: Ranks, commit: Commit, noise: Noise | None = None
+    ) -> Start:
+        """Send each rank its `length` of the runs, in pieces, so that a huge bucket needs no huge inbox.
+
+        With `noise`, they go in 8 bits.
+        """
         pieces = max(1, round(length / _PIECE))
         bounds = [*(length * piece // pieces // BLOCK * BLOCK for piece in range(pieces)), length]
-        exchange = functools.partial(self._exchange, runs, length, ranks, commit, compress)
+        exchange = functools.partial(self._exchange, runs, length, ranks, commit, noise)
         return _in_turn([functools.partial(exchange, *piece, self._tag()) for piece in itertools.pairwise(bounds)])
 
     def _exchange(
@@ -150,7 +156,7 @@ class CpuTransport(Transport):
         length: int,
         ranks: Ranks,
         commit: Commit,
-        compress: bool,
+        noise: Noise | None,
         start: int,
         stop: int,
         tag: int,
@@ -161,6 +167,10 @@ class CpuTransport(Transport):
             shard_start = ranks.index(rank) * length
             return overlaps(runs, shard_start + start, shard_start + stop)
 
+        def as_sent(parts: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+            return list(parts.values()) if noise is None else self._encoded(parts, noise)
+
+        compress = noise is not None
         own = parts_for(self.mesh.rank)
         sizes = [SIGNED.nbytes(part.numel()) if compress else part.numel() for part in own.values()]
         dtype = torch.uint8 if compress else runs[0].values.dtype
@@ -170,10 +180,12 @@ class CpuTransport(Transport):
             inbox = self.pool.take(sum(sizes), dtype)
             inboxes[peer] = inbox.split(sizes)
             receipts.append(self._p2p.irecv(peer, [inbox] if compress else inboxes[peer], tag))
-        as_sent = self._encoded if compress else list
-        sends = [self._p2p.isend(peer, as_sent(parts_for(peer).values()), tag) for peer in self._peers(ranks)]
+        sends = [self._p2p.isend(peer, as_sent(parts_for(peer)), tag) for peer in self._peers(ranks)]
 
         def finish() -> None:
+            if compress and own:
+                # A sum must not depend on who owns it, since tensor-parallel peers' buckets may be divided differently.
+                inboxes[self.mesh.rank] = as_sent(own)[0].split(sizes)
             finish_all([*sends, *receipts])
             for index, (offset, part) in enumerate(own.items()):
                 terms = [inboxes[rank][index] if rank in inboxes else part for rank in ranks]
@@ -181,19 +193,17 @@ class CpuTransport(Transport):
 
         return finish
 
-    def _encoded(self, parts: Collection[torch.Tensor]) -> list[torch.Tensor]:
+    def _encoded(self, parts: dict[int, torch.Tensor], noise: Noise) -> list[torch.Tensor]:
         """As one message, since each costs gloo more than encoding a megabyte does."""
         if not parts:
             return []
-        sizes = [SIGNED.nbytes(part.numel()) for part in parts]
+        sizes = [SIGNED.nbytes(part.numel()) for part in parts.values()]
         message = self.pool.take(sum(sizes), torch.uint8)
-        for part, records in zip(parts, message.split(sizes), strict=True):
-            SIGNED.encode(part, records, kernels.load_compact())
+        for (offset, part), records in zip(parts.items(), message.split(sizes), strict=True):
+            SIGNED.encode(part, records, kernels.load_compact(), noise.after(offset))
         return [message]
 
     def _decoded(self, term: torch.Tensor, numel: int) -> torch.Tensor:
-        if term.dtype != torch.uint8:
-            return term.float()
         values = self.pool.take(-(-numel // BLOCK) * BLOCK, torch.float32)
         return SIGNED.decode(term, kernels.load_compact(), into=values)[:numel]
 
@@ -252,17 +262,21 @@ def _rounding(commit: Commit, dtype: torch.dtype, headroom: int) -> Commit:
 
 
 def _sum_into(summed: torch.Tensor, start: int) -> Commit:
-    """A commit that writes to `summed`, whose first element is at `start`. One term may be part of `summed` itself."""
+    """A commit that writes to `summed`, whose first element is at `start`. One term may be part of `summed` itself.
+
+    The terms are added in their order wherever that one stands, so that the sum does not depend on who makes it.
+    """
 
     def commit(offset: int, terms: Terms) -> None:
         into = summed[offset - start :][: terms[0].numel()]
-        first = next((term for term in terms if term.data_ptr() == into.data_ptr()), None)
-        if first is None:
-            first = terms[0]
-            into.copy_(first)
-        for term in terms:
-            if term is not first:
-                into.add_(term)
+        place = next((index for index, term in enumerate(terms) if term.data_ptr() == into.data_ptr()), None)
+        if place is None:
+            place = 0
+            into.copy_(terms[0])
+        elif place:
+            into.add_(functools.reduce(torch.Tensor.add_, terms[:place]))  # in an inbox, which is ours to change
+        for term in terms[place + 1 :]:
+            into.add_(term)
 
     return commit
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from zeroshard.kernels.formats import Noise, seed_from
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
 
@@ -36,6 +37,7 @@ class Packing:
 
     def __init__(self, splits: Sequence[Split], is_compressed: bool = False) -> None:
         self.is_compressed = is_compressed  # whether they travel between the shard ranks in 8 bits
+        self.seed = 0  # of that rounding. Each pass has its own
         self.length = splits[0].length  # of a rank's shard of the bucket
         self.splits = splits
         self._groups: list[list[int]] = []
@@ -48,6 +50,10 @@ class Packing:
             for group in self._groups
             if all(splits[index].offset + splits[index].numel == splits[index + 1].offset for index in group[:-1])
         }
+
+    def noise(self, sender: int) -> Noise:
+        """What rounds the bucket's gradients on this rank of the mesh. Each has its own, so that errors average out."""
+        return Noise(seed_from(self.seed, sender), 0, [split.offset for split in self.splits])
 
     def pack(self, grads: Sequence[Flat | None], dtype: torch.dtype, pool: Pool) -> list[Run]:
         """One flat gradient for each of the bucket's parameters, as runs of `dtype`. None stands for zeros."""

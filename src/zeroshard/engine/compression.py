@@ -47,7 +47,8 @@ class EncodedMasters:
 def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard) -> Work:
     """Below stage 3: start to send how each rank's masters differ from the weights that all ranks hold.
 
-    What rounding leaves out is part of the next step's difference, so no error lasts.
+    What rounding leaves out is part of the next step's difference, so no error lasts. A NaN fills its block, and stays
+    in the padding after an edit has mended the weights. So an old value that is not finite counts as zero.
     """
     length = EVEN.nbytes(master.numel)
     records = context.tiers.pool.take(length * context.mesh.shard_size, torch.uint8)
@@ -62,7 +63,7 @@ def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard)
         if kernels is not None and old.dtype == torch.float32:
             kernels.call("encode_change", (stop - start) // BLOCK, into.data_ptr(), new.data_ptr(), old.data_ptr())
         else:
-            EVEN.encode(new - old, into, kernels)
+            EVEN.encode(new - old.nan_to_num(0.0, 0.0, 0.0), into, kernels)
     return _Then(context.transport.all_gather(records, split), functools.partial(_add, context, unsharded, records))
 
 

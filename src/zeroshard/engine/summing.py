@@ -10,7 +10,7 @@ import torch
 
 from zeroshard.comm.transport import Terms
 from zeroshard.engine.param import ParamState
-from zeroshard.kernels.formats import PIECE, SIGNED
+from zeroshard.kernels.formats import PIECE, SIGNED, Noise
 from zeroshard.kernels.summing import sum_into
 from zeroshard.memory.buffer import Buffer
 from zeroshard.memory.compact import CompactBuffer, kernels_for
@@ -43,6 +43,7 @@ class Sum:
         self._factor = factor
         self._squares = squares
         self._begun = False
+        self._seed = self._bucket.context.tiers.seed_of_pass("stored") if self._bucket.is_compact else 0
 
     def __call__(self, offset: int, terms: Terms) -> None:
         if not self._begun:
@@ -67,7 +68,7 @@ class Sum:
                     total = torch.empty(last - first, dtype=torch.float32, device=device)
                 pieces = terms[:, first:last] if isinstance(terms, torch.Tensor) else [t[first:last] for t in terms]
                 self._sum(total, offset + first, pieces)
-                SIGNED.encode(total, part, kernels)
+                SIGNED.encode(total, part, kernels, Noise(self._seed, offset + first, self._offsets))
 
     @contextlib.contextmanager
     def _editing(self, buffer: Buffer, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:

@@ -55,6 +55,11 @@ class Lanes:
         first = _builder.insert_element(_vector(scalar.type)(ir.Undefined), scalar, _WORD(0))
         return cls(_builder.shuffle_vector(first, first, _vector(_WORD)([0] * BLOCK)))
 
+    @classmethod
+    def one(cls, word: Any) -> Lanes:
+        """A vector of one lane, which `spread` makes a block's."""
+        return cls(_builder.insert_element(ir.VectorType(_WORD, 1)(ir.Undefined), word, _WORD(0)))
+
     def like(self, other: Any) -> Lanes:
         return other if isinstance(other, Lanes) else Lanes(self.value.type([other] * self.value.type.count))
 
@@ -76,7 +81,7 @@ class Lanes:
         return Lanes(_builder.bitcast(self.value, ir.VectorType(_FLOAT, self.value.type.count)))
 
     def to_float(self) -> Lanes:
-        return Lanes(_builder.sitofp(self.value, _vector(_FLOAT)))
+        return Lanes(_builder.sitofp(self.value, ir.VectorType(_FLOAT, self.value.type.count)))
 
     def truncated(self) -> Lanes:
         return Lanes(_builder.fptosi(self.value, _vector(_WORD)))
@@ -85,9 +90,10 @@ class Lanes:
         return Lanes(_call("llvm.sqrt.v32f32", self.value.type, self.value))
 
     def largest(self) -> Lanes:
-        """As a vector of one lane, which `spread` makes a block's again."""
-        scalar = _call("llvm.vector.reduce.umax.v32i32", _WORD, self.value)
-        return Lanes(_builder.insert_element(ir.VectorType(_WORD, 1)(ir.Undefined), scalar, _WORD(0)))
+        return Lanes.one(_call("llvm.vector.reduce.umax.v32i32", _WORD, self.value))
+
+    def first(self) -> Lanes:
+        return Lanes.one(_builder.extract_element(self.value, _WORD(0)))
 
     def spread(self) -> Lanes:
         return Lanes.all_of(_builder.extract_element(self.value, _WORD(0)))
@@ -139,6 +145,11 @@ def _lane_numbers() -> Lanes:
     return Lanes(_vector(_WORD)(list(range(BLOCK))))
 
 
+def _indices(seed: Any, block: Any, stride: Any) -> Lanes:
+    first = _builder.add(seed, _builder.mul(block, stride))
+    return Lanes.all_of(_builder.trunc(first, _WORD)) + _lane_numbers()
+
+
 def _with_noise(bits: Lanes, noise: Lanes) -> Lanes:
     return (bits + noise).where((bits & 0x7FFFFFFF) < 0x7F700000, bits)
 
@@ -163,13 +174,17 @@ def _read_signed(record: Memory) -> Lanes:
 def _write_signed(record: Memory, values: Lanes, noise: Lanes) -> None:
     magnitudes = values.bits() & 0x7FFFFFFF
     top = magnitudes.largest()
-    scale = top.like(0).where(top < 0x0D800000, _with_noise(top, _mix(top) >> 16) >> 16)
+    scale = top.like(0).where(top < 0x0D800000, _with_noise(top, _mix(noise.first()) >> 16) >> 16)
     unit = (scale << 16).as_float()
-    levels = (magnitudes.as_float() * (unit.like(127.0**2) / unit).spread()).at_most(127.0**2)
+    lower = (top & 0xFFFF0000).as_float().spread()
+    chance = ((top & 0xFFFF).to_float() * 2.0**-16).spread()
+    stretched = lower + (magnitudes.as_float() - lower) / chance
+    targets = stretched.where(lower < magnitudes.as_float(), magnitudes.as_float())
+    levels = (targets * (unit.like(127.0**2) / unit).spread()).at_most(127.0**2)
     below = levels.sqrt().truncated()
     root = below.to_float()
-    threshold = (((noise >> 8) & 0xFF).to_float() + 0.5) * (1 / 256) * (root + root + 1.0)
-    codes = (below + 1).where(threshold < levels - root * root, below).where(magnitudes < top.spread(), 127)
+    threshold = ((noise & 0xFFFC) + 2).to_float() * 2.0**-16 * (root + root + 1.0)
+    codes = (below + 1).where(threshold < levels - root * root, below)
     record.write(_BYTE, codes | ((values.bits() >> 31) << 7))
     record.write_scale(scale)
 
@@ -225,15 +240,16 @@ def _kernel(name: str, arguments: int) -> Iterator[tuple[Any, ...]]:
 def _conversions(name: str, nbytes: int, read: Callable[[Memory], Lanes], write: Callable[..., None]) -> None:
     with _kernel(f"decode_{name}", 2) as (block, records, values):
         Memory(values).at(block, 4 * BLOCK).write(_FLOAT, read(Memory(records).at(block, nbytes)))
-    with _kernel(f"encode_{name}", 2) as (block, records, values):
+    with _kernel(f"encode_{name}", 4) as (block, records, values, seed, stride):
         lanes = Memory(values).at(block, 4 * BLOCK).read(_FLOAT)
-        write(Memory(records).at(block, nbytes), lanes, _mix(lanes.bits() + _lane_numbers()))
+        write(Memory(records).at(block, nbytes), lanes, _mix(lanes.bits() + _indices(seed, block, stride)))
 
 
 def _changes() -> None:
     """The difference of two runs of fp32 weights, as `even` records, and its addition to a third."""
     with _kernel("encode_change", 3) as (block, records, new, old):
         after, before = (Memory(each).at(block, 4 * BLOCK).read(_FLOAT) for each in (new, old))
+        before = before.where((before.bits() & 0x7FFFFFFF) < 0x7F800000, 0.0)
         _write_even(Memory(records).at(block, BLOCK + 2), after - before, _lane_numbers())
     with _kernel("add_change", 2) as (block, records, values):
         weights = Memory(values).at(block, 4 * BLOCK)
@@ -248,7 +264,7 @@ def _adam(name: str, is_compact: bool) -> None:
         )
         master = Memory(masters).at(block, (3 if is_compact else 4) * BLOCK)
         grad, mean, square = (Memory(each).at(block, BLOCK + 2) for each in (grads, means, squares))
-        noise = _mix(Lanes.all_of(_builder.trunc(Memory(seed).at(block, BLOCK).address, _WORD)) + _lane_numbers())
+        noise = _mix(_indices(seed, block, _ADDRESS(BLOCK)))
 
         weight = _read_weights(master) if is_compact else master.read(_FLOAT)
         g = _read_signed(grad) * factor + (l2 * weight).where(l2.like(0.0) < l2, 0.0)  # a weight may be infinite

@@ -4,15 +4,21 @@
 # Each stores a block of 32 elements as one record of bytes, so whatever is in a block, a NaN included, reaches no
 # other. docs/compact.md gives the layouts, and compact_source.py has the same arithmetic as CPU kernels.
 #
-# Rounding is stochastic and unbiased, so that many small changes add up. Its noise is a hash: in Adam's update of the
-# step, the parameter and the index, and elsewhere of the value itself. So it draws from no generator, and is the same
-# on any number of ranks. A value that has been decoded is encoded again exactly, so a resumed run is bit for bit.
+# Rounding is stochastic and unbiased, so that many small changes add up. That takes new noise each time: with the same
+# noise, what has rounded back once does so for ever. The noise is a hash of a seed and of the element's index in its
+# tensor. So it draws from no generator, and does not depend on the bucket or the rank that holds the element. Adam's
+# update takes its seed from the step and the parameter, and all else from `Tiers.roundings`. A value that has been
+# decoded is encoded again exactly, whatever the noise, so a resumed run is bit for bit.
 
 from __future__ import annotations
 
 import abc
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import xxhash
 
 from zeroshard.kernels import CompactKernels
 from zeroshard.layout import BLOCK
@@ -20,6 +26,30 @@ from zeroshard.layout import BLOCK
 PIECE = 1 << 21  # elements that torch's operations take at a time, which bounds their temporaries
 _MAGNITUDE = 0x7FFFFFFF
 _LEVELS = 127.0**2
+
+
+def seed_from(*facts: int | float | str) -> int:
+    """Hash them to 32 bits."""
+    return xxhash.xxh32_intdigest(" ".join(map(str, facts)).encode())
+
+
+class Noise(NamedTuple):
+    """What rounds values that begin at `offset` in a tensor, or in a bucket whose tensors begin at `starts`."""
+
+    seed: int
+    offset: int
+    starts: Sequence[int] = (0,)
+
+    def after(self, numel: int) -> Noise:
+        return self._replace(offset=self.offset + numel)
+
+    def runs(self, numel: int) -> list[tuple[int, int, int]]:
+        """Cut so many values by tensor, into (start, stop, the seed plus the first one's index in its tensor)."""
+        first = bisect.bisect_right(self.starts, self.offset) - 1
+        last = bisect.bisect_left(self.starts, self.offset + numel)
+        starts = [start - self.offset for start in self.starts[first:last]]
+        stops = [*starts[1:], numel]
+        return [(max(start, 0), stop, self.seed - min(start, 0)) for start, stop in zip(starts, stops, strict=True)]
 
 
 class Format(abc.ABC):
@@ -31,21 +61,35 @@ class Format(abc.ABC):
     def nbytes(self, numel: int) -> int:
         return -(-numel // BLOCK) * self.record_bytes
 
-    def encode(self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels | None) -> torch.Tensor:
-        """Fill `records`, and return them. Zeros complete the last block."""
+    def encode(
+        self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels | None, noise: Noise | None = None
+    ) -> torch.Tensor:
+        """Fill `records`, and return them. Zeros complete the last block.
+
+        Without `noise` the values alone decide, which will do for those that are rounded only once.
+        """
         values = values.contiguous()
         for start in range(0, values.numel(), PIECE):
             piece = values[start : start + PIECE].float()
             if piece.numel() % BLOCK:
                 piece = torch.nn.functional.pad(piece, (0, -piece.numel() % BLOCK))
             into = records[self.nbytes(start) : self.nbytes(start + piece.numel())]
+            own_noise = None if noise is None else noise.after(start)
             if kernels is not None and piece.is_cpu:
-                kernels.call(f"encode_{self.name}", piece.numel() // BLOCK, into.data_ptr(), piece.data_ptr())
+                self._encode_with_kernel(piece, into, kernels, own_noise)
             else:
                 blocks = piece.view(-1, BLOCK)
-                lanes = torch.arange(BLOCK, dtype=torch.int32, device=piece.device)
-                self.write(into.view(-1, self.record_bytes), blocks, mix(_bits(blocks) + lanes))
+                self.write(into.view(-1, self.record_bytes), blocks, mix(_bits(blocks) + _indices(piece, own_noise)))
         return records
+
+    def _encode_with_kernel(
+        self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels, noise: Noise | None
+    ) -> None:
+        runs = [(0, values.numel(), 0)] if noise is None else noise.runs(values.numel())
+        stride = 0 if noise is None else BLOCK  # of the indices, from one block to the next
+        for start, stop, seed in runs:
+            addresses = records.data_ptr() + self.nbytes(start), values.data_ptr() + start * values.itemsize
+            kernels.call(f"encode_{self.name}", (stop - start) // BLOCK, *addresses, seed, stride)
 
     def decode(
         self, records: torch.Tensor, kernels: CompactKernels | None, into: torch.Tensor | None = None
@@ -65,8 +109,8 @@ class Format(abc.ABC):
                 piece.copy_(self.decode(part, kernels))
         return into
 
-    def encoded(self, values: torch.Tensor, kernels: CompactKernels | None) -> torch.Tensor:
-        return self.encode(values, values.new_empty(self.nbytes(values.numel()), dtype=torch.uint8), kernels)
+    def encoded(self, values: torch.Tensor, kernels: CompactKernels | None, noise: Noise | None = None) -> torch.Tensor:
+        return self.encode(values, values.new_empty(self.nbytes(values.numel()), dtype=torch.uint8), kernels, noise)
 
     @abc.abstractmethod
     def read(self, records: torch.Tensor) -> torch.Tensor:
@@ -74,7 +118,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
-        """Each format takes other bits of the 32 of `noise`."""
+        """Each format leads with other bits of the 32 of `noise`."""
 
 
 class _Weights(Format):
@@ -97,6 +141,9 @@ class _Signed(Format):
     """A sign and a code c from 0 to 127, for the block's largest magnitude times (c / 127)².
 
     Levels lie closer near zero, so a value keeps some precision beside one that is a hundred times larger.
+
+    The scale is that largest magnitude, rounded down or up to bf16. A value between the two would be cut off whenever
+    the scale is the lower one. So its excess over that is divided by the chance of the higher one.
     """
 
     name = "signed"
@@ -111,12 +158,17 @@ class _Signed(Format):
     def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
         magnitudes = _bits(values) & _MAGNITUDE
         top = magnitudes.amax(1, keepdim=True)
-        scale = (_with_noise(top, _shifted(mix(top), 16)) >> 16).masked_fill_(top < 0x0D800000, 0)  # under 2^-100
+        scale = _with_noise(top, _shifted(mix(noise[:, :1]), 16)) >> 16
+        scale.masked_fill_(top < 0x0D800000, 0)  # under 2^-100
+        lower = _as_float(top & ~0xFFFF)
+        chance = (top & 0xFFFF).float().mul_(2**-16)
+        targets = torch.addcdiv(lower, _as_float(magnitudes) - lower, chance).fmax(_as_float(magnitudes))
         per_unit = torch.full_like(top, _LEVELS, dtype=torch.float32).div_(_as_float(scale << 16))
-        levels = (_as_float(magnitudes) * per_unit).nan_to_num_(_LEVELS).clamp_(max=_LEVELS)
+        levels = targets.mul_(per_unit).nan_to_num_(_LEVELS).clamp_(max=_LEVELS)
         root = levels.sqrt().floor_()
-        threshold = (noise >> 8).bitwise_and_(0xFF).float().add_(0.5).mul_(1 / 256).mul_(root * 2 + 1)
-        codes = root.add_(threshold < levels.sub_(root * root)).masked_fill_(magnitudes == top, 127)
+        # With more than 14 bits, the error of fp32 in `levels` could move a value that is exact.
+        threshold = (noise & 0xFFFC).float().add_(2).mul_(2**-16).mul_(root * 2 + 1)
+        codes = root.add_(threshold < levels.sub_(root * root))
         records[:, :BLOCK].copy_(codes.add_(values.signbit(), alpha=128))
         _scales(records).copy_(scale)
 
@@ -173,6 +225,17 @@ def mix(words: torch.Tensor) -> torch.Tensor:
     words.bitwise_xor_(_shifted(words, 15)).mul_(as_int32(0x85EBCA6B))
     words.bitwise_xor_(_shifted(words, 13)).mul_(as_int32(0xC2B2AE35))
     return words.bitwise_xor_(_shifted(words, 16))
+
+
+def _indices(values: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    """By block: the seed plus each value's index in its tensor. Without noise, its index in its block."""
+    if noise is None:
+        return torch.arange(BLOCK, dtype=torch.int32, device=values.device)
+    indices = torch.arange(values.numel(), dtype=torch.int32, device=values.device)
+    runs = noise.runs(values.numel())
+    shifts = [as_int32(seed - start) for start, _, seed in runs]
+    torch._foreach_add_([indices[start:stop] for start, stop, _ in runs], shifts)
+    return indices.view(-1, BLOCK)
 
 
 def as_int32(word: int) -> int:

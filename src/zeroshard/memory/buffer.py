@@ -1,5 +1,15 @@
 """A flat run of elements that lives on one tier, and can move to another."""
 
+# Note [Seeds of rounding]
+# `Tiers.roundings` seeds all stochastic rounding outside Adam's fused update, and checkpoints hold it. Replicas and
+# tensor-parallel peers must have the same. It changes in three ways:
+#
+#   - An edit of compact tensors adds one.
+#   - A backward pass takes it to the next multiple of `_EDITS`. That evens out the edits that only some ranks have
+#     made, and gradients do not depend on edits at all.
+#   - After a step or a load, an optimizer that counts its steps sets it from those counts. So its state dict is enough
+#     to resume bit for bit.
+
 from __future__ import annotations
 
 import enum
@@ -10,6 +20,7 @@ from dataclasses import dataclass, field
 import torch
 
 from zeroshard.hardware import is_accelerator
+from zeroshard.kernels.formats import seed_from
 from zeroshard.memory import meter, pinned
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
@@ -17,6 +28,7 @@ from zeroshard.memory.pool import Pool
 HOST = torch.device("cpu")
 _numbers = itertools.count()
 _ZEROS = 1 << 20  # elements written at a time when clearing a buffer on disk
+_EDITS = 1 << 24  # more than come between two backward passes
 
 
 class Tier(enum.Enum):
@@ -48,8 +60,20 @@ class Tiers:
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
     use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
-    roundings: int = 0  # how many edits have rounded a compact buffer. It seeds their noise, and checkpoints hold it
+    roundings: int = 0  # see Note [Seeds of rounding]
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
+
+    def begin_pass(self) -> None:
+        self.roundings = (self.roundings // _EDITS + 1) * _EDITS
+
+    def restart_roundings(self, seed: int) -> None:
+        self.roundings = seed * _EDITS
+
+    def seed_of_pass(self, use: str) -> int:
+        return seed_from(use, self.roundings // _EDITS)
+
+    def seed_of_edit(self) -> int:
+        return seed_from(self.roundings)
 
     def observe(self, in_forward: bool) -> None:
         """A moment at which memory may peak. Only a budget cares."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from zeroshard import kernels
-from zeroshard.kernels.formats import PIECE, Format
+from zeroshard.kernels.formats import PIECE, Format, Noise
 from zeroshard.layout import BLOCK
 from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
 
@@ -56,7 +56,7 @@ class CompactBuffer:
         records = records if device is None else records.to(device)
         return self.format.decode(records, kernels_for(self.tiers, records)).narrow(0, start % BLOCK, stop - start)
 
-    def store(self, start: int, values: torch.Tensor) -> None:
+    def store(self, start: int, values: torch.Tensor, noise: Noise | None = None) -> None:
         """Round and store. The other elements of a block that this covers in part may be rounded again."""
         stop = start + values.numel()
         for first in range(start - start % BLOCK, stop if stop > start else 0, PIECE):
@@ -71,7 +71,8 @@ class CompactBuffer:
             records = self.records.blank(low, high)
             if records.device != piece.device:
                 records = torch.empty_like(records, device=piece.device)
-            self.records.store(low, self.format.encode(piece, records, kernels_for(self.tiers, piece)))
+            own_noise = None if noise is None else noise.after(first - start)
+            self.records.store(low, self.format.encode(piece, records, kernels_for(self.tiers, piece), own_noise))
 
     def read_ahead(self, start: int, stop: int) -> None:
         self.records.read_ahead(*self.bytes_of(start, stop))

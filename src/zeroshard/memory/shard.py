@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zeroshard.kernels.formats import Noise
 from zeroshard.layout import Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
@@ -90,9 +91,16 @@ class Shard:
         """Store true values: all of them, or some from `start` on."""
         if values.numel() != self.numel:
             self.fold()
-        self.buffer.store(self.start + (0 if start is None else start - self.span[0]), values)
+        self._store(values, self.span[0] if start is None else start)
         self.factor = 1.0
         self.norm = None
+
+    def _store(self, values: torch.Tensor, start: int) -> None:
+        place = self.start + start - self.span[0]
+        if isinstance(self.buffer, CompactBuffer):
+            self.buffer.store(place, values, Noise(self.buffer.tiers.seed_of_edit(), start))
+        else:
+            self.buffer.store(place, values)
 
     def scale(self, factor: float) -> None:
         """Multiply the true values, without touching the stored ones."""
@@ -108,7 +116,7 @@ class Shard:
         if isinstance(factor, torch.Tensor) or factor != 1:
             stored = self.stored()
             stored.mul_(factor.to(stored.device) if isinstance(factor, torch.Tensor) else factor)
-            self.buffer.store(self.start, stored)
+            self._store(stored, self.span[0])
             self.factor = 1.0
 
     def read_ahead(self) -> None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import xxhash
 
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels import compact_adam as kernel
 from zeroshard.kernels.adam import Settings
-from zeroshard.kernels.formats import PIECE
+from zeroshard.kernels.formats import PIECE, seed_from
 from zeroshard.layout import BLOCK
 from zeroshard.memory.buffer import HOST, Buffer, Tier
 from zeroshard.memory.compact import CompactBuffer, kernels_for
@@ -24,7 +23,7 @@ def update(p: ParamState, shards: Sequence[Shard], settings: Settings, skip: tor
     device = context.device if mean.buffer.tier is Tier.DEVICE else HOST
     unsharded = p.bucket.part_to_update()
     factor = grad.factor if device != HOST else float(grad.factor)
-    seed = xxhash.xxh32_intdigest(f"{p.name} {settings.step}".encode()) + master.span[0]
+    seed = seed_from(p.name, settings.step) + master.span[0]
     padded = -(-master.numel // BLOCK) * BLOCK
     for start in range(0, padded, PIECE):
         stop = min(start + PIECE, padded)
