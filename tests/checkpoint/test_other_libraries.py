@@ -1,5 +1,7 @@
 """Checkpoints of DeepSpeed and of torch.distributed.checkpoint, and exports as transformers would save them."""
 
+import argparse
+import copy
 import os
 import shutil
 from pathlib import Path
@@ -17,6 +19,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import zeroshard
+from zeroshard.checkpoint import pickles
 from zeroshard.checkpoint.exporting import export_checkpoint
 
 DEEPSPEEDS = Path(__file__).parent / "deepspeed"
@@ -118,10 +121,112 @@ def test_a_bad_file_of_deepspeeds_is_named_and_nothing_changes(tmp_path, damage)
     assert not optimizer.state and not list(tmp_path.rglob("ran"))
 
 
+def rewrite(folder, pattern, change):
+    for path in folder.rglob(pattern):
+        content = copy.deepcopy(pickles.read(path))
+        change(content)
+        inner = content.get("optimizer_state_dict", {})
+        for key in ("zero_stage", "param_slice_mappings", "loss_scaler"):  # objects of DeepSpeed's classes
+            if not isinstance(inner.get(key), argparse.Namespace):
+                inner.pop(key, None)
+        torch.save(content, path)
+
+
+def edited_copy(tmp_path, case, *changes):
+    folder = shutil.copytree(DEEPSPEEDS / case, tmp_path / "copy")
+    rewrite(folder, "*_states.pt", lambda content: None)
+    for pattern, change in changes:
+        rewrite(folder, pattern, change)
+
+
+def at_step(steps, scheduled=None):
+    schedule = {"last_batch_iteration": (scheduled or steps) - 1}
+    return "*model_states.pt", lambda model: model.update(global_steps=steps, lr_scheduler=schedule)
+
+
+def with_weights(change):
+    def change_all(model):
+        model["module"] = {key: change(value) if value.ndim else value for key, value in model["module"].items()}
+
+    return "*model_states.pt", change_all
+
+
+def with_optimizer(change, rank="*"):
+    return f"*rank_{rank}_mp_rank_00_optim_states.pt", lambda file: change(file["optimizer_state_dict"])
+
+
+def move_the_masters(optimizer):
+    optimizer["single_partition_of_fp32_groups"][0].data.mul_(1.01)
+
+
+def count_no_steps(optimizer):
+    for state in optimizer["optimizer_state_dict"]["state"].values():
+        del state["step"]
+
+
+def scaler_at(steps, rank="*"):
+    return with_optimizer(lambda optimizer: optimizer.update(loss_scaler=argparse.Namespace(cur_iter=steps)), rank)
+
+
+IN_BF16 = with_weights(torch.Tensor.bfloat16)
+NO_COUNTS = with_optimizer(count_no_steps)
+TWO_SAVES = {
+    "other weights": ("1-AdamW", [with_weights(lambda weight: weight * 1.0001)], "different values of"),
+    "other 16-bit weights": ("2-SGD", [with_weights(lambda weight: weight * 1.002), IN_BF16], "different values of"),
+    "one rank's masters": ("2-SGD", [IN_BF16, with_optimizer(move_the_masters, 2)], "rank_2_.*different values of"),
+    "an earlier model": ("3-AdamW", [at_step(2)], "has taken 3 steps, and the model 2"),
+    "a later model": ("3-AdamW", [at_step(4)], "has taken 3 steps, and the model 4"),
+    "another rate": ("3-AdamW", [NO_COUNTS, at_step(6)], "its learning rate is 0.05"),
+    "another scaler": ("3-AdamW", [NO_COUNTS, scaler_at(2)], "its loss scale has seen 2 steps"),
+    "one rank's scaler": ("3-AdamW", [NO_COUNTS, scaler_at(3), scaler_at(2, 1)], "rank_1_.*not of the same save"),
+}
+ONE_SAVE = {
+    "in 16 bits": ("2-SGD", [IN_BF16]),
+    "converted to fp16": ("1-AdamW", [IN_BF16, with_weights(torch.Tensor.half)]),
+    "with a new optimizer": ("1-AdamW", [at_step(50)]),
+    "with a new optimizer and scheduler": ("3-AdamW", [at_step(50, scheduled=3)]),
+    "with skips": ("3-AdamW", [("*model_states.pt", lambda model: model.update(global_steps=5, skipped_steps=2))]),
+    "without counts": ("3-AdamW", [NO_COUNTS, scaler_at(3)]),
+}
+
+
 @pytest.mark.ranks(2)
-def test_another_optimizer_than_deepspeeds_is_refused():
-    with refused("another optimizer than SGD"):
-        zeroshard.load(DEEPSPEEDS / "3-AdamW", *job("SGD"))
+@pytest.mark.parametrize("mix", TWO_SAVES)
+def test_deepspeeds_files_of_two_saves_are_refused(tmp_path, mix):
+    case, changes, message = TWO_SAVES[mix]
+    on_first_rank(lambda: edited_copy(tmp_path, case, *changes))
+    model, optimizer = job(case)
+    before = on_host(model)
+
+    for optimizers in (optimizer, None):
+        with refused(message):
+            zeroshard.load(tmp_path / "copy", model, optimizers)
+    with refused(message):
+        export_checkpoint(tmp_path / "copy", tmp_path / f"out-{dist.get_rank()}")
+    assert_same(on_host(model), before)
+
+
+@pytest.mark.parametrize("save", ONE_SAVE)
+def test_deepspeeds_files_of_one_save_are_taken_though_they_differ(tmp_path, save):
+    case, changes = ONE_SAVE[save]
+    edited_copy(tmp_path, case, *changes)
+    export_checkpoint(tmp_path / "copy", tmp_path / "out")
+
+    assert torch.equal(
+        load_file(tmp_path / "out" / "model.safetensors")["hidden.weight"], halfway(case)["hidden.weight"]
+    )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [("3-AdamW", "SGD"), ("3-AdamW", "Adamax"), ("1-AdamW", "RAdam"), ("1-AdamW", "NAdam"), ("2-SGD", "RMSprop")],
+)
+def test_another_optimizer_than_deepspeeds_is_refused(case, kind):
+    model, saved = job(case)
+    optimizer = getattr(torch.optim, kind)([{"params": group["params"]} for group in saved.param_groups])
+    with refused(f"another optimizer than {kind}"):
+        zeroshard.load(DEEPSPEEDS / case, model, optimizer)
 
 
 @pytest.mark.skipif(SIMULATED, reason="torch's checkpoints send objects over the device")

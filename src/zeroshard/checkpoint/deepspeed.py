@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroshard.checkpoint import files, huggingface, pickles, tree
+from zeroshard.checkpoint import deepspeed_matching, files, huggingface, pickles, tree
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.source import Block, Source
 from zeroshard.checkpoint.tensorfile import blocks
@@ -40,6 +40,7 @@ _INTERNAL = """module buffer_names optimizer param_shapes frozen_param_shapes sh
     data_sampler random_ltd sparse_tensor_module_names dp_world_size mp_world_size ds_config ds_version
     checkpoint_parallel_dimensions universal_checkpoint_info"""
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_KEEP_TOGETHER = "Keep the files of one save together."
 _FORGET_EVERY = 1 << 24  # bytes read
 
 
@@ -76,6 +77,9 @@ class DeepSpeedReader(Source):
         self._values: dict[str, list[torch.Tensor]] = {}  # of each stored tensor, flat and in order
         self._state: dict[str, dict[str, Any]] = {}  # encoded, by parameter
         self._group_of: dict[str, int] = {}
+        self._state_keys: dict[str, set[str]] = {}  # by parameter
+        # By rank: a parameter's name, some of its masters, and the same elements of the model file's weight.
+        self._copies: dict[int, list[tuple[str, torch.Tensor, torch.Tensor]]] = {}
         self._unforgotten = 0
 
         self._partitions = _read_partitions(folder)
@@ -91,6 +95,20 @@ class DeepSpeedReader(Source):
             self.identity = f"DeepSpeed, step {steps}"
             self._find_trained()
             self._find_frozen()
+            self._check_progress()
+
+    def _check_progress(self) -> None:
+        first = self._partitions[0]
+        # A count for a whole group rises with each of its flat tensors, of which stage 3 may have several.
+        counts_groups = self._is_stage_3 and any("step" in group for group in first.groups)
+        counts = [int(state["step"]) for state in first.states if "step" in state and not counts_groups]
+        rates = [float(group["lr"]) for group in first.groups]
+        scaler = first.content.get("loss_scaler")
+        if how := deepspeed_matching.other_progress(self._models[0], counts, rates, scaler, bool(self._copies)):
+            raise ZeroshardError(
+                f"{first.path} is not of the same save as {self._model_paths[0].name}: {how}. {_KEEP_TOGETHER} If the "
+                "run resumed without its optimizer's state, take the weights with DeepSpeed's zero_to_fp32.py."
+            )
 
     def _find_trained(self) -> None:
         first = self._partitions[0]
@@ -98,6 +116,8 @@ class DeepSpeedReader(Source):
         for name, shape, flat, stretches in locate():
             masters = [self._partitions[rank].masters[flat][start:stop] for rank, start, stop in stretches]
             self.parameters[name] = self._add(f"model/{name}", shape, masters)
+            self._note_copies(name, stretches, masters)
+            self._state_keys[name] = set(first.states[flat]) - {"step"}
             holders = (index for index, group in enumerate(first.groups) if flat in group["params"])
             self._group_of[name] = next(holders, flat)
             encoded = {}
@@ -110,6 +130,16 @@ class DeepSpeedReader(Source):
                     encoded[key] = tree.encode(value, ("optimizer", name, key), self._put)
             if encoded:
                 self._state[name] = {"dict": [list(pair) for pair in encoded.items()]}
+
+    def _note_copies(self, name: str, stretches: list[_Stretch], masters: list[torch.Tensor]) -> None:
+        """Below stage 3 the model file has the weight too, and `check_own` compares the two."""
+        weight = self._models[0]["module"].get(name)
+        sizes = [part.numel() for part in masters]
+        if self._is_stage_3 or weight is None or not deepspeed_matching.holds_weights(self._models[0]):
+            return
+        if weight.numel() == sum(sizes) > 1:  # a script may clamp a temperature after the step, and before the save
+            for stretch, own, copied in zip(stretches, masters, weight.reshape(-1).split(sizes), strict=True):
+                self._copies.setdefault(stretch.rank, []).append((name, own.detach(), copied))
 
     def _stretches_in_groups(self) -> Iterator[tuple[str, Sequence[int], int, list[_Stretch]]]:
         paddings = self._partitions[0].content.get("param_alignment_paddings")
@@ -145,7 +175,7 @@ class DeepSpeedReader(Source):
         if not fits:
             raise ZeroshardError(
                 f"The optimizer files in {self.folder} do not hold the parameters that {self._model_paths[0].name} "
-                "lists. Keep the files of one save together."
+                f"lists. {_KEEP_TOGETHER}"
             )
 
     def _find_frozen(self) -> None:
@@ -200,7 +230,8 @@ class DeepSpeedReader(Source):
             if len(numbers) > 1:
                 raise ZeroshardError(f"Group {index} of the optimizer was several groups in {self.folder}. {fix}")
             saved = saved_groups[numbers.pop()] if numbers and saved_groups else group
-            if any((key in saved) != (key in group) for key in ("betas", "momentum")):
+            keys = {key for name in held for key in self._state_keys.get(name, ())}
+            if not deepspeed_matching.is_of_this_optimizer(optimizer, group, saved, keys):
                 raise ZeroshardError(f"{self.folder} is of another optimizer than {type(optimizer).__name__}. {fix}")
             settings = group | {
                 key: value
@@ -231,6 +262,15 @@ class DeepSpeedReader(Source):
     def check_own(self, rank: int) -> None:
         for path in [self._partitions[rank].path, *self._model_paths[rank : rank + 1]]:
             pickles.check(path)
+        for name, masters, weights in self._copies.get(rank, ()):
+            if not deepspeed_matching.are_copies(weights, masters):
+                pickles.check(self._model_paths[0])  # damage would be the better explanation
+                raise ZeroshardError(
+                    f"{self._partitions[rank].path} is not of the same save as {self._model_paths[0].name}: they hold "
+                    f"different values of {name}. {_KEEP_TOGETHER} If the script edited that weight after its last "
+                    'step, take the weights from the "module" of the model file, which is an ordinary state dict.'
+                )
+            self._note_read(masters.nbytes + weights.nbytes)
 
     def _blocks(self, stored: Stored, start: int, stop: int) -> Iterator[Block]:
         first = 0
@@ -242,7 +282,11 @@ class DeepSpeedReader(Source):
     def _copy(self, values: torch.Tensor, into: torch.Tensor) -> None:
         into.copy_(values)
         self.advance(values.nbytes)
-        self._unforgotten += values.nbytes
+        self._note_read(values.nbytes)
+
+    def _note_read(self, nbytes: int) -> None:
+        """The files are mapped, so what has been read counts as this rank's memory until it is forgotten."""
+        self._unforgotten += nbytes
         if self._unforgotten > _FORGET_EVERY:
             self._unforgotten = 0
             raw.forget_mapped(r"_states\.pt$")
@@ -314,12 +358,14 @@ def _signature(partition: _Partition) -> list[Any]:
         steps,
         rates,
         sizes,
+        partition.content.get("ds_version"),
+        [getattr(partition.content.get("loss_scaler"), name, None) for name in ("cur_iter", "cur_scale")],
     ]
 
 
 def _require_alike(ours: object, theirs: object, path: Path, other: Path) -> None:
     if ours != theirs:
-        raise ZeroshardError(f"{path} is not of the same save as {other.name}. Keep the files of one save together.")
+        raise ZeroshardError(f"{path} is not of the same save as {other.name}. {_KEEP_TOGETHER}")
 
 
 @contextlib.contextmanager
