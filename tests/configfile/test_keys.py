@@ -29,7 +29,12 @@ def fsdp(**keys):
         (zero(stage=2, offload_optimizer={"device": "none", "nvme_path": "/x"}), {}),
         (zero(stage=3, mics_shard_size=4), {"stage": 3, "shard_size": 4}),
         (zero(stage=3, mics_shard_size=-1, zero_quantized_weights=False), {"stage": 3}),
-        (zero(stage=3, zero_quantized_gradients=True), {"stage": 3, "compress_traffic": True}),
+        (zero(stage=3, zero_quantized_gradients=True), {"stage": 3}),
+        (zero(stage=3, zero_quantized_weights=True), {"stage": 3}),
+        (
+            zero(stage=3, zero_quantized_gradients=True, zero_quantized_weights=True),
+            {"stage": 3, "compress_traffic": True},
+        ),
         (
             zero(stage=3, offload_param={"device": "nvme", "nvme_path": "/x", "pin_memory": False}),
             {"stage": 3, "offload_params": "disk", "offload_dir": "/x", "pin_memory": False},

@@ -125,6 +125,9 @@ def _settle_offload(reading: Reading) -> None:
 def _settle_sharding(reading: Reading) -> None:
     if _stage(reading) == 0:
         reading.drop("shard_size", "stage 0 shards nothing")
+    compressed = [name for name in ("compress_weights", "compress_gradients") if reading.get(name) is True]
+    if len(compressed) == 1:
+        reading.drop(compressed[0], "compress_traffic rounds both weights and gradients, so with one key neither is")
     if reading.get("recompute") is not True:
         reading.drop("offload_activations", "activations are not recomputed")
     replicas = reading.get("replicas")

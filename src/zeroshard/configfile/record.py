@@ -139,7 +139,7 @@ class ConfigFile:
             "recompute": "offload" if self.value("offload_activations") else self.value("recompute"),
         }
         is_sharded = options["stage"] != 0 and options["shard_size"] != 1
-        if is_sharded and (self.value("compress_weights") or self.value("compress_gradients")):
+        if is_sharded and self.value("compress_weights") and self.value("compress_gradients"):
             options["compress_traffic"] = True
         return {name: value for name, value in options.items() if value is not None}
 
