@@ -1,29 +1,53 @@
-"""The `recompute` option: keep each block's inputs, and run it again in backward."""
+"""The `recompute` option: keep each block's inputs, and run it again in backward. See Note [Replays]."""
+
+# Note [Replays]
+# A block's first run makes the graph, and then lets go of the tensors that it saved. When backward asks for one, the
+# block runs again, as far as the last of them. Three things make that replay exact, or an error.
+#
+# 1. It runs within a snapshot of the block's state, arguments and random generators. See Note [Snapshots].
+# 2. If the first run has done what no snapshot can undo, such as to edit a weight, it keeps its tensors after all.
+# 3. What lies out of a snapshot's reach, such as a global, shows when samples of the two runs' tensors are compared.
+#
+# torch's own checkpoint drops each tensor as it is saved, and so allows neither of the last two.
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
+import itertools
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
-from zeroshard import _compat
+from zeroshard import _compat, randomness
 from zeroshard.engine import attachments
+from zeroshard.engine.interop.samples import Sample
+from zeroshard.engine.interop.snapshot import Snapshot
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
-_STATISTICS = 1 << 16  # elements: a larger buffer is copied only while it may be one that forward changes
-_Changes = dict[tuple[nn.Module, str, bool], bool]  # whether forward changes a buffer, in training or not
+_EDITED = "modified by an inplace operation"  # as autograd says it
+
+
+class _Block(NamedTuple):
+    name: str
+    module: nn.Module
+    forward: Callable[..., Any]  # its own
+    offload: bool
+    all_blocks: list[nn.Module]
 
 
 def install(model: nn.Module, units: Sequence[type] | None, offload: bool, undo: contextlib.ExitStack) -> None:
-    for block in dict.fromkeys(_blocks(model, tuple(units or ()), top=True)):
-        forward = functools.partial(_forward, block, block.forward, offload, {})
-        attachments.attach(undo, block, "forward", attachments.Attachment(forward, attachments.own_forward(block)))
+    names = {module: name for name, module in model.named_modules()}
+    modules = list(dict.fromkeys(_blocks(model, tuple(units or ()), top=True)))
+    for module in modules:
+        block = _Block(names[module], module, module.forward, offload, modules)
+        forward = attachments.Attachment(functools.partial(_forward, block), attachments.own_forward(module))
+        attachments.attach(undo, module, "forward", forward)
 
 
 def _blocks(module: nn.Module, units: tuple[type, ...], top: bool = False) -> Iterator[nn.Module]:
@@ -34,7 +58,8 @@ def _blocks(module: nn.Module, units: tuple[type, ...], top: bool = False) -> It
     listed = not units and isinstance(module, nn.ModuleList | nn.Sequential)
     has_list = any(isinstance(inner, nn.ModuleList | nn.Sequential) for inner in module.modules())
     for child in module.children():
-        runs = type(child).forward is not nn.Module.forward and next(child.parameters(), None) is not None
+        has_forward = type(child).forward is not nn.Module.forward or "forward" in vars(child)  # if it is compiled
+        runs = has_forward and next(child.parameters(), None) is not None
         if runs and (listed or (top and not units and not has_list)) and not _holds_a_stack(child):
             yield child
         else:
@@ -48,64 +73,224 @@ def _holds_a_stack(module: nn.Module) -> bool:
     return alike and next(module[0].children(), None) is not None  # type: ignore[index]
 
 
-def _forward(
-    block: nn.Module, forward: Callable[..., Any], offload: bool, changes: _Changes, /, *args: Any, **kwargs: Any
-) -> Any:
+def _forward(block: _Block, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # The replay must find what the first run found, and change nothing: a batch norm's statistics, a cache of keys.
-    values = [*args, *kwargs.values()]
-    places = [at for at, value in enumerate(values) if isinstance(value, torch.Tensor)]
-    first = [[None if at in places else value for at, value in enumerate(values)]]
-    objects = _copy_objects(first[0])
-    names = list(kwargs)
-    count = len(args)
-    originals = {
-        (owner, name, owner.training): (buffer, _compat.version_of(buffer))
-        for owner in block.modules()
-        for name, buffer in owner._buffers.items()
-        if buffer is not None and (buffer.numel() <= _STATISTICS or changes.get((owner, name, owner.training), True))
-    }
-    buffers = [(owner, name, buffer.clone()) for (owner, name, _), (buffer, _) in originals.items()]
-
-    def run(*tensors: torch.Tensor) -> Any:
-        with contextlib.ExitStack() as undo:
-            if not first:
-                for owner, name, buffer in buffers:
-                    undo.callback(owner._buffers.__setitem__, name, owner._buffers[name])
-                    owner._buffers[name] = buffer.clone()
-            arguments = first.pop() if first else _copy_objects(objects)
-            for at, tensor in zip(places, tensors, strict=True):
-                arguments[at] = tensor
-            return forward(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
-
-    tensors = [values[at] for at in places]
-    on_accelerator = [tensor.device.type for tensor in tensors if not tensor.is_cpu]
-    keeping: Any = contextlib.nullcontext()
-    if offload and on_accelerator:
-        keeping = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=on_accelerator[0])
-    with keeping:
-        output = checkpoint(run, *tensors, use_reentrant=False)
-    for (key, (buffer, version)), (owner, name, before) in zip(originals.items(), list(buffers), strict=True):
-        if buffer.numel() > _STATISTICS and key not in changes:
-            is_same = owner._buffers[name] is buffer and _compat.version_of(buffer) == version
-            changes[key] = not (is_same and torch.equal(buffer, before))
-    return output
+        return block.forward(*args, **kwargs)
+    return _first_run(block, args, kwargs)
 
 
-class _SharingTensors(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
+@_compat.never_compiled
+def _first_run(block: _Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _Call(block, [*args, *kwargs.values()], list(kwargs)).run(args, kwargs)
 
 
-def _copy_objects(values: list[Any]) -> list[Any]:
-    """Copies of the containers and objects among `values`, over the same tensors."""
-    with _SharingTensors():
-        return [value if callable(value) else _copy_or_keep(value) for value in values]
+class _Saved:
+    """What autograd holds for one saved tensor."""
+
+    __slots__ = ("__weakref__", "tensor", "version")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        with _compat.no_torch_function():
+            self.tensor: torch.Tensor | None = tensor.detach()
+            self.version: int | None = _compat.version_of(tensor)  # None once it is left to the replay
 
 
-def _copy_or_keep(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except TypeError:  # such as a process group or a lock
-        return value
+class _Inputs(torch.autograd.Function):
+    """A node that only saves a block's inputs, so that the hooks around the block decide where they wait."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        ctx.save_for_backward(*inputs)
+        return anchor.detach()
+
+
+class _HasSavedAll(Exception):
+    """Ends a replay, whose further operations backward does not need."""
+
+
+class _Call:
+    """One call of a block. Its graph keeps this alive, by the hooks on its saved tensors."""
+
+    def __init__(self, block: _Block, values: list[Any], keywords: list[str]) -> None:
+        self._block = block
+        self._keywords = keywords
+        self._saved: list[weakref.ref[_Saved]] = []  # in order
+        self._dropped: list[int] = []  # which of them a replay must bring back
+
+        tensors = (value for value in values if isinstance(value, torch.Tensor))
+        self._device = next(itertools.chain(block.module.parameters(), tensors), torch.empty(0)).device
+        self._default_device = torch.get_default_device()
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+            for kind in {"cpu", self._device.type}
+        ]
+
+        self._trains = {at: value.requires_grad for at, value in enumerate(values) if self._is_input(value)}
+        others = [None if at in self._trains else value for at, value in enumerate(values)]
+        self._snapshot = Snapshot(block.module, others, left_alone=block.all_blocks)
+
+    def _is_input(self, value: object) -> bool:
+        """Whether an argument waits as a saved tensor. The snapshot has the rest."""
+        if not isinstance(value, torch.Tensor) or value.is_inference():
+            return False
+        return value.requires_grad or (self._block.offload and not value.is_cpu)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = [*args, *kwargs.values()]
+        inputs = [values[at] for at in self._trains]
+        versions = list(map(_compat.version_of, inputs))
+        keeping: Any = contextlib.nullcontext()
+        if self._block.offload and not all(tensor.is_cpu for tensor in inputs):
+            keeping = save_on_cpu(pin_memory=True, device_type=self._device.type)
+        with keeping:
+            self._inputs: Any = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), inputs)
+
+        random_state = randomness.capture(self._device)
+        with saved_tensors_hooks(self._pack, self._unpack):
+            output = self._block.forward(*args, **kwargs)
+        # Another thread may be drawing from a generator that the block leaves alone, and must not be set back.
+        self._random_state = randomness.of_those_that_moved(random_state, self._device)
+
+        with _compat.no_torch_function(), _compat.unobserved(), torch.no_grad():
+            dropped = self._to_drop()
+            has_kept_inputs = versions == list(map(_compat.version_of, inputs))
+            if not (self._snapshot.seal() and has_kept_inputs):
+                self._keep("edits a weight, an input or a large argument in place")
+            elif self._snapshot.has_iterator:
+                self._keep("holds an iterator, which cannot be set back")
+            else:
+                self._drop(dropped)
+        return output
+
+    def _to_drop(self) -> dict[int, Any]:
+        """Not the block's own state, which is there anyway, nor a tensor whose edit backward must report."""
+        dropped = {}
+        for place, reference in enumerate(self._saved):
+            saved: Any = reference()
+            if saved is None or self._snapshot.has_copied(saved.tensor):
+                continue
+            if _compat.version_of(saved.tensor) == saved.version:
+                dropped[place] = saved
+        return dropped
+
+    def _drop(self, dropped: dict[int, Any]) -> None:
+        self._dropped = list(dropped)
+        self._sample = Sample([saved.tensor for saved in dropped.values()])
+        for saved in dropped.values():
+            saved.tensor = None
+            saved.version = None
+
+    def _keep(self, reason: str) -> None:
+        del self._snapshot, self._inputs
+        warnings.warn(
+            f"A {type(self._block.module).__name__} {reason}. Such a call cannot be replayed, so it keeps its "
+            "activations in spite of `recompute`.",
+            ZeroshardWarning,
+            stacklevel=1,
+        )
+
+    @_compat.never_compiled
+    def _pack(self, tensor: torch.Tensor) -> _Saved:
+        saved = _Saved(tensor)
+        self._saved.append(weakref.ref(saved))
+        return saved
+
+    @_compat.never_compiled
+    def _unpack(self, saved: _Saved) -> torch.Tensor:
+        if saved.tensor is None:
+            self._replay()
+        tensor = saved.tensor
+        assert tensor is not None
+        if saved.version is None:
+            saved.tensor = None  # a graph that is retained must not keep it
+        elif _compat.version_of(tensor) != saved.version:  # autograd leaves this check to whoever installs hooks
+            raise RuntimeError(
+                f"one of the variables needed for gradient computation has been {_EDITED}: a tensor of shape "
+                f"{list(tensor.shape)} is at version {_compat.version_of(tensor)}; expected version {saved.version}."
+            )
+        return tensor
+
+    def _replay(self) -> None:
+        inputs = self._unpack_inputs()
+        tensors: list[torch.Tensor] = []
+
+        @_compat.never_compiled
+        def pack(tensor: torch.Tensor) -> int:
+            with _compat.no_torch_function():
+                tensors.append(tensor.detach())
+            if len(tensors) > self._dropped[-1]:
+                raise _HasSavedAll
+            return len(tensors) - 1
+
+        def unpack(place: int) -> torch.Tensor:
+            if not tensors:
+                raise ZeroshardError(
+                    f"This backward pass has reached a tensor that {self._block.name} left in a global when it was "
+                    "recomputed. Keep such tensors in an attribute, or return them."
+                )
+            return tensors[place]  # for a backward pass within the block
+
+        try:
+            with self._as_at_first() as values, saved_tensors_hooks(pack, unpack), contextlib.suppress(_HasSavedAll):
+                for (at, trains), tensor in zip(self._trains.items(), inputs, strict=True):
+                    is_weight = isinstance(tensor, nn.Parameter)
+                    values[at] = tensor if is_weight else tensor.detach().requires_grad_(trains)
+                count = len(values) - len(self._keywords)
+                self._block.forward(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
+            self._hand_over(tensors)
+        finally:
+            tensors.clear()
+
+    def _unpack_inputs(self) -> Sequence[torch.Tensor]:
+        try:
+            if not self._snapshot.is_outdated():
+                return self._inputs.grad_fn.saved_tensors
+        except RuntimeError as error:
+            if _EDITED not in str(error):
+                raise
+        raise ZeroshardError(
+            f"A weight or an argument of {self._block.name} has been {_EDITED} since its forward pass, so `recompute` "
+            "cannot replay that. Edit it after backward, or edit a clone."
+        )
+
+    @contextlib.contextmanager
+    def _as_at_first(self) -> Iterator[list[Any]]:
+        """Within it, the block finds what its first run found. It gives the arguments that are not inputs."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(randomness.set_to(self._random_state, self._device))
+            values = stack.enter_context(self._snapshot.restored())
+            stack.enter_context(torch.enable_grad())
+            for autocast in self._autocasts:
+                stack.enter_context(torch.autocast(*autocast))
+            if self._default_device != torch.get_default_device():
+                stack.enter_context(self._default_device)
+            _enter_unit(self._block.module, stack)
+            yield values
+
+    def _hand_over(self, tensors: list[torch.Tensor]) -> None:
+        refuse = functools.partial(_refuse_replay, self._block.name)
+        if len(tensors) <= self._dropped[-1]:
+            refuse()
+        with _compat.no_torch_function(), _compat.unobserved(), torch.no_grad():
+            Sample([tensors[place] for place in self._dropped]).compare(self._sample, refuse)
+        for place in self._dropped:
+            if (saved := self._saved[place]()) is not None:
+                saved.tensor = tensors[place]
+
+
+def _enter_unit(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    """Run the engine's hooks, so that the block computes with views again. The user's lie outside the replay."""
+    for hook in module._forward_hooks.values():
+        if isinstance(hook, attachments.Attachment):
+            stack.callback(hook, module, (), None)
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, attachments.Attachment):
+            hook(module, ())
+
+
+def _refuse_replay(name: str) -> None:
+    raise ZeroshardError(
+        f"When {name} was recomputed it gave other values than in forward, so the gradients are wrong. It depends on "
+        "something that has changed since, such as a global, a class attribute or a context manager. Keep that in an "
+        "attribute of the block, pass it as an argument, or turn `recompute` off."
+    )
