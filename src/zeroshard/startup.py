@@ -46,9 +46,9 @@ def join(
         Config(process_group=group)  # raises; there is no telling which ranks to tell
     _patches.allow_foreach(ShardedTensor)
     _patches.check_data_assignment(refuse_as_data)
-    collectives.watch()
     hardware.choose_device(device)
     connect.start_process_group(device, timeout_in(config, options))
+    collectives.watch()
     _collect_dropped_models()
     return connect.join(as_group(group) or _compat.world(), timeout_in(config, options))
 

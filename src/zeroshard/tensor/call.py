@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from zeroshard import _compat
+from zeroshard.tensor import collectives
 from zeroshard.tensor.sharded import ShardedTensor
 from zeroshard.tensor.storage import ShardedStorage
 
@@ -27,6 +28,8 @@ class Call:
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self.sharded = [tensor for tensor in self.tensors if isinstance(tensor, ShardedTensor)]
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)]
+        if collectives.communicates(op):
+            written = collectives.received(op, args, written)
         self.written = [leaf for leaf in flatten(written) if isinstance(leaf, torch.Tensor)]
 
     @property
@@ -86,6 +89,4 @@ def flatten(values: Sequence[Any]) -> list[Any]:
 @functools.cache
 def _written_arguments(op: _compat.Op) -> list[tuple[int, str]]:
     arguments = _compat.schema_of(op).arguments
-    if op.namespace == "c10d":  # their schemas do not say
-        return [(0, arguments[0].name)] if _compat.schema_of(op).name.endswith("_") else []
     return [(at, arg.name) for at, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]

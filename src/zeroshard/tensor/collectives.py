@@ -1,34 +1,173 @@
-"""The user's collectives on lists of sharded tensors, which would reach the backend with no memory, and crash it."""
+"""The user's own collectives and messages, where they touch a sharded tensor. See Note [Sources and receivers]."""
+
+# Note [Sources and receivers]
+# What a call only sends is a read, which one rank may make alone: a broadcast's source cannot know whether its
+# receivers are sharded too, so it never waits for them in an agreement. What a call receives is an edit, which every
+# rank must make. Scripts also broadcast each weight over the model's own ranks, to make the copies equal. There is only
+# one copy, so each receiver gets the very bits that it has. All of them see that, and none makes an edit.
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from zeroshard import _patches
+import torch
+import torch.distributed as dist
+
+from zeroshard import _compat, _patches
+from zeroshard.comm.control import waits
+from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
+_NAMESPACES = ("c10d", "_c10d_functional")
 _READ_LISTS = ("scatter", "reduce_scatter")
 _WRITE_LISTS = ("gather", "all_gather")
+_RECEIVES = ("recv", "recv_anysource")
+# For each operator that writes on only some of its ranks: the positions of its group and of its root, and whether the
+# root is the one that receives.
+_ROOTED = {
+    "c10d::broadcast_": (1, 2, False),
+    "c10d::reduce_": (1, 3, True),
+    "_c10d_functional::broadcast_": (2, 1, False),
+}
 
 
 def watch() -> None:
+    """From now on, find the sharded tensors that the dispatcher would miss. The default group must exist."""
+    if dist.get_world_size() > 1:
+        waits.observe()  # first, so that it sees the backend's own works
     _patches.wrap_process_groups(_with_plain_lists, (*_READ_LISTS, *_WRITE_LISTS))
+    _patches.wrap_process_groups(_with_plain_inbox, _RECEIVES)
+
+
+# Operators, which reach us through the dispatcher
+
+
+def communicates(op: _compat.Op) -> bool:
+    return op.namespace in _NAMESPACES
+
+
+def is_rooted(op: _compat.Op) -> bool:
+    """Say whether some ranks of the call only send."""
+    return _compat.schema_of(op).name in _ROOTED
+
+
+def received(op: _compat.Op, args: Sequence[Any], declared: list[Any]) -> list[Any]:
+    """Return the arguments that the call writes on this rank. `declared` are those that its schema names."""
+    name = _compat.schema_of(op).name
+    if name == "_c10d_functional::irecv":
+        _refuse_receiving(args[:1], "a functional irecv")
+    elif name == "_c10d_functional::batch_p2p_ops":
+        _refuse_receiving([each for kind, each in zip(args[0], args[3], strict=True) if kind == "irecv"], "a batch")
+    elif name in _ROOTED:
+        group_at, root_at, root_receives = _ROOTED[name]
+        if (_group(args[group_at]).rank() == args[root_at]) != root_receives:
+            return []
+    if op.namespace == "c10d" and name.endswith("_"):  # their schemas name none
+        return [args[0]]
+    return declared
+
+
+def wait_until_received(op: _compat.Op, results: Iterable[Any]) -> None:
+    """Block until the call's outputs can be used. On an accelerator only the current stream waits."""
+    for result in results:
+        if isinstance(result, torch.ScriptObject):
+            _compat.wait_for_collective(result)
+        elif op.namespace != "c10d":
+            torch.ops._c10d_functional.wait_tensor(result)
+
+
+def keep_until_launched(session: Session, tensors: Iterable[torch.Tensor]) -> None:
+    """Keep what a call sends. A backend does that itself, except within a batch, which it launches only at the end."""
+    if _is_batching():
+        session.shared(_Batched).tensors.extend(tensors)
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
+
+
+class _Batched:
+    def __init__(self, session: Session) -> None:
+        self.tensors: list[torch.Tensor] = []
+        session.call_before_agreeing(self._let_go)
+
+    def _let_go(self) -> None:
+        if not _is_batching():
+            self.tensors.clear()
+
+
+def _is_batching() -> bool:
+    return bool(dist.distributed_c10d._world.pg_coalesce_state)
+
+
+def _group(argument: Any) -> Any:
+    if isinstance(argument, torch.ScriptObject):
+        return dist.ProcessGroup.unbox(argument)  # type: ignore[attr-defined]
+    return _compat.find_group(argument) if isinstance(argument, str) else argument
+
+
+def _refuse_receiving(tensors: Iterable[Any], call: str) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            raise ZeroshardError(
+                f"{tensor._sharded_storage.name} is sharded, so {call} cannot receive into it. Receive into a plain "
+                "tensor, and copy that on every rank."
+            )
+
+
+# Methods of a process group
 
 
 @contextlib.contextmanager
 def _with_plain_lists(group: object, name: str, args: Sequence[Any]) -> Iterator[Callable[[Any], Any]]:
-    """The outer lists are torch's own, and the inner ones the user's."""
+    """The dispatcher does not look into lists of lists. The outer lists are torch's own, and the inner the user's."""
     for lists in args:
         for index, tensors in enumerate(lists if type(lists) is list else ()):
-            sharded = [each for each in tensors if isinstance(each, ShardedTensor)] if type(tensors) is list else []
-            if sharded and name in _WRITE_LISTS:
-                raise ZeroshardError(
-                    f"{name}() cannot write to {sharded[0]._sharded_storage.name}, which is sharded. Gather into plain "
-                    "tensors, and copy those."
-                )
-            if sharded:
+            if type(tensors) is not list:
+                continue
+            if name in _WRITE_LISTS:
+                _refuse_receiving(tensors, f"{name}()")
+            elif any(isinstance(each, ShardedTensor) for each in tensors):
                 lists[index] = [whole(each) if isinstance(each, ShardedTensor) else each for each in tensors]
     yield lambda work: work
+
+
+@contextlib.contextmanager
+def _with_plain_inbox(group: object, name: str, args: Sequence[Any]) -> Iterator[Callable[[Any], Any]]:
+    """A receive must not block, since its rank may have yet to send what the other side waits for."""
+    tensors = args[0] if args else []
+    if not (tensors and isinstance(tensors[0], ShardedTensor)):
+        yield lambda work: work
+        return
+    if _is_batching():  # whose caller never gets this receive's own work
+        _refuse_receiving(tensors, "batch_isend_irecv()")
+    target = tensors[0].data
+    tensors[0] = inbox = torch.empty_like(target)
+    yield lambda work: _Receiving(work, inbox, target)
+
+
+class _Receiving(dist.Work):
+    """A receive into a sharded tensor. The edit is made when the caller learns that the values have come."""
+
+    def __init__(self, work: dist.Work, inbox: torch.Tensor, target: Any) -> None:
+        super().__init__()
+        self._work = work
+        self._inbox: torch.Tensor | None = inbox
+        self._target = target
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        if self._inbox is not None:
+            self._work.wait(*args, **kwargs)
+            inbox, self._inbox = self._inbox, None
+            if not same_bits(inbox, whole(self._target)):
+                self._target.copy_(inbox)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed() and self.wait()
+
+    def _source_rank(self) -> int:
+        return _compat.source_rank(self._work)

@@ -12,6 +12,7 @@ from zeroshard import _compat
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.stack import users_frame
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.tensor import collectives
 from zeroshard.tensor.call import Call, flatten
 from zeroshard.tensor.sharded import ShardedTensor, extent, view_of
 from zeroshard.tensor.storage import ShardedStorage, editing
@@ -39,14 +40,19 @@ def read(tensor: ShardedTensor) -> torch.Tensor:
 
 def run_gathered(call: Call) -> Any:
     """Run the call on whole values. It blocks. If it writes to a sharded tensor, every rank must make it."""
-    written = dict.fromkeys(call.storages_written)
+    written = list(dict.fromkeys(call.storages_written))
     spans: dict[ShardedStorage, tuple[int, int]] = {}
     for tensor in call.sharded:
         start, stop = extent(tensor)
         low, high = spans.get(tensor._sharded_storage, (start, stop))
         spans[tensor._sharded_storage] = min(low, start), max(high, stop)
     devices = {tensor._sharded_storage: tensor.device for tensor in call.sharded}
-    flats = {each: _gather(each, *span, devices[each], copy=each in written) for each, span in spans.items()}
+    # A backend may send long after the call has returned, and gloo's reduce overwrites what it sends.
+    communicates = collectives.communicates(call.op)
+    flats = {
+        storage: _gather(storage, *span, devices[storage], copy=communicates or storage in written)
+        for storage, span in spans.items()
+    }
     originals: dict[int, torch.Tensor] = {}
 
     def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,19 +63,36 @@ def run_gathered(call: Call) -> Any:
         return view
 
     args, kwargs = call.map(plain)
-    result = call.op(*args, **kwargs)
-    # A send's work holds its tensor, and the caller waits for it. On gloo a second wait would never end.
-    if call.op.namespace == "c10d" and call.op is not torch.ops.c10d.send.default:
-        for work in flatten([result]):
-            if isinstance(work, torch.ScriptObject):
-                _compat.wait_for_collective(work)
-    if not written:
+    if communicates:
+        result, written = _communicate(call, args, kwargs, flats)
+    else:
+        result = call.op(*args, **kwargs)
+    if not call.storages_written:
         return result
     _refuse_resizing(call, flatten([*args, *kwargs.values()]), originals)
-    with editing(list(written), call.name, [flats[storage] for storage in written]):
-        for storage in written:
-            storage.scatter(spans[storage][0], flats[storage])
+    if written:
+        with editing(written, call.name, [flats[storage] for storage in written]):
+            for storage in written:
+                storage.scatter(spans[storage][0], flats[storage])
     return _compat.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _communicate(
+    call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], flats: dict[ShardedStorage, torch.Tensor]
+) -> tuple[Any, list[ShardedStorage]]:
+    """Return a collective's result, and the storages that it has edited. See Note [Sources and receivers]."""
+    session = call.sharded[0]._sharded_storage.context.session
+    written = list(dict.fromkeys(call.storages_written))
+    before = {storage: flats[storage].clone() for storage in written if collectives.is_rooted(call.op)}
+    result = call.op(*args, **kwargs)
+    if not written:  # the caller waits, as for any other tensor
+        collectives.keep_until_launched(session, flats.values())
+        return result, []
+    with session.naming_deaths(call.name):
+        collectives.wait_until_received(call.op, flatten([result]))
+    if before and all(collectives.same_bits(values, flats[storage]) for storage, values in before.items()):
+        return result, []
+    return result, written
 
 
 def _refuse_resizing(call: Call, leaves: list[Any], originals: dict[int, torch.Tensor]) -> None:
