@@ -68,7 +68,9 @@ class CpuTransport(Transport):
     def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:
         if own is not None:
             unsharded[slice(*split.span(self.mesh.shard_rank))].copy_(own)
-        return self._submit(functools.partial(self._all_gather, unsharded, split, self.mesh.shard_ranks, self._tag()))
+        # With nothing sharded, one replica alone may edit a weight. Its tags must stay in step with the others'.
+        tag = self._tag() if self.mesh.shard_size > 1 else self._first_tag
+        return self._submit(functools.partial(self._all_gather, unsharded, split, self.mesh.shard_ranks, tag))
 
     def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
         split = Split(0, rows.numel(), rows.shape[1])
