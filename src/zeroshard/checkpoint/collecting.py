@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +26,10 @@ def order_of(like: torch.Tensor) -> tuple[int, ...]:
 
 
 class Collection:
-    """A table of tensors, and this rank's pieces of them. A tensor that is not sharded is written by `writer`."""
+    """A table of tensors, and this rank's pieces of them. A tensor that is not sharded is written by `writer`.
+
+    Of experts, the table has only those that this rank holds.
+    """
 
     def __init__(self, rank: int, writer: int, prefix: str = "") -> None:
         self.rank = rank
@@ -34,72 +38,55 @@ class Collection:
         self.table: dict[str, dict[str, Any]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.pieces: list[Piece] = []
+        self.own_keys: dict[str, str] = {}  # by the key that `put` returned
+        self._turns: collections.Counter[object] = collections.Counter()  # the sharded tensors so far, by context
 
-    def put(
-        self,
-        tensor: torch.Tensor,
-        trail: Trail,
-        p: ParamState | None = None,
-        parameter: str = "",
-        at: int | None = None,
-    ) -> str:
-        """Take a tensor, and return its key. If it is sharded as `p` is, each rank writes only its own elements.
-
-        With `at`, the key is for the expert at that place of the expert group, which other ranks may be writing.
-        """
+    def put(self, tensor: torch.Tensor, trail: Trail, p: ParamState | None = None, parameter: str = "") -> str:
+        """Take a tensor, and return its key. If it is sharded as `p` is, each rank writes only its own elements."""
         key = self.prefix + "/".join(map(str, trail))
-        while key in self.table:  # the keys 1 and "1" of one dict
+        while key in self.own_keys:  # the keys 1 and "1" of one dict
             key += "'"
-        experts = None if p is None else p.bucket.context.experts
-        is_ours = at is None or experts is None or at == experts.place
         with _compat.no_torch_function():
-            entry = self.table[key] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
-            if is_ours:
-                self.tensors[key] = tensor
+            entry: dict[str, Any] = {"dtype": name_of(tensor.dtype), "shape": list(tensor.shape)}
+            own_key = key
             is_part = p is None and not self.prefix and isinstance(tensor, ShardedTensor) and _is_in_a_bucket(tensor)
             if is_part or (p is not None and lines_up(tensor, p)):
                 assert isinstance(tensor, ShardedTensor)
-                entry |= {
-                    "order": list(order_of(tensor if p is None else p.like)),
-                    "parameter": parameter,
-                    "pieces": [],
-                }
+                order = order_of(tensor if p is None else p.like)
+                entry |= {"order": list(order), "parameter": parameter, "pieces": []}
                 if isinstance(buffer := tensor._sharded_storage.shard.buffer, CompactBuffer):
                     entry["format"] = buffer.format.name
-                own_key = key if p is None else self._add_boxes(key, p)
-                if is_ours:
-                    self._put_sharded(own_key, tensor)
-                return key
-            writer = self.writer if at is None or experts is None else experts.first_ranks[at]
-            pieces = [[writer, 0, tensor.numel()]] if tensor.numel() else []
-            entry |= {"order": list(range(tensor.ndim)), "parameter": "", "pieces": pieces}
-            if pieces and self.rank == writer:
-                self.pieces.append(Piece(key, Encoding(tensor.dtype), 0, tensor.numel(), lambda: whole_blocks(tensor)))
+                if p is not None:
+                    own_key = _add_box(entry, key, p)
+                self._put_sharded(own_key, tensor)
+            else:
+                writer = self._writer_for(p)
+                pieces = [[writer, 0, tensor.numel()]] if tensor.numel() else []
+                entry |= {"order": list(range(tensor.ndim)), "parameter": "", "pieces": pieces}
+                if pieces and self.rank == writer:
+                    encoding = Encoding(tensor.dtype)
+                    self.pieces.append(Piece(key, encoding, 0, tensor.numel(), lambda: whole_blocks(tensor)))
+        self.own_keys[key] = own_key
+        self.table[own_key] = entry
+        self.tensors[own_key] = tensor
         return key
 
-    def _add_boxes(self, key: str, p: ParamState) -> str:
-        """Say which part of a whole tensor this is. A stack of experts gets a key for each place. Returns our own."""
-        box = p.division and p.division.box
-        experts = p.bucket.context.experts
-        if not p.division or not box or box.shape == box.whole:
-            return key
-        if experts is None or p.division.in_list:
-            self.table[key]["box"] = box.as_json()
-            return key
-        entry = self.table[key]
-        keys = [f"{key}@{place}" if place else key for place in range(len(experts.first_ranks))]
-        for place, each in enumerate(keys):
-            self.table[each] = entry | {"box": box.at_place(place).as_json()} | ({"of": key} if place else {})
-        return keys[experts.place]
+    def _writer_for(self, p: ParamState | None) -> int:
+        experts = p and p.bucket.context.experts
+        if p and experts and p.division and p.division.in_list:
+            return experts.first_ranks[experts.place]
+        return self.writer
 
     def _put_sharded(self, key: str, tensor: ShardedTensor) -> None:
         """Replicas divide a large shard between them, and take turns at the small ones."""
         shard = tensor._sharded_storage.shard
-        mesh = tensor._sharded_storage.context.mesh
+        context = tensor._sharded_storage.context
+        mesh = context.mesh
         dtype = tensor.dtype
         replicas = len(mesh.replica_ranks)
         shares = min(replicas, -(-shard.numel * dtype.itemsize // BLOCK))
-        share = (mesh.replica_ranks.index(mesh.rank) + len(self.table)) % replicas
+        self._turns[context] += 1
+        share = (mesh.replica_ranks.index(mesh.rank) + self._turns[context]) % replicas
         buffer = shard.buffer
         form = buffer.format if isinstance(buffer, CompactBuffer) else None
         if share < shares:
@@ -117,6 +104,18 @@ class Collection:
                 return itertools.starmap(read, blocks(start, stop, dtype))
 
             self.pieces.append(Piece(key, Encoding(dtype, form), start, stop, read_all, buffer.tier is Tier.DISK))
+
+
+def _add_box(entry: dict[str, Any], key: str, p: ParamState) -> str:
+    """Say which part of a whole tensor this is. Returns its key, since a stack of experts has one for each place."""
+    if p.division is None or p.division.box.shape == p.division.box.whole:
+        return key
+    entry["box"] = p.division.box.as_json()
+    experts = p.bucket.context.experts
+    if experts is None or p.division.in_list or experts.place == 0:
+        return key
+    entry["of"] = key
+    return f"{key}@{experts.place}"
 
 
 def _is_in_a_bucket(tensor: ShardedTensor) -> bool:

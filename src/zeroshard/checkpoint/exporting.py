@@ -48,7 +48,8 @@ def export(
     ranks = session.world_ranks if session.size < world_size() else None
     job = Export(target, dtype, max_shard_size, ranks)
     across = engine.context.model_parallel
-    if (across and across.is_on_a_mesh) or any(p.division for each in engines for p in each.param_states):
+    is_divided = any(each.config.experts or any(p.division for p in each.param_states) for each in engines)
+    if is_divided or (across and across.is_on_a_mesh):
         _export_split(engine.context, model, Export(target, dtype, max_shard_size))
         return
 
@@ -114,7 +115,8 @@ def _write_checkpoint(folder: Path, job: Export, part: int | None) -> None:
             for rank in range(reader.size):
                 reader.check_own(rank)
         weights = [_stored(name, reader, stored) for name, stored in _without_parts(reader).items()]
-        job.write([*weights, *_buffers(reader.own(0, "model"))], reader.part["transformers"])
+        rest = {name: saved.whole() for name, saved in reader.rest(0).items()}
+        job.write([*weights, *_buffers(rest)], reader.part["transformers"])
 
 
 def _chosen(sources: list[Source], part: int | None) -> Source:

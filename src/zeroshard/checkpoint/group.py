@@ -31,8 +31,9 @@ class CheckpointGroup:
         self.groups = [ranks for ranks, _ in parts]
         stages = list(dict.fromkeys(str(stage) for _, stage in parts))
         self.stages = len(stages)  # of a pipeline. Tensor-parallel parts are of one stage
-        self.stage = stages.index(str(own[str(ours)][1]))
+        self.stage_of_parts = [stages.index(str(stage)) for _, stage in parts]
         self.part = self.groups.index(ours)
+        self.stage = self.stage_of_parts[self.part]
         self.number = sum(map(len, self.groups[: self.part])) + context.session.rank
         self.leads = self.number == 0
         self.world_size = world_size()

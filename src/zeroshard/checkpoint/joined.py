@@ -12,6 +12,7 @@ import torch
 
 from zeroshard.boxes import Box
 from zeroshard.checkpoint import manifest
+from zeroshard.checkpoint.experts import Saved
 from zeroshard.checkpoint.files import damaged
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.source import Block, Source
@@ -58,7 +59,7 @@ class Joined(Source):
 
     def keep(self, boxes: Mapping[str, Box], elsewhere: set[str]) -> None:
         """From now on have only these parts of these parameters, and nothing by the names that are `elsewhere`."""
-        self._elsewhere = elsewhere
+        self.elsewhere = elsewhere
         needed = [source for source in self._sources if not elsewhere.issuperset(source.parameters)] or self._sources
         self._stages = list({frozenset(source.parameters): source for source in reversed(needed)}.values())
         self._stages.sort(key=needed.index)
@@ -97,17 +98,18 @@ class Joined(Source):
         for entry in entries:
             for index, group in enumerate(entry["groups"]):
                 merged = groups.setdefault(index, group | {"params": []})
-                merged["params"] += [name for name in group["params"] if name not in self._elsewhere]
+                merged["params"] += [name for name in group["params"] if name not in self.elsewhere]
         state = {name: value for entry in entries for name, value in entry["state"].items()}
         return entries[0] | {"groups": list(groups.values()), "state": state}
 
     def own(self, rank: int, section: str) -> Any:
-        if section != "model":
-            return self._stages[0].own(rank, section)
-        rest: dict[str, Any] = {}
+        return self._stages[0].own(rank, section)
+
+    def rest(self, rank: int) -> dict[str, Saved]:
+        rest: dict[str, Saved] = {}
         for stage in self._stages:
-            rest = stage.own(rank if rank < stage.size else 0, section) | rest
-        return {name: value for name, value in rest.items() if name not in self._elsewhere}
+            rest = stage.rest(rank if rank < stage.size else 0) | rest
+        return rest
 
     def check_own(self, rank: int) -> None:
         self._stages[0].check_own(rank)

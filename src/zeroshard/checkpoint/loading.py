@@ -14,12 +14,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from zeroshard import _compat, randomness
 from zeroshard.checkpoint import files, joined, opening, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
+from zeroshard.checkpoint.experts import Saved
 from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
@@ -83,6 +85,8 @@ def _load(
             job = _Load(training, reader)
             reader.advance = stack.enter_context(progress(f"Loading {folder.name}", job.nbytes, group.leads))
             job.stage()
+        if random_state:
+            job.match_peers()
         with contextlib.ExitStack() as undo:
             with group.all_or_none():
                 job.set_small_things(undo, random_state)
@@ -93,8 +97,8 @@ def _load(
 
 def _names_by_stage(training: TrainingState, group: CheckpointGroup) -> dict[str, list[list[str]]]:
     """Of its parameters and of the rest, for each of the job's stages."""
-    parameters = [whole_name for name in training.parameters for whole_name, _ in training.at_each_place(name)]
-    own = {str(group.stage): [parameters, list(training.rest)]}
+    sections = training.parameters, training.rest
+    own = {str(group.stage): [[each for name in names for each in training.at_each_place(name)] for names in sections]}
     return training.context.agree_across_the_model(LOADING, own, operator.or_)
 
 
@@ -103,7 +107,8 @@ def _our_part(
 ) -> Source:
     folder = sources[0].folder
     stages = joined.by_stage(sources)
-    if len(sources) == len(group.groups):
+    # On any other mesh, tensor-parallel ranks must all take one part's random state, or their copies would drift apart.
+    if [source.part.get("stage", number) for number, source in enumerate(sources)] == group.stage_of_parts:
         sources = [sources[group.part], *sources]
     saved_names = [stage[0].parameters for stage in stages]
     if joined.have_names_in_common(saved_names) or joined.have_names_in_common([each for each, _ in names.values()]):
@@ -163,6 +168,38 @@ def _check_names(ours: dict[str, Any], saved: dict[str, Any], reader: Source) ->
         if odd := [name for name in names if name not in others]:
             more = f" (and {len(odd) - 1} more)" if odd[1:] else ""
             raise ZeroshardError(f"{odd[0]}{more} is in {here} but not in {there}. {_SAME_MODEL}")
+
+
+def _read_rest(training: TrainingState, reader: Source, rank: int) -> dict[str, Any]:
+    """This rank's buffers and extra state, from what `rank` and the holders of our experts saved."""
+    saved = reader.rest(rank)
+    shares = {name: share for name, share in training.shares.items() if name in training.rest}
+    if shares and "expert ranks" not in reader.part:
+        saved |= _by_local_names(training, reader, rank, saved)
+    saved = {name: each for name, each in saved.items() if name not in reader.elsewhere}
+    _check_names(training.rest, saved, reader)
+    return {
+        name: saved[name].to_replace(current, name, shares[name].piece if name in shares else (0, 1))
+        for name, current in training.rest.items()
+    }
+
+
+def _by_local_names(training: TrainingState, reader: Source, rank: int, saved: dict[str, Saved]) -> dict[str, Saved]:
+    """Older saves do not say whose a rank's buffers are. But a rank that wrote an expert's weights held that expert."""
+    shares = {name: share for name, share in training.shares.items() if name in training.rest}
+    lists_were_divided = any(share.in_list and share.names[-1] not in saved for share in shares.values())
+    writers: set[int] = set()
+    replicas: set[int] = set()
+    for param, name in training.names.items():
+        p = state_of(param)
+        if p and p.division and p.division.expert_group and (lists_were_divided or not p.division.in_list):
+            writers.update(writer for writer, _, _ in reader.parameters[name].pieces)
+            replicas.update(p.bucket.context.mesh.ranks)
+    is_same_mesh = reader.size == training.context.session.size and writers <= replicas
+    if writers and rank not in writers and not is_same_mesh:
+        saved = reader.rest(min(writers))
+    names = {name: training.local_name(name) if lists_were_divided else name for name in shares}
+    return {name: saved[local] for name, local in names.items() if local in saved}
 
 
 @dataclass(frozen=True)
@@ -241,7 +278,7 @@ class _Load:
             if not stored.parameter or (p := state_of(training.parameters[stored.parameter])) is None:
                 continue
             dtype = optimizers.dtype_for(stored, self.reader.parameters[stored.parameter], p.param)
-            tensor: Any = present.tensors.get(key)
+            tensor: Any = present.tensors.get(present.own_keys.get(key, ""))
             shard = tensor._sharded_storage.shard if state.lines_up(tensor, p) and tensor.dtype == dtype else None
             if shard is not None and shard.buffer.kind is Kind.STATE and shard not in taken:
                 taken.add(shard)
@@ -265,8 +302,7 @@ class _Load:
         for spare in range(rank + self.session.size, reader.size, self.session.size):  # no rank takes these ranks' own
             reader.check_own(spare)
         source = rank if rank < reader.size else 0
-        self._rest = reader.own(source, "model")
-        _check_names(training.rest, self._rest, reader)
+        self._rest = _read_rest(training, reader, source)
         self._random = reader.own(rank, "random") if rank < reader.size else None
         self.extra = reader.own(source, "extra")
         if self.extra is None:
@@ -282,6 +318,16 @@ class _Load:
         self._state_dicts = [
             optimizers.read(training, number, reader, self._state_tensor) for number in range(len(training.optimizers))
         ]
+
+    def match_peers(self) -> None:
+        """A rank that the save did not have keeps its random state, or that of its first tensor-parallel rank."""
+        context = self.training.context
+        groups = context.model_parallel.tensor_groups if context.model_parallel else ()
+        if groups and self._random is None:
+            first = [randomness.capture(context.device)]
+            for group in groups:
+                dist.broadcast_object_list(first, group=group, device=context.device, group_src=0)
+            self._random = first[0]
 
     def _state_tensor(self, stored: Stored) -> torch.Tensor:
         return self._sharded_state[stored.key] if stored.key in self._sharded_state else self.reader.whole(stored)

@@ -159,8 +159,12 @@ def _check(content: dict[str, Any]) -> None:
         own = part.get("own parameters", [])
         expect(own, [str], "own parameters")
         expect(part.get("stage", 0), int, "stage")
+        expect(part.get("expert ranks", []), [int], "expert ranks")
+        if any(rank >= len(part["files"]) for rank in part.get("expert ranks", [])):
+            raise Malformed("it has experts on a rank that has no file")
         expect(part.get("roundings", []), [int], "roundings")
         for optimizer in part["optimizers"]:
+            expect(optimizer.get("kind", ""), str, "kind")
             held = {name for group in optimizer["groups"] for name in group["params"]}
             if strangers := (held - {*part["parameters"], *own}) | (optimizer["state"].keys() - held):
                 raise Malformed(f"its optimizer has the unknown parameter {min(strangers)}")

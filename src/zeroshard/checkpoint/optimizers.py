@@ -18,7 +18,7 @@ from zeroshard.checkpoint.training_state import TrainingState, distributed_like,
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim.prepared import PreparedOptimizer
-from zeroshard.optim.state import lines_up
+from zeroshard.optim.state import lines_up, uneven
 from zeroshard.tensor.sharded import ShardedTensor
 
 _POSITIONAL = ("params", "param_names")  # of a group: these follow the order of the optimizer at hand
@@ -37,13 +37,13 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
             f"{type(optimizer).__name__}.state_dict() does not list its parameter groups as torch's optimizers do. "
             "Save it in `extra`, or save the optimizer that it wraps."
         )
-    entry: dict[str, Any] = {"class": type(optimizer).__name__, "groups": [], "state": {}}
+    entry: dict[str, Any] = {"class": type(optimizer).__name__, "kind": _kind(optimizer), "groups": [], "state": {}}
     for index, (group, held) in enumerate(zip(groups, names, strict=True)):
         trail = f"{title}.param_groups", index
         settings = {
             key: tree.encode(group[key], (*trail, key), collection.put) for key in group if key not in _POSITIONAL
         }
-        whole_names = [whole_name for name in held for whole_name, _ in training.at_each_place(name)]
+        whole_names = [whole_name for name in held for whole_name in training.at_each_place(name)]
         entry["groups"].append({"params": whole_names, "settings": settings})
         for position, name in zip(group["params"], held, strict=True):
             if name not in training.parameters:
@@ -53,9 +53,8 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
                 state = states.pop(position)
                 if p is not None and p.division is not None:
                     state = _compat.tree_map_only(torch.Tensor, functools.partial(_to_store, p), state)
-                for whole_name, at in training.at_each_place(name):
-                    put = functools.partial(collection.put, p=p, parameter=whole_name, at=at)
-                    entry["state"][whole_name] = tree.encode(state, (title, whole_name), put)
+                put = functools.partial(collection.put, p=p, parameter=name)
+                entry["state"][name] = tree.encode(state, (title, name), put)
     entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
     entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
     return entry
@@ -95,11 +94,12 @@ def check(training: TrainingState, reader: Source) -> None:
         )
     for optimizer, entry in zip(training.optimizers, entries, strict=False):
         fix = "Build the optimizer as it was built then, or pass none to load only the weights."
-        kind = type(optimizer).__name__
         saved = entry["groups"]
-        needed = optimizer.defaults.keys() - {"differentiable"}  # which any load_state_dict adds to the defaults
-        if entry["class"] != kind and any(needed - group["settings"].keys() for group in saved):
-            raise ZeroshardError(f"{reader.folder} holds the state of {entry['class']}, not of {kind}. {fix}")
+        if not _is_of_the_kind(optimizer, entry):
+            names = entry["class"], type(optimizer).__name__
+            if names[0] == names[1]:
+                names = entry["kind"], _kind(optimizer)
+            raise ZeroshardError(f"{reader.folder} holds the state of {names[0]}, not of {names[1]}. {fix}")
         if len(saved) != len(optimizer.param_groups):
             raise ZeroshardError(
                 f"The optimizer has {len(optimizer.param_groups)} parameter groups, and the one in {reader.folder} "
@@ -111,6 +111,26 @@ def check(training: TrainingState, reader: Source) -> None:
                 raise ZeroshardError(
                     f"{min(odd)} {here} in group {index} of the optimizer, but {there} in {reader.folder}. {fix}"
                 )
+
+
+def _kind(optimizer: PreparedOptimizer) -> str:
+    """Name its algorithm. What derives from one of torch's optimizers keeps that one's state, as AdamW does Adam's."""
+    bases = [cls for cls in type(optimizer).__mro__ if torch.optim.Optimizer in cls.__bases__]
+    torchs = [cls for cls in bases if cls.__module__.startswith("torch.optim.") and cls.__name__ in torch.optim.__all__]
+    return f"torch.optim.{torchs[0].__name__}" if torchs else type(optimizer).__name__
+
+
+def _is_of_the_kind(optimizer: PreparedOptimizer, entry: dict[str, Any]) -> bool:
+    if entry.get("kind", _kind(optimizer)) != _kind(optimizer):
+        return False
+    if entry["class"] == type(optimizer).__name__:
+        return True
+    needed = optimizer.defaults.keys() - {"differentiable"}  # which any load_state_dict adds to the defaults
+    if any(needed - group["settings"].keys() for group in entry["groups"]):
+        return False
+    # An older checkpoint names only the class. But no other optimizer has all of Adam's settings.
+    is_a_base = entry["class"] in [cls.__name__ for cls in type(optimizer).__mro__]
+    return "kind" in entry or is_a_base or isinstance(optimizer, torch.optim.Adam)
 
 
 def loads_plainly(optimizer: PreparedOptimizer) -> bool:
@@ -137,6 +157,9 @@ def read(training: TrainingState, number: int, reader: Source, get: Callable[[St
         settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
         packed["param_groups"].append({**settings, "params": list(range(position, position + len(held)))})
         for name in held:
+            p = state_of(training.parameters.get(name))
+            if p is not None and len({each in entry["state"] for each in training.at_each_place(name)}) > 1:
+                uneven.add(p)
             if name in entry["state"]:
                 state = reader.shared(entry["state"][name], get)
                 saved_dtype = reader.parameters[name].dtype

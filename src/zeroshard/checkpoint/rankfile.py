@@ -98,6 +98,7 @@ class RankReader:
             expect(self._entries, {"__metadata__": {"zeroshard": str}})
             self.notes = parse(self._entries["__metadata__"]["zeroshard"])
             expect(self.notes, _NOTES)
+            expect(self.notes.get("experts", {}), {str: (str, int, int, bool)}, "experts")
 
     def locate(self, stored: Stored, start: int, stop: int) -> tuple[int, str]:
         """Where in the file a piece begins, and its checksums."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from zeroshard.checkpoint import files, manifest
+from zeroshard.checkpoint.experts import Saved
 from zeroshard.checkpoint.files import damaged
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.progress import progress
@@ -70,6 +72,29 @@ class Reader(Source):
         encoded = file.notes[section]
         encoded = {"dict": [list(pair) for pair in encoded.items()]} if section == "model" else encoded
         return decode(encoded, tensors, self.whole, file.path)
+
+    def rest(self, rank: int) -> dict[str, Saved]:
+        """See Note [Experts' state]."""
+        if "expert ranks" not in self.part:
+            return super().rest(rank)
+        pieces: dict[str, dict[int, Callable[[], Any]]] = {}
+        layouts = {}
+        for holder in dict.fromkeys([rank, *self.part["expert ranks"]]):
+            file = self.file(holder)
+            tensors = self.own_tensors(holder)
+            experts = file.notes.get("experts", {})
+            for local, encoded in file.notes["model"].items():
+                if local in experts or holder == rank:
+                    name, place, places, is_stacked = experts.get(local, (local, 0, 1, False))
+                    read = functools.partial(decode, encoded, tensors, self.whole, file.path)
+                    pieces.setdefault(name, {}).setdefault(place, read)
+                    layouts[name] = places, is_stacked
+        rest = {}
+        for name, (places, is_stacked) in layouts.items():
+            if len(pieces[name]) != places or max(pieces[name]) >= places:
+                raise damaged(self.folder / manifest.NAME, f"its ranks do not have {name} for every expert")
+            rest[name] = Saved([pieces[name][place] for place in range(places)], is_stacked)
+        return rest
 
     def check_own(self, rank: int) -> None:
         for stored in self.own_tensors(rank).values():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -11,7 +10,7 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from zeroshard import randomness
-from zeroshard.checkpoint import files, huggingface, manifest, optimizers, tree
+from zeroshard.checkpoint import copies, files, huggingface, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.commit import PendingCommit, check_shared, earlier_mode, partial
@@ -19,7 +18,6 @@ from zeroshard.checkpoint.group import CheckpointGroup
 from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.rankfile import Piece, RankWriter
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of, undistributed
-from zeroshard.comm.control.votes import if_alike
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
@@ -60,7 +58,10 @@ def _save(
     job = _Save(group, engine.config.timeout)
     try:
         with group.all_or_none():
-            job.collect(files.as_path(path, SAVING), TrainingState(model, optimizer, SAVING), extra)
+            folder = files.as_path(path, SAVING)
+            training = TrainingState(model, optimizer, SAVING)
+            shared = job.collect(folder, training, extra)
+        job.settle(training, shared)
         job.begin()
         with group.all_or_none():
             if background:
@@ -101,8 +102,8 @@ class _Save:
         self._writer: RankWriter | None = None
         self._pieces: list[Piece] = []
 
-    def collect(self, folder: Path, training: TrainingState, extra: Any) -> None:
-        """List what there is to write. Whatever cannot be saved is refused here, before any file is touched."""
+    def collect(self, folder: Path, training: TrainingState, extra: Any) -> Collection:
+        """List what there is to write, and return what all ranks share. What cannot be saved is refused here."""
         training.count_ignored_as_own()
         training.count_parts_as_parameters()
         rank = self.group.session.rank
@@ -113,15 +114,10 @@ class _Save:
             p = state_of(param)
             stored = param if p is None else p.param
             tree.check_storable(stored, (name,))
-            for whole_name, at in training.at_each_place(name):
-                keys[param, at] = shared.put(stored, ("model", whole_name), p, at=at)
+            keys[param] = shared.put(stored, ("model", name), p)
         scalers = [engine.scaler for engine in training.engines]
         self._description: dict[str, Any] = {
-            "parameters": {
-                whole_name: keys[param, at]
-                for name, param in training.parameters.items()
-                for whole_name, at in training.at_each_place(name)
-            },
+            "parameters": {name: keys[param] for name, param in training.parameters.items()},
             "optimizers": [optimizers.describe(training, number, shared) for number in range(len(training.optimizers))],
             "scalers": [
                 tree.encode(each.state_dict() if isinstance(each, DynamicGradScaler) else None, ("scaler",), shared.put)
@@ -131,15 +127,19 @@ class _Save:
             "transformers": huggingface.describe(training.bare),
             "tensors": shared.table,
         }
-        self._own = {
+        self._own: dict[str, Any] = {
             "model": {
-                name: tree.encode(undistributed(value), ("model", name), own.put)
+                training.local_name(name): tree.encode(undistributed(value), ("model", name), own.put)
                 for name, value in training.rest.items()
             },
             "random": tree.encode(randomness.capture(training.context.device), ("random",), own.put),
             "extra": tree.encode(extra, ("extra",), own.put),
             "tensors": own.table,
         }
+        if shares := {name: share for name, share in training.shares.items() if name in training.rest}:
+            self._own["experts"] = {
+                training.local_name(name): [name, *share.piece, share.is_stacked] for name, share in shares.items()
+            }
         if self.group.stages < len(self.group.groups):
             self._description["stage"] = self.group.stage
         if training.own_names:
@@ -147,16 +147,23 @@ class _Save:
             self._own["optimizers"] = tree.encode(optimizers.own_state(training), ("optimizers",), own.put)
         self.folder = folder
         self._pieces = shared.pieces + own.pieces
+        return shared
+
+    def settle(self, training: TrainingState, shared: Collection) -> None:
+        """See that the ranks hold one model, and add the other ranks' experts to the description."""
+        session = self.group.session
+        firsts = copies.compare(self.group, training, shared, self._description)
+        if len(firsts) > 1:
+            own = self._description if session.rank in firsts else None
+            self._description = session.agree(SAVING, own, _with_experts_of)
+        if "experts" in self._own:
+            self._description["expert ranks"] = firsts
 
     def begin(self) -> None:
-        """Agree on what is saved and where, and open the files."""
+        """Agree on where it is saved, and open the files."""
         group = self.group
         first = self.group.session.rank == 0
-        digest = files.checksum(json.dumps(self._description["tensors"]).encode())
-        agreed = group.session.agree(SAVING, digest, if_alike)
         with group.all_or_none():
-            if agreed is None:
-                raise ZeroshardError(f"The ranks gave {SAVING} different things. Pass the same model and optimizers.")
             if group.leads:
                 self._pending_commit = PendingCommit(self.folder, group.groups, group.world_size)
                 self._open(self._pending_commit.save)
@@ -219,6 +226,15 @@ class _Save:
             files.remove(partial(self._path))
         if self._pending_commit is not None:
             self._pending_commit.close()
+
+
+def _with_experts_of(ours: dict[str, Any] | None, theirs: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Merge two descriptions that differ only in the experts that they have."""
+    if ours is None or theirs is None:
+        return ours or theirs
+    pairs = zip(ours["optimizers"], theirs["optimizers"], strict=True)
+    merged = ours | {section: ours[section] | theirs[section] for section in ("parameters", "tensors")}
+    return merged | {"optimizers": [one | {"state": one["state"] | other["state"]} for one, other in pairs]}
 
 
 def _nbytes(pieces: list[Piece]) -> int:

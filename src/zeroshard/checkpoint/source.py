@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Iterator
+from collections.abc import Set as AbstractSet
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from zeroshard.checkpoint import manifest, tree
+from zeroshard.checkpoint.experts import Saved
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.schema import Malformed, blaming
 from zeroshard.checkpoint.tensorfile import BLOCK
@@ -28,6 +31,7 @@ class Source(abc.ABC):
     tensors: dict[str, Stored]
     parameters: dict[str, Stored]
     may_lack_frozen = False  # whether frozen parameters may have been left out
+    elsewhere: AbstractSet[str] = frozenset()  # the names that only other ranks load
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,6 +50,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def own(self, rank: int, section: str) -> Any:
         """A rank's "model", "random", "extra" or, if it has ignored parameters, "optimizers"."""
+
+    def rest(self, rank: int) -> dict[str, Saved]:
+        """The whole model's buffers and extra state: a rank's own, and those of the experts that it did not hold."""
+        values = self.own(rank, "model")
+        return {name: Saved([functools.partial(values.get, name)]) for name in values}
 
     @abc.abstractmethod
     def check_own(self, rank: int) -> None:

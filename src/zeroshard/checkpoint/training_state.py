@@ -13,6 +13,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from zeroshard import _compat
 from zeroshard.boxes import Box
+from zeroshard.checkpoint.experts import ExpertModules, Share
 from zeroshard.engine.engine import Engine, engine_of, engines
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
@@ -38,7 +39,10 @@ def engines_of(model: nn.Module, caller: str) -> list[Engine]:
 
 
 class TrainingState:
-    """`parameters` has every name of a tied parameter. `rest` has the buffers and extra state."""
+    """`parameters` has every name of a tied parameter. `rest` has the buffers and extra state.
+
+    Names are those of the unsplit model. `shares` says which of them are experts'.
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizers, caller: str) -> None:
         self.model = model
@@ -50,7 +54,10 @@ class TrainingState:
         self.context.session.shared(HandedOut).look()
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
-        named = {self._whole_name(key, value): value for key, value in self._state.items()}
+        self._experts = ExpertModules(self.engines, self._modules, self._name)
+        self.shares: dict[str, Share] = {}
+        self._keys: dict[str, str] = {}  # in the state dict, by name
+        named = {self._note_name(key, value): value for key, value in self._state.items()}
         self.parameters: dict[str, torch.Tensor] = {
             name: value for name, value in named.items() if isinstance(value, nn.Parameter)
         }
@@ -60,7 +67,7 @@ class TrainingState:
             self.names.setdefault(param, name)
         for key, param in model.named_parameters():  # a state_dict hook may hide one that training changes
             if param not in self.names and state_of(param):
-                self.names[param] = self._whole_name(key, param)
+                self.names[param] = self._note_name(key, param)
                 self.parameters[self.names[param]] = param
         self.optimizers = _listed(optimizer, caller)
         self.own_names: dict[torch.Tensor, str] = {}  # of the parameters that count as each rank's own
@@ -106,25 +113,28 @@ class TrainingState:
             )
         return [[names[param] for param in group["params"]] for group in optimizer.param_groups]
 
-    def at_each_place(self, name: str) -> list[tuple[str, int | None]]:
+    def at_each_place(self, name: str) -> list[str]:
         """For an expert in a list, its name at each place of the expert group. For any other, just its own."""
-        p = state_of(self.parameters.get(name))
-        experts = p and p.bucket.context.experts
-        if not (p and experts and p.division and p.division.in_list):
-            return [(name, None)]
-        return [(p.division.whole_name(name, at - experts.place), at) for at in range(len(experts.first_ranks))]
+        share = self.shares.get(name)
+        return share.names if share is not None and share.in_list else [name]
+
+    def local_name(self, name: str) -> str:
+        """What this rank's model calls it."""
+        return self._name(self._keys.get(name, name))
 
     def boxes(self) -> dict[str, Box]:
         """Which part of each whole parameter this rank's process group holds."""
         divisions = {name: (p := state_of(param)) and p.division for name, param in self.parameters.items()}
         return {name: each.box if each else Box.all_of(self.parameters[name].shape) for name, each in divisions.items()}
 
-    def _whole_name(self, key: str, value: object) -> str:
-        p = state_of(value)
-        experts = p and p.bucket.context.experts
-        return (
-            p.division.whole_name(self._name(key), experts.place) if p and p.division and experts else self._name(key)
-        )
+    def _note_name(self, key: str, value: object) -> str:
+        is_ignored = isinstance(value, nn.Parameter) and any(value in engine.ignored for engine in self.engines)
+        share = None if is_ignored else self._experts.share_of(key, value)
+        name = self._name(key) if share is None else share.name
+        self._keys[name] = key
+        if share is not None:
+            self.shares[name] = share
+        return name
 
     def _name(self, key: str) -> str:
         steps = key.split(".")
@@ -146,9 +156,9 @@ class TrainingState:
         """Load buffers and extra state through the modules' own code."""
         state = copy.copy(self._state)  # which keeps the modules' versions
         state.clear()
-        for key, current in self._state.items():
-            if (name := self._name(key)) in rest:
-                state[key] = distributed_like(current, rest[name])
+        for name, key in self._keys.items():
+            if name in rest:
+                state[key] = distributed_like(self._state[key], rest[name])
         self.model.load_state_dict(state, strict=False)
 
 

@@ -42,18 +42,8 @@ class Division:
     box: Box
     groups: tuple[dist.ProcessGroup, ...]  # between whose ranks the parameter is divided
     expert_group: dist.ProcessGroup | None = None  # the one of those that lies within the process group
-    # For an expert in a list: how many words of its name follow its index, and how many experts each rank has.
-    in_list: tuple[int, int] | None = None
+    in_list: bool = False  # whether it belongs to an expert in a list, and so is no stack
     expert_ranks: frozenset[int] | None = None  # the expert group's. Parameters with the same share a context
-
-    def whole_name(self, name: str, place: int) -> str:
-        """What the unsplit model calls the parameter that has this name at this place of the expert group."""
-        if self.in_list is None:
-            return name
-        after, length = self.in_list
-        words = name.split(".")
-        words[-1 - after] = str(int(words[-1 - after]) + place * length)
-        return ".".join(words)
 
 
 def ranks_in(group: dist.ProcessGroup) -> frozenset[int]:
@@ -78,10 +68,24 @@ def divisions_of(model: nn.Module, config: Config, ours: dist.ProcessGroup) -> d
     for key, option in (experts or {}).items():
         group = as_group(option)
         assert group is not None
-        lists = _places_in_lists(model, key)
+        listed = {tensor for each in lists_named_by(model, key) for tensor in (*each.parameters(), *each.buffers())}
         for tensor in sorted(tensors_named_by("experts", model, [key]), key=names.__getitem__):
-            divisions[tensor] = _of_expert(names[tensor], tensor, divisions.get(tensor), group, ours, lists.get(tensor))
+            divisions[tensor] = _of_expert(names[tensor], tensor, divisions.get(tensor), group, ours, tensor in listed)
+    for module in model.modules():
+        divisions |= _buffers_beside_stacks(module, divisions)
     return divisions
+
+
+def _buffers_beside_stacks(module: nn.Module, divisions: dict[Any, Division]) -> dict[Any, Division]:
+    """A buffer with a row for each expert of a stack in its module is the experts' too, though nothing names it."""
+    found = {}
+    for param in module.parameters(recurse=False):
+        stack = divisions.get(param)
+        if stack is not None and stack.expert_group is not None and not stack.in_list:
+            for buffer in module.buffers(recurse=False):
+                if buffer not in divisions and buffer.shape[:1] == stack.box.shape[:1]:
+                    found[buffer] = dataclasses.replace(stack, box=Box.all_of(buffer.shape))
+    return found
 
 
 def _holds_a_stack(module: nn.Module) -> bool:
@@ -136,16 +140,15 @@ def _runs(param: Any, dim: int) -> Runs:
     return runs_of(own.flatten().tolist())
 
 
-def _places_in_lists(model: nn.Module, key: Any) -> dict[torch.Tensor, tuple[int, int]]:
-    """`Division.in_list`, for the tensors of the lists that a key of `experts` names, or whose items it names."""
-    places: dict[torch.Tensor, tuple[int, int]] = {}
+def lists_named_by(model: nn.Module, key: Any) -> list[nn.ModuleList]:
+    """The lists that a key of `experts` names, or whose items it names."""
+    lists = []
     for module in model.modules():
         if isinstance(module, nn.ModuleList):
             is_named = module is key or (isinstance(key, type) and isinstance(module, key))
             if is_named or (isinstance(key, type) and all(isinstance(item, key) for item in module)):
-                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-                    places.setdefault(tensor, (name.count("."), len(module)))
-    return places
+                lists.append(module)
+    return lists
 
 
 def _of_expert(
@@ -154,7 +157,7 @@ def _of_expert(
     known: Division | None,
     group: dist.ProcessGroup,
     ours: dist.ProcessGroup,
-    in_list: tuple[int, int] | None,
+    in_list: bool,
 ) -> Division:
     earlier = known and known.expert_group
     if not ranks_in(group) <= ranks_in(ours) or (earlier and ranks_in(earlier) != ranks_in(group)):
@@ -165,7 +168,7 @@ def _of_expert(
     if known is not None and earlier:
         return known
     whole = known or Division(Box.all_of(tensor.shape), ())
-    if in_list is not None or not isinstance(tensor, nn.Parameter):
+    if in_list or not isinstance(tensor, nn.Parameter):
         return Division(whole.box, (*whole.groups, group), group, in_list, ranks_in(group))
     if known is not None or not tensor.numel() or not tensor.ndim:
         raise ZeroshardError(
@@ -173,4 +176,4 @@ def _of_expert(
             "or in tensors whose first dimension counts them: plain ones, or DTensors with Shard(0) over their group."
         )
     stack = Box((len(tensor) * group.size(), *tensor.shape[1:]), whole.box.runs)
-    return Division(stack.at_place(group.rank()), (group,), group, None, ranks_in(group))
+    return Division(stack.at_place(group.rank()), (group,), group, False, ranks_in(group))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,9 @@ from zeroshard.tensor.storage import ShardedStorage
 
 ParamGroup = dict[str, Any]  # one of an optimizer's `param_groups`
 _COMPACT_FORMATS: dict[object, Format] = {"exp_avg": SIGNED, "exp_avg_sq": SQUARES}
+# Experts' parameters for which a checkpoint had state at some places of their group, and not at others. In their next
+# step the optimizer's code may take another path on each rank, as SGD's `foreach` does for all its parameters.
+uneven: weakref.WeakSet[ParamState] = weakref.WeakSet()
 
 
 def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamState]]:
@@ -69,6 +73,10 @@ def shard(optimizer: Optimizer) -> None:
     with _compat.no_torch_function(), torch.no_grad():
         for _, p in param_states_of(optimizer):
             _shard_within(optimizer.state.get(p.outer), p)
+            region = p.bucket.context.region
+            if region is not None and p in uneven and _compat.grad_of(p.param) is not None:
+                uneven.discard(p)
+                region.is_compared = False
 
 
 def _shard_within(state: Any, p: ParamState) -> None:

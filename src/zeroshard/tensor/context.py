@@ -47,6 +47,7 @@ class SpmdRegion:
     digest: Digest = field(default_factory=Digest)  # of the numbers that the ranks' edits have used
     made: list[weakref.ref[Publishable]] = field(default_factory=list)
     changed: dict[Refreshable, None] = field(default_factory=dict)
+    is_compared: bool = True  # false if the ranks' experts may lead their code along different paths
 
 
 class _CurrentRegion:
@@ -84,6 +85,22 @@ class ShardContext:
         self.device = tiers.device
         self.on_host = self.device.type == "cpu"
         self._current = self.session.shared(_CurrentRegion)
+        counts_apart = experts is not None or self.mesh.shard_size == 1
+        self._own_serial = self.session.serial() if counts_apart else None
+        self._made = (0, 0)  # if it does: the latest version in which a tensor was made, and how many were
+
+    def serial(self) -> int:
+        """Name a new sharded tensor. All the shard ranks call this at the same points.
+
+        Ranks with other experts may make more tensors or fewer, as when one expert has no optimizer state yet. So may
+        ranks that share no shards. Theirs are counted apart from the session's, and anew in each version.
+        """
+        if self._own_serial is None:
+            return self.session.serial()
+        version = self.session.version
+        count = self._made[1] + 1 if self._made[0] == version else 1
+        self._made = version, count
+        return -(self._own_serial << 72 | version << 32 | count)
 
     @property
     def region(self) -> SpmdRegion | None:
@@ -108,7 +125,7 @@ class ShardContext:
 
         A whole tensor on an accelerator is left out, since reading it would stall the device.
         """
-        if self.region is not None and self.mesh.shard_size > 1 and self.experts is None:
+        if self.region is not None and self.region.is_compared and self.mesh.shard_size > 1 and self.experts is None:
             self.region.digest.add(each for each in operands if not isinstance(each, torch.Tensor) or each.is_cpu)
             self.session.shared(DeviceNumbers).note(self.region.operation, operands)
 
