@@ -157,30 +157,41 @@ def _left_unset(module: nn.Module, keys: list[str], initialise: Callable[[], Non
     Each is first filled with a mark. An integer can equal its mark by chance, so then the same random numbers are drawn
     again over another mark. Only an element that holds its mark both times is unset.
     """
-    random_state = randomness.capture(device)
+    may_equal_a_mark = [key for key in keys if not _has_a_sure_mark(getattr(module, key).dtype)]
+    random_state = randomness.capture(device) if may_equal_a_mark else {}
     unset: dict[str, torch.Tensor | bool] = dict.fromkeys(keys, True)
     for mark in _MARKS:
-        randomness.restore(random_state, device)
         for key in keys:
             _mark(getattr(module, key), mark)
         initialise()
         unset = {key: found for key in unset if (found := _holds_mark(getattr(module, key), mark) & unset[key]).any()}
-        if not unset:
+        if unset.keys().isdisjoint(may_equal_a_mark):
             break
+        randomness.restore(random_state, device)
     return list(unset)
+
+
+def _has_a_sure_mark(dtype: torch.dtype) -> bool:
+    """NaN, or a byte that is neither true nor false."""
+    return dtype.is_floating_point or dtype.is_complex or dtype == torch.bool
 
 
 def _mark(tensor: torch.Tensor, mark: int) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
         tensor.fill_(torch.nan)
     else:
-        (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor).fill_(mark)
+        (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor).fill_(_in_each_byte(mark, tensor))
 
 
 def _holds_mark(tensor: torch.Tensor, mark: int) -> torch.Tensor:
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.isnan()
-    return (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor) == mark
+    return (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor) == _in_each_byte(mark, tensor)
+
+
+def _in_each_byte(mark: int, tensor: torch.Tensor) -> int:
+    """So that a table of positions does not hold the mark."""
+    return int.from_bytes(bytes([mark]) * tensor.itemsize)
 
 
 def _take_part(dtensor: Any, values: torch.Tensor, box: Box) -> None:
