@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
 
+_Key = weakref.ref[Optimizer]  # once it is dead, it equals no other
 _backward_scale = 1.0  # not the thread's own: on an accelerator, autograd's thread reads it
 
 
@@ -38,7 +40,7 @@ class _Round(NamedTuple):
 
     backward_passes: int
     before: tuple[float, int, int]  # the scale, and the counts of overflows and of clean steps
-    steps: dict[int, Callable[[], bool]]  # by optimizer: whether it overflowed
+    steps: dict[_Key, Callable[[], bool]]  # by optimizer: whether it overflowed
 
 
 class DynamicGradScaler:
@@ -83,8 +85,8 @@ class DynamicGradScaler:
         self._scale = float(initial_scale)
         self._overflows = 0
         self._clean_steps = 0
-        self._overflowed: dict[int, bool] = {}  # by optimizer, since the last update()
-        self._stepped: set[int] = set()
+        self._overflowed: dict[_Key, bool] = {}  # by optimizer, since the last update()
+        self._stepped: set[_Key] = set()
         self._scaled = False
 
     def __repr__(self) -> str:
@@ -103,21 +105,23 @@ class DynamicGradScaler:
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, and note whether any overflowed."""
-        if id(optimizer) in self._overflowed:
+        if weakref.ref(optimizer) in self._overflowed:
             raise ZeroshardError("unscale_() or step() already ran for this optimizer. Call update() first.")
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         # After optimizer.backward() the gradients are true already.
         owed = self._scaled or getattr(optimizer, "_scaler", None) is not self
-        self._overflowed[id(optimizer)] = _compat.unscale(grads, 1 / self.get_scale() if owed else 1.0)
+        self._overflowed[weakref.ref(optimizer)] = _compat.unscale(grads, 1 / self.get_scale() if owed else 1.0)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and step unless a gradient overflowed."""
-        if id(optimizer) in self._stepped:
+        if weakref.ref(optimizer) in self._stepped:
             raise ZeroshardError("step() already ran for this optimizer. Call update() first.")
-        if id(optimizer) not in self._overflowed:
+        if weakref.ref(optimizer) not in self._overflowed:
             self.unscale_(optimizer)
-        self._stepped.add(id(optimizer))
-        if not self._overflowed[id(optimizer)]:
+        self._stepped.add(weakref.ref(optimizer))
+        if hasattr(optimizer, "_has_scaled_a_loss"):
+            optimizer._has_scaled_a_loss = True
+        if not self._overflowed[weakref.ref(optimizer)]:
             return optimizer.step(*args, **kwargs)
         if hasattr(optimizer, "step_was_skipped"):
             optimizer.step_was_skipped = True
@@ -141,13 +145,14 @@ class DynamicGradScaler:
         Optimizers that step after the same backward pass count as one step. Asking whether one overflowed may wait for
         an accelerator, so that is put off until the scale is needed.
         """
-        if id(optimizer) in self._overflowed:
+        if weakref.ref(optimizer) in self._overflowed:
             return
+        key = weakref.ref(optimizer)
         current = self._round
-        if current is None or current.backward_passes != backward_passes or id(optimizer) in current.steps:
+        if current is None or current.backward_passes != backward_passes or key in current.steps:
             self._settle()
             current = _Round(backward_passes, (self._scale, self._overflows, self._clean_steps), {})
-        current.steps[id(optimizer)] = overflowed
+        current.steps[key] = overflowed
         self._round = current
         self._is_settled = False
 
@@ -159,7 +164,7 @@ class DynamicGradScaler:
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        return vars(self) | {"_round": None}
+        return vars(self) | {"_round": None, "_overflowed": {}, "_stepped": set()}
 
     def _advance(self, overflowed: bool) -> None:
         if overflowed:

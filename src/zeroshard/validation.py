@@ -15,21 +15,21 @@ from zeroshard.config import Config
 from zeroshard.engine.divisions import Division
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim import refusals
+from zeroshard.optim import adoption, refusals
 
 Description = list[list[str]]  # pairs of a subject and its value
 _PER_RANK = ("device", "process_group", "offload_dir", "pin_memory", "timeout")
 
 
-def check_arguments(model: object, optimizer: object) -> None:
+def check_arguments(model: object, optimizer: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ZeroshardError(f"prepare() takes a torch.nn.Module first, not a {type(model).__name__}.")
     if optimizer is None:
         return
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer) and not adoption.hands_on_its_groups(optimizer):
         raise ZeroshardError(
             f"prepare() takes a torch.optim.Optimizer second, not a {type(optimizer).__name__}. "
-            "Pass a Config as `config=`."
+            "Pass a Config as `config=`. Of a wrapper without `param_groups` and `state`, pass the optimizer within."
         )
     refusals.refuse_unsupported(optimizer)
     own = set(model.parameters())

@@ -11,6 +11,7 @@ from support.on_device import ones, tensor, zeros
 from support.oracle import ShardedRun, matches_oracle
 from support.paths import DEVICE
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import zeroshard
 from zeroshard import cautions, hardware
@@ -148,3 +149,74 @@ def test_reduce_dtype_is_the_precision_of_the_sum(stage, precision):
         model(tensor([[values[run.rank]]])).sum().backward()
         averages[dtype] = model.weight.grad.item()
     assert averages == {torch.float32: 128.5, torch.bfloat16: 128.0, torch.float16: 40960.0}
+
+
+class ReturnsTheGradOfAWeight(torch.autograd.Function):
+    """As reversible layers do, it calls backward and hands on what that leaves in `grad`."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x.detach().requires_grad_(), weight
+        return (x * weight).tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        earlier, ctx.weight.grad = ctx.weight.grad, None
+        with torch.enable_grad():
+            (ctx.x * ctx.weight).tanh().backward(grad)
+        own, ctx.weight.grad = ctx.weight.grad, earlier
+        return ctx.x.grad, own
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_plain_leaves_and_their_hooks_get_true_gradients_within_nested_passes(stage):
+    def loop(run):
+        model, optimizer = prepared(run, mlp(5, 5))
+        plain = nn.Linear(5, 5).to(run.device)
+        gate, factor = nn.Parameter(run.randn(5)), run.randn(5).requires_grad_()
+        x = run.randn(4, 5).requires_grad_()
+        seen = []
+        for leaf in (plain.weight, factor, x):
+            leaf.register_hook(lambda grad: seen.append(grad.clone()) or grad.clamp(-0.02, 0.02))
+            leaf.register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf.grad.clone()))
+
+        def outer(hidden):
+            return checkpoint(lambda hidden: plain(hidden) * factor, model(hidden), use_reentrant=True).tanh()
+
+        for _ in range(2):
+            hidden = checkpoint(outer, plain(x), use_reentrant=True)
+            run.backward(plain(ReturnsTheGradOfAWeight.apply(hidden, gate)).square().mean(), optimizer)
+        optimizer.step()
+        return seen, [leaf.grad for leaf in (plain.weight, plain.bias, gate, factor, x)]
+
+    matches_oracle(loop, stage=stage, loss_scale=1024)
+
+
+@pytest.mark.ranks(2)
+def test_a_16_bit_weight_that_is_unfrozen_without_a_master_is_refused_before_its_step():
+    run = ShardedRun(stage=3, precision="bf16")
+    model = mlp().bfloat16()
+    model[0].requires_grad_(False)
+    model, optimizer = prepared(run, model, lambda params: adamw(params, lr=2e-5, eps=1e-8))
+    train(run, model, optimizer, steps=1)
+    model[0].requires_grad_(True)
+    before = model[0].weight.detach().clone()
+    with pytest.raises(zeroshard.ZeroshardError, match=r"0\.weight was frozen .* no fp32 master"):
+        train(run, model, optimizer, steps=1)
+
+    zeroshard.release(model)
+    run.prepare(model, optimizer)
+    train(run, model, optimizer, steps=1)
+    assert (model[0].weight != before).all()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("option", ["compact_state", "compress_traffic"])
+def test_a_weight_that_is_unfrozen_later_trains_exactly_under_the_options_that_round(option):
+    def loop(run):
+        model, optimizer = prepared(run, mlp().requires_grad_(False), adamw)
+        return train(run, model.requires_grad_(True), optimizer)
+
+    matches_oracle(loop, stage=3, **{option: True})

@@ -62,6 +62,7 @@ class Backward:
         self.state = BackwardState.IDLE
         self.passes = 0
         self.end_of_pass: Callable[[], _EndOfPass | None] = lambda: None  # a weak reference
+        self.before_next_pass: Callable[[], None] | None = None  # called once
         self._reached: dict[int, Engine] = {}
         self._checked: set[int] = set()  # the models among those that have brought a gradient
         self._loss_scale = 1.0
@@ -100,6 +101,9 @@ class Backward:
     def _on_first_gradient(self, engine: Engine) -> None:
         """Of this model in this pass. Under no_sync(), where there is no pass to join, any gradient may be."""
         engine.check_parameters()
+        if self.before_next_pass is not None:
+            self.before_next_pass()
+            self.before_next_pass = None
         if engine.syncing:
             with self.session.uninterrupted(BACKWARD):
                 self._join(engine)

@@ -16,6 +16,9 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.optim import refusals, state
 from zeroshard.optim.prepared import PreparedOptimizer
 
+# Their wrappers decide whether to step at all, so the optimizer within must be the one that clips.
+_FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "zeroshard")
+
 
 def adopt(optimizer: Optimizer) -> None:
     """Make the optimizer a prepared one, if any of its parameters is."""
@@ -24,12 +27,39 @@ def adopt(optimizer: Optimizer) -> None:
         return
     if not isinstance(optimizer, PreparedOptimizer):
         _compat.drop_schedulers_wrapper(optimizer)  # which would bypass our step
-        optimizer.__class__ = _prepared_class(type(optimizer))  # type: ignore[arg-type]
+        optimizer.__class__ = _prepared_class(type(optimizer), _has_step_hooks(optimizer))  # type: ignore[arg-type]
         _take_over_wrapper(optimizer)
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines = engines
     for engine in engines:
         engine.optimizers.add(optimizer)
+        if engine.config.max_grad_norm is not None or engine.autocast_dtype is not None or engine.scaler is not None:
+            engine.backward.before_next_pass = _adopt_wrappers
+
+
+def _has_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips torch's constructor runs none. The optimizer within it runs its own."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and "_optimizer_step_code" in dir(optimizer)
+
+
+def _adopt_wrappers() -> None:
+    """Nothing tells of a wrapper that skips torch's constructor, so look for them before the first gradient.
+
+    A wrapper's step must find the gradients clipped, and must be skipped whole after an overflow.
+    """
+    for found in gc.get_objects():
+        cls = type(found)
+        if not issubclass(cls, Optimizer) or hasattr(cls, "_unprepared") or _compat.is_initialised(found):
+            continue
+        if any(base.__module__.partition(".")[0] in _FRAMEWORKS for base in cls.__mro__):
+            continue
+        if any(isinstance(inner, PreparedOptimizer) for inner in vars(found).values()) and hands_on_its_groups(found):
+            adopt(found)
+
+
+def hands_on_its_groups(wrapper: object) -> bool:
+    """Whether an object can stand for the optimizer that it wraps."""
+    return all(hasattr(wrapper, name) for name in ("param_groups", "state", "step", "zero_grad"))
 
 
 def _take_over_wrapper(optimizer: Any) -> None:
@@ -59,9 +89,10 @@ def _refuse_strangers(optimizer: Optimizer, *_: object) -> None:
     if isinstance(optimizer, PreparedOptimizer) or not _compat.is_initialised(optimizer):
         return
     p = next((p for group, p in state.param_states_of(optimizer)), None)
-    if p is not None:
-        refusals.refuse_unsupported(optimizer)
-    if p is not None and p.bucket.context.region is None:
+    if p is None:
+        return
+    refusals.refuse_unsupported(optimizer)
+    if p.bucket.context.region is None:
         raise ZeroshardError(
             f"This {type(optimizer).__name__} steps {p.name}, but prepare() could not take it over, so it would "
             "neither clip nor skip an overflow. Pass it to prepare(), or build it afterwards."
@@ -75,7 +106,8 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
     if not optimizer._engines:
         optimizer.step_was_skipped  # noqa: B018 (settles the last step)
         optimizer.__class__ = optimizer._unprepared  # type: ignore[assignment]
-        _compat.restore_step_hooks(optimizer)
+        if _has_step_hooks(optimizer):
+            _compat.restore_step_hooks(optimizer)
         if "_wrapped_step" in vars(optimizer):
             vars(optimizer)["step"] = vars(optimizer).pop("_wrapped_step")
 
@@ -87,9 +119,13 @@ def _adopt_for_newest_group(optimizer: Optimizer) -> None:
 
 
 @functools.cache
-def _prepared_class(cls: type) -> type:
+def _prepared_class(cls: type, has_step_hooks: bool) -> type:
     """A subclass of `cls` alone. With a second base, Python may refuse to give an instance the new class."""
     skipped = ("__dict__", "__weakref__", "__doc__", "__annotations__")
     added = {name: value for name, value in vars(PreparedOptimizer).items() if name not in skipped}
+    if hasattr(cls, "state"):  # a wrapper's property
+        del added["state"]
+    if not has_step_hooks:
+        added["step"] = _compat.never_compiled(_compat.unhooked_step(PreparedOptimizer))
     metaclass: Any = type(cls)
     return metaclass(cls.__name__, (cls,), added | {"_unprepared": cls, "__module__": cls.__module__})

@@ -15,7 +15,7 @@ from zeroshard import _compat, scaler
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
-from zeroshard.optim import state_dicts
+from zeroshard.optim import refusals, state_dicts
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.optim.step import STEPPING, Closure, Step, own_step
@@ -66,6 +66,8 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
     def state(self) -> Any:
         """Its counts of steps are right only once it is known whether the last step was skipped."""
         self.step_was_skipped  # noqa: B018
+        if "state" not in vars(self):
+            raise AttributeError("state")  # so that a wrapper's `__getattr__` is asked
         return vars(self)["state"]
 
     @state.setter
@@ -88,7 +90,9 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
 
     def backward_by_grad(self, tensor: torch.Tensor, grad: torch.Tensor, **kwargs: Any) -> None:
         """`tensor.backward(grad, **kwargs)` under the loss scale. `grad` is a true gradient, not a scaled one."""
-        self._has_scaled_a_loss = True
+        for engine in self._engines:
+            for optimizer in engine.optimizers:  # one pass may serve several
+                optimizer._has_scaled_a_loss = True  # type: ignore[attr-defined]
         scale = self.loss_scale
         with scaler.scaling_backward(scale):
             if scale == 1:
@@ -114,6 +118,8 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
     def _step_all_ranks(self, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.step_was_skipped  # noqa: B018 (settles the last step)
         step = Step(self, closure, args, kwargs)
+        if any(engine.autocast_dtype is not None for engine in step.engines):
+            refusals.refuse_without_masters(step.groups)
         step.run()
         if step.flag is None:
             self.step_was_skipped = step.skipped
@@ -139,9 +145,9 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         """Every rank calls this, and it blocks."""
         context = self._engines[0].context
         own_load = functools.partial(self._unprepared.load_state_dict, self)
-        if context.region is None:
+        if context.region is None and "_optimizer_load_state_dict_pre_hooks" in vars(self):
             state_dicts.load(self, own_load, state_dict, context)
-        else:  # within the step of an optimizer that wraps this one
+        else:  # this wraps another optimizer, which shards what it loads, or is within the step of a wrapper
             own_load(state_dict)
 
     @property
@@ -150,7 +156,9 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return False  # GradScaler asks. It must unscale before the step, which may clip.
+        """GradScaler asks this before each step. It must unscale first, since the step may clip."""
+        self._has_scaled_a_loss = True
+        return False
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, _: bool) -> None:
@@ -160,13 +168,12 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         if self._engines[0].autocast_dtype != torch.float16 or self._has_scaled_a_loss or self._has_warned:
             return
         self._has_warned = True
-        if not _compat.in_method_of(torch.amp.GradScaler, DynamicGradScaler):
-            warnings.warn(
-                "In fp16, `loss.backward()` applies no loss scale, so small gradients become zero. "
-                "Use `optimizer.backward(loss)` instead.",
-                ZeroshardWarning,
-                stacklevel=5,
-            )
+        warnings.warn(
+            "In fp16, `loss.backward()` applies no loss scale, so small gradients become zero. "
+            "Use `optimizer.backward(loss)` instead.",
+            ZeroshardWarning,
+            stacklevel=5,
+        )
 
     def __reduce_ex__(self, protocol: object) -> Any:
         """A copy or a pickle is a plain optimizer."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch.optim import Optimizer, SparseAdam
 
 from zeroshard import _compat
+from zeroshard.engine.param import ParamState
 from zeroshard.errors import ZeroshardError
 
 # Modules whose optimizers hand a tensor's address to a kernel of their own. A sharded tensor has none.
@@ -37,6 +38,18 @@ def reason_against(optimizer: Optimizer) -> str | None:
 def refuse_unsupported(optimizer: Optimizer) -> None:
     if (reason := reason_against(optimizer)) is not None:
         raise ZeroshardError(reason)
+
+
+def refuse_without_masters(param_states: Iterable[ParamState]) -> None:
+    """In mixed precision, a 16-bit weight that was frozen at `prepare` has no master: a frozen base must not pay."""
+    with _compat.no_torch_function():
+        for p in param_states:
+            if p.bucket.dtype.itemsize == 2 and (p.param.requires_grad or _compat.grad_of(p.param) is not None):
+                raise ZeroshardError(
+                    f"{p.name} was frozen and in {p.bucket.dtype} at prepare(), so it has no fp32 master, and this "
+                    "step would round its small updates away. Freeze it only after prepare(), or convert it to fp32 "
+                    "before. To unfreeze it now, call zeroshard.release(model) and prepare it again."
+                )
 
 
 @contextlib.contextmanager
