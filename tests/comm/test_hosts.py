@@ -45,6 +45,7 @@ def test_hosts_whose_names_resolve_to_loopback_train_together(tmp_path, variable
     os.environ.update(variables)
     step_once(rank)
     assert hosts.listening_addresses() == {address_of(rank, link)}
+    assert hosts.listening_addresses(store=True) == (set() if rank else {address_of(0)})
 
 
 @between_hosts

@@ -49,7 +49,8 @@ def become_hosts(folder):
     names.write_text(f"127.0.0.1 localhost\n127.0.1.1 host{rank}\n{address_of(1 - rank)} host{1 - rank}\n")
     run(f"mount --bind {names} /etc/hosts")
     assert socket.gethostbyname(socket.gethostname()) == "127.0.1.1"
-    del os.environ["GLOO_SOCKET_IFNAME"]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.pop(variable, None)
     os.environ.update(MASTER_ADDR="host0", MASTER_PORT=str(PORT), LOCAL_WORLD_SIZE="1")
     return rank
 
@@ -59,7 +60,13 @@ def drop_packets(rank, link):
     run(f"ip neighbour replace {address_of(1 - rank, link)} lladdr 02:00:00:00:00:01 dev {link}")
 
 
-def listening_addresses():
-    """The addresses of this process's listening sockets on this host, but for the job's store."""
-    sockets = psutil.Process().net_connections("tcp")
-    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr.port != PORT}
+def listening_addresses(store=False):
+    """The addresses on which this process listens on this host: for the job's store, or for everything else."""
+    listening = [each.laddr for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+    return {address.ip for address in listening if (address.port == PORT) == store}
+
+
+def name_this_host(folder, address):
+    """Have this host's name resolve to an address that others can reach, which is where gloo listens by itself."""
+    names = folder / f"hosts-{socket.gethostname().removeprefix('host')}"
+    names.write_text(names.read_text().replace("127.0.1.1", address))

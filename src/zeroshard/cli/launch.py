@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from zeroshard import configfile
-from zeroshard.cli.launch_job import GRACE, LOOPBACK, Job, run_job
+from zeroshard.cli.launch_job import GRACE, Job, run_job
+from zeroshard.comm.addresses import LOOPBACK
 from zeroshard.errors import ZeroshardError
 
 _SHARED_PORT = 29500  # torchrun's
@@ -95,4 +96,4 @@ def place(launch: configfile.Launch) -> Job:
     if launch.host_rank is None and launch.rendezvous != "c10d":
         raise ZeroshardError(f"Each of the {hosts} hosts needs its own number. Give --host-rank, or machine_rank.")
     host_rank = None if launch.rendezvous == "c10d" else launch.host_rank
-    return Job(ranks // hosts, hosts, host_rank, launch.address, launch.port or _SHARED_PORT)
+    return Job(ranks // hosts, hosts, host_rank, launch.address.strip("[]"), launch.port or _SHARED_PORT)

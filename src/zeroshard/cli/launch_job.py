@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,11 +21,11 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from zeroshard.cli import launch_failures, launch_rank
-from zeroshard.comm import addresses
+from zeroshard.comm import addresses, store
 from zeroshard.errors import ZeroshardError
 
-LOOPBACK = "127.0.0.1"
 GRACE = 600  # seconds
+_TIME_TO_MEET = datetime.timedelta(minutes=10)  # torchrun's
 _NOTICES = (signal.SIGUSR1, signal.SIGUSR2)  # schedulers send them to ask for a checkpoint
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
@@ -34,14 +34,13 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 class Job:
     local_ranks: int
     hosts: int
-    host_rank: int | None  # None lets the rendezvous number the hosts.
+    host_rank: int | None  # None to number the hosts as they meet
     address: str
     port: int  # 0 for a free one
 
     @property
     def endpoint(self) -> str:
-        bare_ipv6 = self.address.count(":") > 1 and not self.address.startswith("[")
-        return f"[{self.address}]:{self.port}" if bare_ipv6 else f"{self.address}:{self.port}"
+        return store.endpoint(self.address, self.port)
 
 
 class _Stopping:
@@ -88,8 +87,6 @@ def run_job(
     """
     if job.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
-    if job.hosts == 1:  # gloo would listen on the address of the host's name
-        os.environ.setdefault(addresses.VARIABLE, addresses.loopback().name)
     if "LOGLEVEL" not in os.environ:  # torchrun's own switch. Unasked, its log would bury the rank's error.
         logging.disable(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="zeroshard-launch-") as name:
@@ -103,8 +100,10 @@ def run_job(
         kind = "module" if module else "script"
         arguments = ["-u", launch_rank.__file__, name, kind, "drop-in" * drop_in, config, *command]
         try:
-            with _store_on_loopback(job) as served:
-                elastic_launch(_torchrun_config(served, folder), sys.executable)(*arguments)
+            with _meeting(job) as met:
+                # Otherwise gloo would listen on the address of the host's name, and NCCL on anything but loopback.
+                addresses.listen_on(addresses.towards(met.address), nccl=job.hosts == 1)
+                elastic_launch(_torchrun_config(met, folder), sys.executable)(*arguments)
         except ChildFailedError as error:
             failures = launch_failures.collect(error.failures, folder)
             if stopping.signal is None or not all(each.is_due_to(stopping.signal) for each in failures):
@@ -127,36 +126,47 @@ def run_job(
 
 
 @contextlib.contextmanager
-def _store_on_loopback(job: Job) -> Iterator[Job]:
-    """Serve the store of a job on one host, on loopback alone. It gives the job, with the port that it has taken.
+def _meeting(job: Job) -> Iterator[Job]:
+    """On host 0, serve the job's store, which torchrun then shares. It gives the job with its number and port settled.
 
-    torchrun's own store listens on every interface, and lets anyone read and write. It shares this server instead.
+    Hosts without numbers do not use torchrun's rendezvous, which starts a second store on every interface. The one that
+    can take the address and the port is host 0.
     """
-    if job.hosts > 1:
-        yield job
-        return
-    try:
-        listener = socket.create_server((LOOPBACK, job.port))
-    except OSError as error:
-        raise DistError(error.strerror) from None
-    port = listener.getsockname()[1]
-    store = TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    yield dataclasses.replace(job, host_rank=0, port=port)
-    del store  # only now, since the server ends with it
+    job = dataclasses.replace(job, address=addresses.for_store(job.address))
+    served = None
+    if not job.host_rank:
+        try:
+            served = store.serve(job.address, job.port)
+            job = dataclasses.replace(job, host_rank=0, port=served.port)
+        except OSError as error:
+            if job.host_rank == 0 or job.hosts == 1:
+                raise ZeroshardError(
+                    f"The job could not meet at {job.endpoint}: {error.strerror}. Host 0 listens there, so it needs a "
+                    "free --port, and with several hosts an --address of its own."
+                ) from None
+            job = dataclasses.replace(job, host_rank=_next_number(job))
+    yield job
+    del served  # only now, since the server ends with it
+
+
+def _next_number(job: Job) -> int:
+    number = TCPStore(job.address, job.port, timeout=_TIME_TO_MEET).add("zeroshard/hosts", 1)
+    if number >= job.hosts:
+        raise ZeroshardError(f"All {job.hosts} hosts have met at {job.endpoint} already. Give each job its own --port.")
+    return number
 
 
 def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:
-    static = job.host_rank is not None
     return LaunchConfig(
         min_nodes=job.hosts,
         max_nodes=job.hosts,
         nproc_per_node=job.local_ranks,
         run_id=folder.name if job.hosts == 1 else "zeroshard",
         role="default",
-        rdzv_backend="static" if static else "c10d",
+        rdzv_backend="static",
         rdzv_endpoint=job.endpoint,
-        rdzv_configs={"rank": job.host_rank} if static else {},
-        local_addr=job.address if job.address == LOOPBACK else None,
+        rdzv_configs={"rank": job.host_rank},
+        local_addr=job.address if job.address == addresses.LOOPBACK else None,
         max_restarts=0,
         signals_to_handle="SIGHUP,SIGQUIT",
         monitor_interval=launch_failures.POLL_SECONDS,

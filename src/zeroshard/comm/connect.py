@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import os
 import sys
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.joining import Joining
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
+from zeroshard.comm.store import endpoint, serve
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 
@@ -49,31 +51,52 @@ def start_process_group(device: torch.device, timeout: float = Config.timeout) -
     missing = [name for name in launcher if name not in os.environ]
     backend = dist.get_default_backend_for_device(device)
     backend = backend if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend}"
-    if not missing:
-        # torchrun's store outlives a restart, and would give gloo the addresses of the dead ranks.
-        store, rank, size = next(dist.rendezvous("env://"))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        _start_between_processes(backend, dist.PrefixStore(f"attempt{attempt}", store), rank, size, timeout)
-    elif os.environ.get("WORLD_SIZE", "1") == "1":
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    if missing and size > 1:
         raise ZeroshardError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the job with torchrun.")
-
-
-def _start_between_processes(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # on one host, any address that gloo may choose will do
+    rank = 0 if missing else int(os.environ["RANK"])
+    is_one_host = size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    store = dist.HashStore() if missing else _jobs_store(rank, size, is_one_host)
+    if is_one_host:
+        addresses.listen_on(addresses.loopback(), nccl="nccl" in backend)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        return
+    else:
+        _start_between_hosts(backend, store, rank, size, timeout)
+
+
+def _jobs_store(rank: int, size: int, is_one_host: bool) -> dist.Store:
+    """Reach the launcher's store. If the launcher has none, the first rank serves one."""
+    address, port, served = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        address = addresses.LOOPBACK if is_one_host else addresses.for_store(address)
+        try:
+            served = serve(address, port) if rank == 0 else None
+        except OSError as error:
+            # If this process has the port, from an earlier group, torch shares that server. If not, it raises.
+            if error.errno != errno.EADDRINUSE:
+                raise ZeroshardError(
+                    f"Rank 0 cannot listen on {endpoint(address, port)}: {error.strerror}. On its host, set "
+                    "MASTER_ADDR to an address of that host."
+                ) from None
+    store, _, _ = next(dist.rendezvous(f"tcp://{endpoint(address, port)}", rank, size))
+    del served  # only now that `store` keeps the server alive
+
+    # torchrun's store outlives a restart, and would give gloo the addresses of the dead ranks.
+    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
+def _start_between_hosts(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    """The ranks may yet turn out to share one host."""
 
     def connect(interface: Interface | None) -> None:
         assert interface is not None
-        if not interface.is_loopback:  # torch has no other way to be told, and the script's later groups need it too
-            os.environ[addresses.VARIABLE] = os.environ.get(addresses.VARIABLE) or interface.name
+        addresses.listen_on(interface, nccl="nccl" in backend and joining.is_on_one_host)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
     _joined[_STARTS] += 1
     for_joining = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))
-    Joining(for_joining, rank, range(size), timeout, gloo=None).run(connect)
+    joining = Joining(for_joining, rank, range(size), timeout, gloo=None)
+    joining.run(connect)
 
 
 def join(group: dist.ProcessGroup, timeout: float) -> Connection:

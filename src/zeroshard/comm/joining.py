@@ -82,6 +82,11 @@ class Joining:
                 self._store.compare_set("failure", "", f"{self._name} was interrupted in zeroshard.prepare().")
             raise
 
+    @property
+    def is_on_one_host(self) -> bool:
+        """Whether all ranks are, for a `connect` that has been given an interface."""
+        return len({hint.host for hint in self._hints}) == 1
+
     def _check_descriptors(self) -> None:
         needed = 2 * self._size + _SPARE_DESCRIPTORS
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

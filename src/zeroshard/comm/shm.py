@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from zeroshard.comm.addresses import own_host
 from zeroshard.comm.control.mailbox import Mailbox
 from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.tree import TreeSession
@@ -148,7 +149,7 @@ def connect(session: TreeSession) -> ShmChannel | None:
             token = secrets.token_bytes(16)
             mark = memory.allocate(len(token))
             bytes_of(mark)[:] = token
-            host = _host()
+            host = own_host() + os.readlink("/proc/self/ns/pid")  # ranks find each other by process ids
     elif _is_allowed():
         _warn_of("the size of files (ulimit -f)", session)
     hosts = session.collect(PREPARING, host)
@@ -181,12 +182,6 @@ def connect(session: TreeSession) -> ShmChannel | None:
     incoming = {peer: read_end for peer, (read_end, _) in pipes.items() if peer in mutual}
     session.mailbox.use_pipes(incoming, {peer: opened[peer].pipe for peer in mutual})
     return channel
-
-
-def _host() -> str:
-    """Ranks in different network namespaces count as different hosts, as their operator meant them to."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip() + os.readlink("/proc/self/ns/net") + os.readlink("/proc/self/ns/pid")
 
 
 def _open(rank: int, address: _Address) -> _Opened | None:
