@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -26,8 +27,8 @@ from zeroshard.startup import ConfigSource
 from zeroshard.tensor.context import Experts
 
 _PIPELINE_NAMES = ("pp", "pipe")  # how the name of such a dimension begins
+_TENSOR_NAMES = ("tp", "tensor")
 _MOST_RANKS_SHOWN = 16
-_SAMPLE = 1024  # elements of each parameter, by which copies are told from stages
 
 
 class _Holds(enum.Enum):
@@ -35,13 +36,21 @@ class _Holds(enum.Enum):
 
     SAME_MODULES = enum.auto()
     STAGES = enum.auto()
-    EITHER = enum.auto()  # the same modules if their models are alike
+    UNKNOWN = enum.auto()  # until their models are compared
 
 
 class _Dimension(NamedTuple):
     group: dist.ProcessGroup
     holds: _Holds
     source: str  # for errors
+    name: str = ""  # in its mesh
+
+
+class _Model(NamedTuple):
+    """What ranks compare, to tell what a dimension holds."""
+
+    layout: str  # a hash of the parameters' names and shapes
+    values: str | None  # a hash of all those that are whole and plain. None if the model cannot be a copy
 
 
 class Surroundings:
@@ -107,9 +116,8 @@ class Surroundings:
         yield from [*spanned, *named] if self._trains_dtensors else [*named, *spanned]
         for root in self._roots:
             for group, name in zip(root.get_all_groups(), root.mesh_dim_names or [""] * root.ndim, strict=True):
-                yield _Dimension(
-                    group, _Holds.STAGES if name.lower().startswith(_PIPELINE_NAMES) else _Holds.EITHER, ""
-                )
+                holds = _Holds.STAGES if name.lower().startswith(_PIPELINE_NAMES) else _Holds.UNKNOWN
+                yield _Dimension(group, holds, "", name)
 
     def check(self, device: torch.device) -> None:
         """No other rank is involved."""
@@ -125,17 +133,11 @@ class Surroundings:
     def settle(self, model: nn.Module, config: Config) -> ModelParallel | None:
         """Decide what each dimension is, and refuse ranks that should have the same modules and do not."""
         session = self.sessions[0]
-        copies: list[dist.ProcessGroup] = []
-        stages: list[dist.ProcessGroup] = []
-        models = {}
+        dimensions = self._dimensions
         if self._roots and len(self.sessions) > 1:
-            undecided = any(dimension.holds is _Holds.EITHER for dimension in self._dimensions)
-            own = session.agree(PREPARING, _fingerprint(model) if undecided and session.rank == 0 else None)
-            models = agree(self.sessions[1:], PREPARING, {str(dist.get_rank()): own}, operator.or_)
-        for group, holds, _ in self._dimensions:
-            if holds is _Holds.EITHER and len({models[str(rank)] for rank in ranks_in(group)}) == 1:
-                holds = _Holds.SAME_MODULES
-            (copies if holds is _Holds.SAME_MODULES else stages).append(group)
+            dimensions = self._known_dimensions(model)
+        copies = [each.group for each in dimensions if each.holds is _Holds.SAME_MODULES]
+        stages = [each.group for each in dimensions if each.holds is _Holds.STAGES]
         found = ModelParallel(tuple(self.sessions[1:]), tuple(copies), tuple(stages), bool(self._roots))
         if self._roots and len(self.sessions) > 1:
             self._compare(found, validation.describe_across_parts(model, config, session.size))
@@ -143,6 +145,28 @@ class Surroundings:
             return None
         fail_together(self.sessions)
         return found
+
+    def _known_dimensions(self, model: nn.Module) -> list[_Dimension]:
+        """Ranks with other parameters are stages. Those with the same are copies only if they cannot train apart."""
+        session = self.sessions[0]
+        unknown = [each for each in self._dimensions if each.holds is _Holds.UNKNOWN]
+        is_frozen = not any(param.requires_grad for param in model.parameters())
+        may_be_copies = [each for each in unknown if is_frozen or each.name.lower().startswith(_TENSOR_NAMES)]
+        own = None
+        if unknown and session.rank == 0:
+            own = _Model(_hash_of_layout(model), _hash_of_values(model) if may_be_copies else None)
+        told = agree(self.sessions[1:], PREPARING, {str(dist.get_rank()): session.agree(PREPARING, own)}, operator.or_)
+        known = []
+        with all_or_none(self.sessions, PREPARING):
+            for dimension in self._dimensions:
+                if dimension in unknown:
+                    models = {_Model(*told[str(rank)]) for rank in ranks_in(dimension.group)}
+                    are_stages = len({each.layout for each in models}) > 1
+                    if not are_stages and (len(models) > 1 or dimension not in may_be_copies):
+                        raise ZeroshardError(_why_unknown(dimension))
+                    dimension = dimension._replace(holds=_Holds.STAGES if are_stages else _Holds.SAME_MODULES)
+                known.append(dimension)
+        return known
 
     def _compare(self, found: ModelParallel, description: validation.Description) -> None:
         session = self.sessions[0]
@@ -163,14 +187,28 @@ def _in_words(root: DeviceMesh, ours: object) -> str:
     return f"on the mesh {layout}{over}"
 
 
-def _fingerprint(model: nn.Module) -> int:
-    """Of the parameters' names and shapes, and of the first values of those that are whole and plain."""
-    facts: list[object] = []
-    for name, param in model.named_parameters():
-        facts.append((name, tuple(param.shape)))
-        if type(param) is nn.Parameter and not param.is_meta and param.layout == torch.strided:
-            facts.append(raw.checksum(param.detach().reshape(-1)[:_SAMPLE]))
-    return zlib.crc32(str(facts).encode())
+def _hash_of_layout(model: nn.Module) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii([(name, param.shape) for name, param in model.named_parameters()]).encode())
+
+
+def _hash_of_values(model: nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for param in model.parameters():
+        if type(param) is nn.Parameter and not param.is_meta and param.layout == torch.strided and param.numel():
+            values = param.detach().cpu().contiguous()
+            digest.update(raw.bytes_of(values))
+    return digest.hexdigest()
+
+
+def _why_unknown(dimension: _Dimension) -> str:
+    name = repr(dimension.name) if dimension.name else "a dimension"
+    return (
+        f"Ranks {sorted(ranks_in(dimension.group))}, along {name} of the mesh, have parameters of the same names and "
+        "shapes, but lie outside the process group, so they would train apart. If they are replicas, flatten the "
+        'dimensions into one, as in process_group=mesh["dp_replicate", "dp_shard"]._flatten(), and pass '
+        'shard_size=mesh["dp_shard"].size(). If they hold different parts of one model, pass their dimension as '
+        "`model_parallel_group`. If they are meant to train apart, pass a process group that is of no larger mesh."
+    )
 
 
 def experts_in(group: dist.ProcessGroup, session: Session) -> tuple[Experts, tuple[int, ...]]:

@@ -76,11 +76,15 @@ def test_it_reduces_once_a_step_when_asked(how):
     assert_weights(bare, weights)
 
 
-def test_stages_are_told_from_copies_whatever_the_dimension_is_called():
+@pytest.mark.parametrize("told_by", ["their names", "the option"])
+def test_stages_are_told_from_copies_whatever_the_dimension_is_called(told_by):
     mesh = mesh_of(outer=2, dp=2)
-    torch.manual_seed(mesh.get_local_rank("outer"))
-    model, optimizer = prepared(nn.Linear(2, 2, bias=False).to(paths.DEVICE), process_group=mesh["dp"])
-    model.weight.sum().backward()
+    torch.manual_seed(0)
+    name = f"layer{mesh.get_local_rank('outer') if told_by == 'their names' else ''}"
+    options = {"model_parallel_group": mesh["outer"]} if told_by == "the option" else {}
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False)}).to(paths.DEVICE)
+    model, optimizer = prepared(model, process_group=mesh["dp"], **options)
+    model[name].weight.sum().backward()
     assert optimizer.clip_grad_norm(1).item() == pytest.approx(8**0.5)
 
 

@@ -30,6 +30,34 @@ def test_a_model_under_fsdp():
     refused("already sharded .* Do not combine zeroshard with FSDP", fully_shard(network(), mesh=mesh_of(dp=4)))
 
 
+@pytest.mark.parametrize("seed_by_rank", [False, True])
+def test_replicas_outside_the_process_group_and_the_fix_gives_the_average(seed_by_rank):
+    mesh = mesh_of(dp_replicate=2, dp_shard=2)
+    model = network(seed=dist.get_rank() * seed_by_rank)
+    refused(r"along 'dp_replicate' .* train apart.*_flatten\(\).*shard_size", model, process_group=mesh["dp_shard"])
+    group = mesh["dp_replicate", "dp_shard"]._flatten()
+    train(*prepared(model, process_group=group, shard_size=mesh["dp_shard"].size()), meshes.world())
+    meshes.assert_weights(model, meshes.oracle(network())[0])
+
+
+def test_replicas_outside_the_process_group_of_a_tensor_parallel_model():
+    mesh = mesh_of(dp_replicate=2, dp_shard=1, tp=2)
+    refused("along 'dp_replicate'", meshes.tensor_parallel(network(), mesh["tp"]), process_group=mesh["dp_shard"])
+
+
+def test_a_frozen_model_cannot_train_apart_and_is_taken():
+    model = network().requires_grad_(False)
+    zeroshard.prepare(model, process_group=mesh_of(dp_replicate=2, dp_shard=2)["dp_shard"], stage=3)
+    meshes.assert_weights(model, network().state_dict(), 0)
+
+
+def test_plain_weights_that_differ_in_one_last_element_are_not_taken_for_copies():
+    mesh = mesh_of(dp=2, tp=2)
+    model = meshes.nn.Linear(64, 64, bias=False, device=meshes.DEVICE)
+    model.weight.detach().zero_()[-1, -1] = mesh.get_local_rank("tp")
+    refused("along 'tp' .*model_parallel_group", model, process_group=mesh["dp"])
+
+
 def test_groups_that_overlap():
     mesh = mesh_of(dp=2, tp=2)
     refused("model_parallel_group has .* overlaps", network(), model_parallel_group=mesh.get_group("tp"))
