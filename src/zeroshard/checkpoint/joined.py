@@ -111,6 +111,9 @@ class Joined(Source):
             rest = stage.rest(rank if rank < stage.size else 0) | rest
         return rest
 
+    def learned(self, rank: int) -> Any:
+        return self._stages[0].learned(rank)
+
     def check_own(self, rank: int) -> None:
         self._stages[0].check_own(rank)
 

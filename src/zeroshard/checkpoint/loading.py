@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroshard import _compat, randomness
-from zeroshard.checkpoint import files, joined, opening, optimizers
+from zeroshard.checkpoint import files, joined, learned, opening, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
 from zeroshard.checkpoint.experts import Saved
@@ -304,6 +304,7 @@ class _Load:
         source = rank if rank < reader.size else 0
         self._rest = _read_rest(training, reader, source)
         self._random = reader.own(rank, "random") if rank < reader.size else None
+        self._learned = reader.learned(source)
         self.extra = reader.own(source, "extra")
         if self.extra is None:
             self.extra = reader.own(0, "extra")
@@ -353,8 +354,11 @@ class _Load:
         """The second pass. It fails only if a disk does, or if a file is edited in place while we read it."""
         session = self.session
         engines = self.training.engines
+        is_learned = session.agree(LOADING, learned.shared_part(self.training, self._learned), if_alike) is not None
         with session.mutation(LOADING), _compat.no_torch_function():
             try:
+                if is_learned:
+                    learned.restore(self.training, self._learned)
                 buckets = [bucket for engine in engines for bucket in engine.buckets]
                 for bucket in buckets:
                     bucket.before_edit()

@@ -96,6 +96,9 @@ class Reader(Source):
             rest[name] = Saved([pieces[name][place] for place in range(places)], is_stacked)
         return rest
 
+    def learned(self, rank: int) -> Any:
+        return self.file(rank).notes.get("learned")
+
     def check_own(self, rank: int) -> None:
         for stored in self.own_tensors(rank).values():
             self.check(stored, 0, stored.numel)

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 from torch import nn
 
 from zeroshard import randomness
-from zeroshard.checkpoint import copies, files, huggingface, manifest, optimizers, tree
+from zeroshard.checkpoint import copies, files, huggingface, learned, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.commit import PendingCommit, check_shared, earlier_mode, partial
@@ -134,6 +134,7 @@ class _Save:
             },
             "random": tree.encode(randomness.capture(training.context.device), ("random",), own.put),
             "extra": tree.encode(extra, ("extra",), own.put),
+            "learned": learned.capture(training),
             "tensors": own.table,
         }
         if shares := {name: share for name, share in training.shares.items() if name in training.rest}:

@@ -56,6 +56,10 @@ class Source(abc.ABC):
         values = self.own(rank, "model")
         return {name: Saved([functools.partial(values.get, name)]) for name in values}
 
+    def learned(self, rank: int) -> Any:
+        """What a rank's engines had learned from their passes, unchecked. None if that was not saved."""
+        return None
+
     @abc.abstractmethod
     def check_own(self, rank: int) -> None:
         """Read and check what belongs to one rank alone."""

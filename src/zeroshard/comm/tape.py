@@ -379,8 +379,41 @@ class Tape:
         for entry in [entry for entry in list(self._early) if entry.model == model]:
             self._launcher.abandon(self._early.pop(entry).work)
 
+    def learned(self, models: Sequence[Model]) -> Json:
+        """What this rank has wanted in these models' backward passes. That can decide when a reduction leaves."""
+        codes = {entry: code for code, entry in _coded_entries(models).items()}
+        found = []
+        for index, model in enumerate(models):
+            for (kind, first), history in self._histories.get(model, {}).items():
+                if kind is Kind.BACKWARD:
+                    traces = [[codes[entry] for entry in trace if entry in codes] for trace in history._traces]
+                    found.append([index, codes[Entry(model.serial, first)][1], history._passes, traces])
+        return found
+
+    def restore(self, models: Sequence[Model], learned: Json) -> None:
+        """Take back what `learned` gave, between passes."""
+        entries = _coded_entries(models)
+        for model in models:
+            histories = self._histories.get(model, {})
+            self._histories[model] = {key: each for key, each in histories.items() if key[0] is not Kind.BACKWARD}
+        for index, first, passes, traces in learned:
+            if (index, first) in entries:
+                history = self._histories[models[index]][Kind.BACKWARD, entries[index, first].number] = History()
+                history._passes = passes
+                history._traces.extend([entries[key] for key in map(tuple, each) if key in entries] for each in traces)
+
     def early_bytes(self, model: int) -> int:
         return sum(gather.unsharded.nbytes for entry, gather in self._early.items() if entry.model == model)
+
+
+def _coded_entries(models: Sequence[Model]) -> dict[tuple[int, ...], Entry]:
+    """All that a tape can have of these models, by pairs of numbers that are the same in another job."""
+    entries: dict[tuple[int, ...], Entry] = {}
+    for index, model in enumerate(models):
+        reductions = range(-len(model.masters), 0)
+        for code, number in enumerate([*model.masters, *reductions]):
+            entries[index, code] = Entry(model.serial, number)
+    return entries
 
 
 def _entries(pairs: Sequence[Sequence[int]]) -> list[Entry]:

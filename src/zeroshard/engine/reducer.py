@@ -18,6 +18,7 @@ import torch
 from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
+from zeroshard.comm.control.votes import Json
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.interop import sparse_embedding
@@ -56,6 +57,7 @@ class _BucketGrads:
 
     def begin(self) -> None:
         self.unsent: dict[ParamState, Flat] = {}  # this rank's gradients, until they are sent
+        self.leaving: dict[ParamState, Flat] | None = None  # those that were here when it was due, if it had to wait
         self.arrived = 0
         self.last_arrival = 0
         self.saw_fp32 = False
@@ -138,6 +140,20 @@ class Reducer:
         for grads in self._buckets:
             grads.begin()
 
+    def learned(self) -> Json:
+        """For each bucket, what earlier passes have taught all ranks alike, and what they have taught this one."""
+        return [
+            [[grads.turn, grads.idle_passes, grads.reduce_in_fp32], [grads.expected, grads.learned]]
+            for grads in self._buckets
+        ]
+
+    def restore(self, learned: Json) -> None:
+        """Take back what `learned` gave. Every rank calls this, between passes."""
+        for grads, (agreed, own) in zip(self._buckets, learned, strict=True):
+            grads.turn, grads.idle_passes, grads.reduce_in_fp32 = agreed
+            grads.expected, grads.learned = own
+        self._choose_order()
+
     # While backward runs
 
     def add(self, p: ParamState, grad: torch.Tensor | None) -> None:
@@ -217,6 +233,18 @@ class Reducer:
             if grads.ready:
                 self._waiting_bytes -= grads.bucket.nbytes
             self.context.transport.request_reductions(self._due)
+            if not grads.sent:  # a peer was elsewhere. Timing must not decide in which round a later gradient goes
+                grads.leaving = self._take_unsent(grads)
+
+    def _take_unsent(self, grads: _BucketGrads) -> dict[ParamState, Flat]:
+        """An fp32 gradient in a bucket that travels in 16 bits stays for the second round."""
+        self._hold_local_grads(grads)
+        taken = grads.unsent
+        grads.unsent = {}
+        if grads.saw_fp32 and not grads.reduce_in_fp32:
+            grads.unsent = {p: flat for p, flat in taken.items() if flat.dtype != grads.bucket.compute_dtype}
+            taken = {p: flat for p, flat in taken.items() if p not in grads.unsent}
+        return taken
 
     def send(self, count: int) -> None:
         """Send the order's buckets, ready or not, until so many are sent. The transport says when."""
@@ -224,7 +252,6 @@ class Reducer:
             if self.context.transport.packs_whole_buckets:
                 self._wait_until_in_flight(0)
             grads = self._order[self.sent]
-            self._hold_local_grads(grads)
             self.sent += 1
             self._reduce_scatter(grads)
             self._wait_until_in_flight(self._max_in_flight)
@@ -239,14 +266,11 @@ class Reducer:
             self._in_flight.popleft().wait(BACKWARD)
 
     def _reduce_scatter(self, grads: _BucketGrads) -> None:
-        """Send the gradients. An fp32 gradient in a bucket that travels in 16 bits waits for the second round."""
+        """Send the bucket's gradients, with zeros for those that are missing."""
         bucket = grads.bucket
         dtype = bucket.dtype if grads.reduce_in_fp32 else bucket.compute_dtype
-        sending = grads.unsent
-        grads.unsent = {}
-        if grads.saw_fp32 and not grads.reduce_in_fp32:
-            grads.unsent = {p: flat for p, flat in sending.items() if flat.dtype != dtype}
-            sending = {p: flat for p, flat in sending.items() if p not in grads.unsent}
+        sending = self._take_unsent(grads) if grads.leaving is None else grads.leaving
+        grads.leaving = None
 
         had_grad = set(grads.param_states if grads.sent else itertools.compress(grads.param_states, grads.have_grads()))
         for p, shard in zip(grads.param_states, grads.shards, strict=True):
