@@ -1,12 +1,13 @@
 """DistributedDataParallel round a prepared model. The oracle is the same wrapper round a plain one."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import LanguageModel, adamw, loss_of, mlp, sgd
-from support.oracle import LEAVES, Run
+from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
+from support.oracle import LEAVES, Run, matches_oracle
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -177,6 +178,71 @@ def test_a_rank_that_has_joined_leaves_its_ignored_parameters_alone(make_optimiz
         return dict(wrapper.state_dict()), model[4].weight.grad
 
     same_as_ddp(loop, 2)
+
+
+def warm_up_and_decay(optimizer):
+    schedulers = torch.optim.lr_scheduler
+    parts = [schedulers.LinearLR(optimizer, 0.2, total_iters=3), schedulers.CosineAnnealingLR(optimizer, 9)]
+    return schedulers.SequentialLR(optimizer, parts, [3])
+
+
+class ByHand:
+    def __init__(self, optimizer):
+        self.group, self.count = optimizer.param_groups[0], 0
+
+    def step(self):
+        self.count += 1
+        self.group["lr"] = torch.tensor(0.05 / self.count)
+
+
+@pytest.mark.parametrize(
+    ("stage", "make_optimizer", "make_schedule", "batches"),
+    [
+        (2, adamw, warm_up_and_decay, [(2, 4), (3, 1)]),
+        (3, sgd, lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 12), [(0, 3), (2, 3)]),
+        (3, sgd, ByHand, [(3, 1), (3, 2)]),
+    ],
+)
+def test_over_several_joins_the_schedule_counts_the_steps_of_the_job(stage, make_optimizer, make_schedule, batches):
+    def loop(run):
+        model, optimizer = prepared(run, mlp(), make_optimizer)
+        wrapper = DistributedDataParallel(model) if run.sharded else model
+        schedule = make_schedule(optimizer)
+        for counts in batches:
+            with wrapper.join() if run.sharded else contextlib.nullcontext():
+                for step in range(counts[run.rank] if run.sharded else max(counts)):
+                    optimizer.zero_grad(set_to_none=stage == 2)
+                    run.backward(loss_of(run, wrapper) if step < counts[run.rank] else model[0].bias.sum() * 0)
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                    optimizer.step()
+                    schedule.step()
+        if make_schedule is not ByHand:
+            optimizer.zero_grad()
+            train(run, wrapper, optimizer, steps=1)
+            schedule.step()
+        return float(optimizer.param_groups[0]["lr"])
+
+    matches_oracle(loop, stage=stage)
+
+
+def test_join_covers_two_optimizers_a_schedule_by_epoch_and_an_unfinished_accumulation():
+    def loop(run, prepare):
+        wrapper = wrapped("after", mlp().to(run.device), prepare)
+        optimizers = sgd(wrapper.module[:2].parameters()), sgd(wrapper.module[2:].parameters(), momentum=0)
+        optimizers[0].param_groups[0]["momentum"] = 0  # under DDP, a rank that has joined keeps its old state
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+        for _ in range(2):
+            with wrapper.join():
+                for step in range([3, 6][run.rank]):
+                    if step % 2:
+                        steps(run, wrapper, *optimizers, count=1)
+                        continue
+                    with wrapper.no_sync():
+                        loss_of(run, wrapper).backward()
+                schedule.step()
+        return dict(wrapper.state_dict())
+
+    same_as_ddp(loop)
 
 
 def test_join_can_throw_and_refuses_what_it_cannot_do():

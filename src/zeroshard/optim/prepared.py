@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import warnings
@@ -133,7 +134,13 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
 
     @_compat.never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._unprepared.zero_grad(self, *args, **kwargs)
+        context = self._engines[0].context
+        sets_to_none = args[0] if args else kwargs.get("set_to_none", True)
+        announcing: Any = contextlib.nullcontext()
+        if context.session.join is not None and context.region is None and not sets_to_none:
+            announcing = context.session.join.zeroing(self)
+        with announcing:
+            self._unprepared.zero_grad(self, *args, **kwargs)
         for engine in self._engines:
             engine.cleared.after_zero_grad()
 
