@@ -1,10 +1,9 @@
-"""The questions that only the Python stack or a count of references can answer. A change in torch fails one here."""
+"""The questions that only torch's internals can answer. A change in torch fails one here."""
 
-import pytest
 import torch
 from torch import nn
 
-from zeroshard import _compat
+from zeroshard import _compat, _patches
 
 
 def asking_on(method, question, answers):
@@ -17,26 +16,27 @@ def asking_on(method, question, answers):
     return torch.ones(2).as_subclass(type("Asking", (torch.Tensor,), {method: ask}))
 
 
-@pytest.mark.parametrize("question", [_compat.called_by_torch, _compat.called_by_parameter_constructor])
-def test_a_method_knows_that_the_parameter_constructor_called_it(question):
+def test_a_method_knows_that_the_parameter_constructor_called_it():
     answers = []
-    tensor = asking_on("detach", question, answers)
+    tensor = asking_on("detach", _compat.called_by_parameter_constructor, answers)
     tensor.detach()
     nn.Parameter(tensor)
     assert answers == [False, True]
 
 
-def test_stock_clipping_is_recognised():
-    answers = []
+def test_clipping_is_noted_under_the_names_that_were_imported_before():
+    class Asking(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.linalg.vector_norm:
+                answers.append(_patches.running.clipping)
+            with _compat.no_torch_function():
+                return func(*args, **kwargs or {})
 
-    def parameters():
-        answers.append(_compat.in_stock_clipping())
-        param = nn.Parameter(torch.ones(2))
-        param.grad = torch.ones(2)
-        yield param
-
-    list(parameters())
-    nn.utils.clip_grad_norm_(parameters(), 1.0)
+    answers, measure = [], nn.utils.get_total_norm
+    _patches.note_what_is_running()
+    values = torch.ones(4).as_subclass(Asking)
+    assert torch.linalg.vector_norm(values) == measure([values]) == 2
     assert answers == [False, True]
 
 
@@ -58,31 +58,17 @@ def test_calls_of_a_module_are_counted():
 
 
 def test_a_conversion_of_a_module_is_recognised():
+    _patches.note_what_is_running()
     answers = []
     module = nn.Module()
-    module.register_buffer("values", asking_on("double", _compat.in_module_conversion, answers))
+    module.register_buffer("values", asking_on("double", lambda: _patches.running.conversion, answers))
     module.values.double()
     module.double()
     assert answers == [False, True]
 
 
-def test_compiled_modules_and_callers_are_recognised():
-    layer = nn.Linear(2, 2)
-    assert not _compat.is_compiled(layer)
-    ask = torch.compiler.disable(lambda: _compat.is_compiled(None))
-    assert torch.compile(lambda: ask(), backend="eager")()
-    layer.compile(backend="eager")
-    assert _compat.is_compiled(nn.Sequential(layer))
-
-
-def test_aliases_and_references_are_counted():
+def test_aliases_are_counted():
     base = torch.ones(4)
-    assert not _compat.has_aliases(base)
-    views = [base[:2]]
-    assert _compat.has_aliases(base)
-    at_first = _compat.references_to(base, views)
-    for hold in (lambda view: view, lambda view: view[:1]):
-        held = hold(views[0])
-        assert _compat.references_to(base, views) > at_first
-        del held
-        assert _compat.references_to(base, views) == at_first
+    assert not _compat.is_shared(base) and not _compat.has_aliases(base)
+    view = base[:2]
+    assert _compat.has_aliases(base) and _compat.is_shared(view)

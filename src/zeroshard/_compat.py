@@ -13,7 +13,7 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -135,15 +135,25 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
+has_storage = torch._C._has_storage
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether anything else refers to this tensor's memory."""
+    return storage_users(tensor) > 1
+
+
+def is_in_a_graph(tensor: torch.Tensor) -> bool:
+    """Whether autograd tracks it as the result of an operation."""
+    with no_torch_function():
+        return not tensor.is_leaf
+
+
 def has_aliases(tensor: torch.Tensor) -> bool:
     """Whether another tensor shares this one's memory."""
     storage = tensor.untyped_storage()
     return storage.resizable() and storage_users(tensor) > 2  # the tensor itself, and `storage`
-
-
-def references_to(base: torch.Tensor, views: Iterable[torch.Tensor]) -> int:
-    """A number that grows whenever something holds on to one of the views, or makes a further view of `base`."""
-    return storage_users(base) + sum(map(sys.getrefcount, views))
 
 
 def cpu_computes_in(dtype: torch.dtype) -> bool:
@@ -344,8 +354,28 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def saving_hooks_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+def saving_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The innermost pair of hooks on saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+
+
+def in_no_grad_block() -> bool:
+    """Whether `torch.no_grad` has turned gradients off, and not inference mode, a custom function or backward."""
+    return not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled() and not in_backward()
+
+
+def python_hooks_of(node: Node) -> list[dict[int, Callable[..., Any]]]:
+    """The live tables of the hooks that run before a node, and after it. Asking makes both, and they stay."""
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            tables.append(handle.hooks_dict_ref())
+    return tables
+
+
+def in_compiler() -> bool:
+    """Whether torch.compile is at work on this thread, in its own code or in tracing the user's."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
 
 
 # Process groups
@@ -641,19 +671,9 @@ def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
-def called_by_torch() -> bool:
-    """Whether the function that asks was called directly by torch's own Python code."""
-    return _module_of(sys._getframe(2)).startswith("torch.")
-
-
 def called_by_parameter_constructor() -> bool:
     """Whether the function that asks was called directly by `nn.Parameter(...)`."""
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
-
-
-def in_stock_clipping() -> bool:
-    """Whether `torch.nn.utils.clip_grad_norm_`, or one of its kin, is running."""
-    return any(_module_of(frame) == "torch.nn.utils.clip_grad" for frame in _callers())
 
 
 def in_method_of(*classes: type) -> bool:
@@ -665,19 +685,6 @@ def in_method_of(*classes: type) -> bool:
 def calls_running(module: torch.nn.Module) -> int:
     """How many calls of the module are on this thread's stack."""
     return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in _callers())
-
-
-def in_module_conversion() -> bool:
-    """Whether `Module.to`, or one of its kin, is running."""
-    return any(frame.f_code is torch.nn.Module._apply.__code__ for frame in _callers())
-
-
-def is_compiled(module: torch.nn.Module | None) -> bool:
-    """Whether torch.compile covers the caller, or any part of the module."""
-    return any(frame.f_code.co_name == "compile_wrapper" for frame in _callers()) or any(
-        part._compiled_call_impl is not None or hasattr(part.forward, "_torchdynamo_orig_callable")
-        for part in (module.modules() if module is not None else ())
-    )
 
 
 # Optimizers

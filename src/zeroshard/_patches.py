@@ -14,6 +14,7 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
@@ -61,6 +63,60 @@ def allow_in_compiled_code(cls: type) -> None:
 
     if hasattr(runtime_wrappers, "HANDLED_TYPES"):
         runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
+
+
+class _Running(threading.local):
+    """Which of torch's functions this thread is within."""
+
+    clipping = False  # the part of `clip_grad_norm_` that measures, which is also `get_total_norm`
+    conversion = False  # `Module.to`, or one of its kin
+
+
+running = _Running()
+
+
+def _noting(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    earlier = getattr(running, name)
+    setattr(running, name, True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        setattr(running, name, earlier)
+
+
+@functools.cache
+def note_what_is_running() -> None:
+    """Keep `running` true. Clipping wants a whole parameter's norm, and a conversion the parameter and not its view."""
+    wrap_clipping(("_get_total_norm",), functools.partial(_noting, "clipping"))
+    apply = nn.Module._apply
+
+    @functools.wraps(apply)
+    def converting(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _noting("conversion", apply, self, *args, **kwargs)
+
+    nn.Module._apply = converting  # type: ignore[method-assign]
+
+
+@functools.cache
+def wrap_clipping(names: tuple[str, ...], around: Callable[..., Any]) -> None:
+    """Run these functions of `torch.nn.utils.clip_grad` as `around(function, ...)`.
+
+    Scripts and frameworks import them by name. So the function that each one's own wrapper calls is replaced.
+    """
+    for name in names:
+        (cell,) = getattr(clip_grad, name).__closure__
+        cell.cell_contents = functools.partial(around, cell.cell_contents)
+
+
+@functools.cache
+def hide_from_fast_paths(*classes: type) -> None:
+    """torch's transformer layers leave their fused path for any tensor subclass, which changes padded outputs."""
+    has_torch_function = torch.overrides.has_torch_function
+
+    def has_another(tensors: Any) -> bool:
+        return has_torch_function([None if isinstance(tensor, classes) else tensor for tensor in tensors])
+
+    torch.overrides.has_torch_function = has_another  # type: ignore[assignment]
 
 
 @functools.cache

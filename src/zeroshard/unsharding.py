@@ -14,13 +14,14 @@ from zeroshard.comm import connect
 from zeroshard.comm.control.votes import AnyRank
 from zeroshard.engine import quantised
 from zeroshard.engine.engine import Engine, engine_of
-from zeroshard.engine.interop import ddp
+from zeroshard.engine.interop import aliases, ddp
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import pinned, raw
 from zeroshard.optim import state
 from zeroshard.optim.adoption import disown
-from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
+from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
 from zeroshard.tensor.storage import editing
 
 _RELEASING = "zeroshard.release(), having left its loop"
@@ -85,8 +86,10 @@ def release(model: nn.Module) -> None:
 def _release(engine: Engine) -> None:
     context = engine.context
     session = context.session
+    session.shared(HandedOut).settle()
     with session.mutation(_RELEASING):
         pass
+    held = aliases.sharded_tensors_in(engine.contexts.values())
     engine.undo.close()
     with _compat.no_torch_function(), torch.no_grad():
         optimizers = list(engine.optimizers)
@@ -95,7 +98,10 @@ def _release(engine: Engine) -> None:
                 state.make_whole(optimizer.state.get(p.outer))
             grad = p.param.grad
             unsharded = p.param._unsharded()
-            grad = whole(grad) if isinstance(grad, ShardedTensor) else grad
+            if isinstance(grad, ShardedTensor):
+                sharded, grad = grad, whole(grad)
+                if covers(sharded):
+                    sharded._sharded_storage.materialize(grad)
             p.become(unsharded)
             p.param.grad = grad
             del unsharded
@@ -104,6 +110,8 @@ def _release(engine: Engine) -> None:
             if p.dtensor is not None:
                 p.dtensor.give_back()
         quantised.release(engine.parts)
+        while held:
+            aliases.make_plain(*held.popitem())
     for optimizer in optimizers:
         disown(optimizer, engine)
     for wrapper in engine.wrappers:

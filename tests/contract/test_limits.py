@@ -26,13 +26,6 @@ def every_layer_replaced(run, model, optimizer):
     loss_of(run, model).backward()
 
 
-def edited_state_dict(run, model, optimizer):
-    earlier = model.state_dict()
-    train(run, model, optimizer, steps=1)
-    earlier["0.weight"].mul_(2)
-    loss_of(run, model)
-
-
 def edited_local_gradient(run, model, optimizer):
     loss_of(run, model).backward()
     with model.no_sync():
@@ -70,7 +63,6 @@ def differing_rates(run, model, optimizer):
 REFUSED = {
     added_layer: r"5\.weight joined the model after prepare",
     every_layer_replaced: r"0\.weight joined the model after prepare",
-    edited_state_dict: r"0\.weight was edited in place, but it is a copy, and the weight has changed.* load_state_dict",
     edited_local_gradient: r"0\.weight\.grad .* outside no_sync",
     differentiated_grad: r"torch\.autograd\.grad",
     trained_within_gathered: "Train outside it",

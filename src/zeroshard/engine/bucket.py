@@ -29,7 +29,7 @@ from zeroshard.comm.server import READING
 from zeroshard.engine import compression
 from zeroshard.engine.interop import hooks, layers
 from zeroshard.engine.interop.unversioned import UnversionedWrites
-from zeroshard.engine.interop.views import UnshardedView, mark_kept, write_back
+from zeroshard.engine.interop.views import Binding, make_view_of, write_back
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
 from zeroshard.layout import Formats, Split, alignment_for, lay_out
@@ -374,21 +374,27 @@ class ParamViews:
         self.tensors: dict[ParamState, torch.Tensor] = {}
         self._dtensors: dict[ParamState, torch.Tensor] = {}  # around those of them whose parameters are DTensors
         self._offsets = [p.split.offset for p in param_states]
-        self._adapters = layers.adapters_for(attributes)
+        self._recurrent = layers.adapt(attributes)
         self._bound: list[Attribute] = []
+        self._binding = self._new_binding()
         self._made_from: torch.Tensor | None = None
         self._made_for: list[tuple[ParamState, bool, bool]] = []  # each, if it trains, and if it has hooks
         self._edit_counts: dict[ParamState, int] = {}  # their version counters, when they were last written back
         self._unversioned = UnversionedWrites()
-        self._references_when_bound = 0
         reference = weakref.WeakMethod(self._accept)  # a bucket never refers to a parameter
         bucket.after_refresh = lambda masters: (accept := reference()) and accept(masters)
 
     def _accept(self, masters: Sequence[Shard]) -> None:
         """These masters have changed, and the views with them. That is nothing to write back."""
-        for p in list(self._unversioned.fingerprints):
+        for p in list(self._unversioned.expected):
             if p.master in masters:
-                self._unversioned.accept(p, self.tensors[p])
+                del self._unversioned.expected[p]
+                with _compat.no_torch_function():
+                    self.expect_write(p, is_certain=False)
+
+    def _new_binding(self) -> Binding:
+        bucket = self.bucket
+        return Binding(bucket.compute_dtype != bucket.dtype, not bucket.resident, bucket.edits)
 
     def to_bind(self) -> list[Attribute]:
         """Not all: a parameter may have been replaced, as `functional_call` does, or be plain within `gathered`."""
@@ -408,21 +414,20 @@ class ParamViews:
                 if issubclass(type(p.param), ShardedParameter)
             ]
             if unsharded is not self._made_from or made_for != self._made_for:
-                self.tensors = _make_views([p for p, _, _ in made_for], unsharded)
+                self._binding = self._new_binding()
+                self.tensors = _make_views([p for p, _, _ in made_for], unsharded, self._binding)
                 self._dtensors = {p: p.dtensor.linked_to(v) for p, v in self.tensors.items() if p.dtensor is not None}
                 self._made_from = unsharded
                 self._made_for = made_for
         self._edit_counts = {p: _compat.version_of(p.version_probe) for p in self.tensors}
-        self._unversioned.begin(self.tensors, any(attribute.owner.training for attribute in attributes[:1]))
+        self._binding.is_bound = True
         self._bound = attributes
         self.bucket.mark_bound()
         for owner, name, p in attributes:
             owner.__dict__[name] = self.tensors[p] if p.dtensor is None else self._dtensors[p]
             p.bound_since_step = True
-        for adapter in self._adapters:
-            adapter.after_bind()
-        if not self.bucket.resident:
-            self._references_when_bound = self._references()
+        for layer in self._recurrent:
+            _compat.rebind_rnn(layer)
 
     def unbind(self) -> None:
         """Take the views out of the modules. If forward has edited one, every rank must come here, and it blocks."""
@@ -432,22 +437,22 @@ class ParamViews:
             owner.__dict__.pop(name, None)
         self._bound = []
         self.bucket.mark_unbound()
-        for adapter in self._adapters:
-            adapter.after_unbind()
+        self._binding.is_bound = False
+        for layer in self._recurrent:
+            _compat.rebind_rnn(layer)
         try:
             self.write_back(self.param_states)
         finally:
             self._edit_counts = {}
-            self._unversioned.fingerprints = {}
+            self._unversioned.expected.clear()
+            self._binding.edits = self.bucket.edits
 
     def drop(self) -> None:
         """Let go of the unsharded buffer, so that the bucket can be resharded."""
         self.unbind()
-        references = list(map(weakref.ref, self.tensors.values()))
         self.tensors = {}
         self._dtensors = {}
         self._made_from = None
-        mark_kept(references)
 
     def version_probe_at(self, offset: int) -> torch.Tensor:
         """The probe of the parameter that lies at this offset of the unsharded buffer's storage."""
@@ -455,28 +460,25 @@ class ParamViews:
         place = bisect.bisect_right(self._offsets, offset - self.bucket.unsharded.storage_offset()) - 1
         return self.param_states[place].version_probe
 
-    def in_use(self) -> bool:
-        """Whether forward holds on to a view, or to a view of one, and so may yet edit it."""
-        return self.bucket.state is BucketState.BOUND and self._references() > self._references_when_bound
-
-    def _references(self) -> int:
-        assert self.bucket.unsharded is not None
-        return _compat.references_to(self.bucket.unsharded, self.tensors.values())
+    def expect_write(self, p: ParamState, is_certain: bool) -> None:
+        """Forward is about to write to this view without bumping its version, or it may."""
+        self._unversioned.expect(p, self.tensors[p], is_certain)
 
     def write_back(self, param_states: Sequence[ParamState]) -> None:
         """Carry to the masters what forward has changed in these views."""
-        unversioned = self._unversioned
-        changed = unversioned.changed(self.tensors, param_states) if unversioned.fingerprints else ()
+        expected = self._unversioned.expected
         for p in param_states:
             edit_count = _compat.version_of(p.version_probe)
-            if self._edit_counts.get(p, edit_count) != edit_count:
-                self._made_from = None  # the edit may have changed the view's shape or its graph
-            elif p in changed:
-                unversioned.remember(p)
-            else:
+            is_edited = self._edit_counts.get(p, edit_count) != edit_count
+            if not is_edited and not (expected and p in expected):
                 continue
-            self._edit_counts[p] = edit_count
             with _compat.no_torch_function(), _compat.unobserved():
+                if is_edited:
+                    self._made_from = None  # the edit may have changed the view's shape or its graph
+                    expected.pop(p, None)
+                elif not self._unversioned.has_changed(p, self.tensors[p]):
+                    continue
+                self._edit_counts[p] = edit_count
                 write_back(p, self.tensors[p])
 
     @contextlib.contextmanager
@@ -488,7 +490,9 @@ class ParamViews:
             self._edit_counts[p] = _compat.version_of(p.version_probe)
 
 
-def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> dict[ParamState, torch.Tensor]:
+def _make_views(
+    param_states: Sequence[ParamState], unsharded: torch.Tensor, binding: Binding
+) -> dict[ParamState, torch.Tensor]:
     """Views that share their parameters' version counters, and whose gradients go to their parameters."""
     views: dict[ParamState, torch.Tensor] = {}
     without_hooks: list[ParamState] = []
@@ -496,10 +500,8 @@ def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> 
     each_alone = _compat.may_split_backward()
     with torch.inference_mode(False), torch.enable_grad():
         for p in param_states:
-            view: Any = _compat.with_version_of(p.version_probe, p.make_view(unsharded))
-            view._param = weakref.ref(p.param)
-            view.__class__ = UnshardedView
-            views[p] = view
+            views[p] = _compat.with_version_of(p.version_probe, p.make_view(unsharded))
+            make_view_of(p.param, views[p], binding)
             if not p.param.requires_grad:
                 continue
             if each_alone or _compat.gradient_hooks(p.param):

@@ -19,12 +19,12 @@ from zeroshard.engine.backward import Backward, BackwardState
 from zeroshard.engine.bucket import Attribute, Bucket, ParamViews
 from zeroshard.engine.cleared import ClearedGradients
 from zeroshard.engine.forward import ForwardHooks, Pass, Prefetcher, Unit
-from zeroshard.engine.interop import ddp, norm_layers, recompute
+from zeroshard.engine.interop import aliases, clipping, ddp, norm_layers, recompute
 from zeroshard.engine.interop.direct_use import PreparedParameter
 from zeroshard.engine.interop.forked import ForkedWeights
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
-from zeroshard.engine.interop.views import UnshardedView, as_saved, parameter_for
+from zeroshard.engine.interop.views import Intercepted, Rounded, UnshardedView, WeightSlice, as_saved, parameter_for
 from zeroshard.engine.kept import Keepers
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
@@ -70,8 +70,16 @@ class Engine:
         self.buckets: list[Bucket] = []
         self.param_states: list[ParamState] = []
         self.parts: list[quantised.Part] = []
-        by_bucket = [self._shard_bucket(planned) for planned in plan.buckets]
+        # As `Module.to` does, a move or a cast leaves a parameter's aliases behind.
+        held = aliases.of_parameters(
+            each.param
+            for bucket in plan.buckets
+            for each in bucket
+            if each.part_of is None and (each.param.device, each.param.dtype) == (context.device, each.dtype)
+        )
+        by_bucket = [self._shard_bucket(planned, held) for planned in plan.buckets]
 
+        self._node_hooks = [table for p in self.param_states for table in p.node_hooks]
         self.masters = {bucket.serial: bucket.to_gather for bucket in self.buckets}
         self.shard_ranks = {bucket.serial: bucket.context.mesh.shard_ranks for bucket in self.buckets}
         self.nbytes = sum(bucket.nbytes for bucket in self.buckets)
@@ -88,7 +96,7 @@ class Engine:
         roots = list(dict.fromkeys([model, *(wrapper.module for wrapper in wrappers)]))
         whole_bytes = sum(bucket.numel * bucket.dtype.itemsize for bucket in self.buckets)
         self.state_dicts = StateDicts(roots, context, whole_bytes, self.undo)
-        self.state_dicts.parts = {id(part.param) for part in self.parts}
+        self.state_dicts.parts = {part.param for part in self.parts}
         self.forward = self._hook_forward(plan, by_bucket, roots)
         with _compat.no_torch_function():
             self.reducer = Reducer(
@@ -103,8 +111,10 @@ class Engine:
         weakref.finalize(self, context.tiers.pool.clear).atexit = False
         weakref.finalize(self, context.server.model_dropped).atexit = False
 
-    def _shard_bucket(self, planned: list[PlannedParam]) -> list[ParamState]:
-        """Make a bucket, fill it, and turn its parameters into sharded ones."""
+    def _shard_bucket(
+        self, planned: list[PlannedParam], held: dict[torch.Tensor, list[aliases.Alias]]
+    ) -> list[ParamState]:
+        """Make a bucket, fill it, and turn its parameters into sharded ones, with the aliases that the user holds."""
         first = planned[0]
         numels = [each.param.numel() for each in planned]
         resident = self.config.stage < 3
@@ -120,7 +130,10 @@ class Engine:
         initial_values.fill(bucket, param_states)
         for p in param_states:
             p.shard(PreparedParameter)
+            for alias in held.pop(p.param, ()):
+                aliases.make_sharded(alias, p.param._sharded_storage)
             p.accumulation_node = _compat.accumulation_node(p.param)
+            p.node_hooks += _compat.python_hooks_of(p.accumulation_node)
             on_gradient = functools.partial(Backward.on_gradient, weakref.ref(p))
             self.undo.enter_context(p.accumulation_node.register_prehook(on_gradient))
             if p.dtensor is not None:
@@ -162,8 +175,11 @@ class Engine:
             reshards=self.config.stage == 3,
             before_training=self._before_training,
         )
-        _patches.allow_in_compiled_code(UnshardedView)
-        _patches.allow_in_compiled_code(ShardedTensor)  # it looks at a parameter's `.data`
+        for cls in (UnshardedView, WeightSlice, Rounded, ShardedTensor):  # it looks at a parameter's `.data` too
+            _patches.allow_in_compiled_code(cls)
+        _patches.hide_from_fast_paths(Intercepted, PreparedParameter)
+        _patches.note_what_is_running()
+        clipping.watch()
         _patches.convert_new_parameters(parameter_for)
         _patches.convert_saved_tensors(as_saved)
         forward.install(units, self.undo)
@@ -205,16 +221,26 @@ class Engine:
         """Refuse a trainable parameter that was added since `prepare`: each rank would train a copy of its own."""
         if self._registrations == _patches.registrations():
             return
-        own = {*map(id, self.ignored), *(id(p.outer) for p in self.param_states)}  # ours are plain within gathered()
+        own = {*self.ignored, *(p.outer for p in self.param_states)}  # ours are plain within gathered()
         for name, param in self.model.named_parameters():
-            if id(param) not in own and isinstance(param, nn.Parameter) and param.requires_grad and not state_of(param):
+            if param not in own and isinstance(param, nn.Parameter) and param.requires_grad and not state_of(param):
                 raise ZeroshardError(
                     f"{name} joined the model after prepare(), so its gradient is not averaged. Add or replace layers "
                     "before prepare(), or call zeroshard.release(model), change it, and prepare it again."
                 )
         self._registrations = _patches.registrations()
 
+    def _refuse_hooks_on_nodes(self) -> None:
+        """We take each gradient before its accumulation node runs, so another hook there would see none."""
+        if sum(map(len, self._node_hooks)) > len(self.param_states):  # ours, one for each
+            p = next(p for p in self.param_states if sum(map(len, p.node_hooks)) > 1)
+            raise ZeroshardError(
+                f"The AccumulateGrad node of {p.name} has a hook, which would run before the gradient is averaged and "
+                "find none. Use the parameter's register_post_accumulate_grad_hook or register_hook instead."
+            )
+
     def _before_training(self) -> None:
+        self._refuse_hooks_on_nodes()
         self.check_parameters()  # if only new layers train, no gradient reaches us
         self._keepers.release()
         self.cleared.before_training()
@@ -254,10 +280,11 @@ class Engine:
 
     def before_step(self) -> None:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""
+        self._refuse_hooks_on_nodes()
         self.forward.finish_interrupted()
         self.forward.unbind_for_step()
         self._keepers.release()
-        self.context.session.shared(HandedOut).look(for_the_last_time=True)
+        self.context.session.shared(HandedOut).settle()
 
     def dissolve(self) -> None:
         """After `release`: free the shards now, and not whenever Python next collects cycles."""

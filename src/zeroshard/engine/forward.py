@@ -16,10 +16,10 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.engine import attachments
 from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
+from zeroshard.engine.interop import saved_weights
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.outputs import upcast_outputs
-from zeroshard.engine.interop.upcast import Traced, TracedView, UpcastTracer
-from zeroshard.engine.interop.views import KeptView, UnshardedView
+from zeroshard.engine.interop.upcast import Upcaster
 from zeroshard.engine.kept import KeptBuckets
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.timing import StepTimer
@@ -29,7 +29,6 @@ from zeroshard.tensor.context import ShardContext
 
 _HORIZON = 16  # uses of buckets that the prefetcher looks ahead
 _LONGEST_TRACE = 64  # times the number of buckets
-_PLAIN_TYPES = (torch.Tensor, UnshardedView, KeptView, Traced, TracedView)
 
 
 class Unit(NamedTuple):
@@ -79,7 +78,7 @@ class ForwardHooks:
         self.prefetcher = prefetcher
         self.autocast_dtype = autocast_dtype
         self.reshards = reshards  # at stage 3
-        self.tracer = None if autocast_dtype is None else UpcastTracer(context.device)
+        self.upcaster = None if autocast_dtype is None else Upcaster(context.device, autocast_dtype)
         self._timer = timer
         self._before_training = before_training
         self._thread = _ThreadState()
@@ -87,7 +86,6 @@ class ForwardHooks:
         self._gate = context.session.gate
         self._bound: dict[ParamViews, None] = {}
         self._latest: ParamViews | None = None
-        self._passes = 0
 
     @property
     def running(self) -> list[Unit]:
@@ -104,8 +102,6 @@ class ForwardHooks:
             undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
             attachments.leave_hooks_out_of_copies(undo, unit.module)
-            for p in unit.param_states:
-                p.unit = unit.module
         for owner in {attribute.owner for views in self.views.values() for attribute in views.attributes}:
             attachments.watch_parameters(undo, owner, self.invalidate)
             if isinstance(owner, nn.RNNBase):  # cuDNN would move the weights to memory of its own
@@ -132,14 +128,12 @@ class ForwardHooks:
                 self._enter(_compat.span("unit", unit.name))
             if outermost and self.autocast_dtype is not None:  # within it, the model may turn autocast off
                 self._enter(autocast_if_off(self.context.device, self.autocast_dtype))
-            if outermost and self.reshards:
-                self._enter(weight_saving_hooks(self.prefetcher))
+            if self.reshards and (outermost or saved_weights.users_hooks_are_active()):
+                self._enter(saved_weights.hooks_for(self.prefetcher))
 
             for views in unit.views:
                 if views is not self._latest or views.bucket.state is not BucketState.BOUND:
                     self.bind(views, even_if_replaced=not views.param_states)  # which holds quantised parts
-            if self.tracer is not None and not unit.is_root:
-                self.tracer.enter(unit.module, unit.param_states, unit.views)
 
     def _begin_pass(self, unit: Unit) -> None:
         refuse_graph_capture(self.context.device, "a forward pass")
@@ -152,7 +146,7 @@ class ForwardHooks:
         training = torch.is_grad_enabled()
         if session.on_the_loops_thread():
             self._timer.begin_forward()
-            session.shared(HandedOut).look(for_the_last_time=True)
+            session.shared(HandedOut).settle()
             self.context.transport.begin_forward(training)
             if training:
                 self._before_training()
@@ -162,10 +156,8 @@ class ForwardHooks:
             self._enter(session.reading(), depth=1)
         if self._threads_running - {threading.get_ident()}:
             return
-        if unit.is_root:
-            self._passes += 1
-        if self.tracer is not None:
-            self.tracer.begin_pass(self._passes + self.context.session.steps)
+        if self.upcaster is not None:
+            self.upcaster.is_training = unit.module.training
         self.prefetcher.begin(Pass.TRAINING if training else Pass.INFERENCE)
 
     def _enter(self, context: AbstractContextManager[Any] | None, depth: int = 0) -> None:
@@ -183,8 +175,6 @@ class ForwardHooks:
                 if not was_bound:
                     self._bound[views] = None
                     views.bind(attributes, unsharded)
-                    if self.tracer is not None:
-                        self.tracer.trace(views)
             self._latest = views
 
     def post_forward(self, unit: Unit, module: nn.Module, args: object, output: object) -> object:
@@ -223,8 +213,8 @@ class ForwardHooks:
 
     def _end_pass(self, unit: Unit) -> None:
         is_last = not self._threads_running
-        if is_last and self.tracer is not None:
-            self.tracer.end_pass()
+        if is_last and self.upcaster is not None:
+            self.upcaster.end_pass()
         if _compat.in_backward():
             return
         if self.context.session.on_the_loops_thread():
@@ -421,63 +411,11 @@ class Prefetcher:
     def _reshard_all_but(self, kept: set[Bucket]) -> None:
         with self._gate.lock:
             for bucket in [bucket for bucket in self._held if bucket not in kept and not bucket.pins]:
-                views = self.views[bucket]
-                if bucket in self.kept.buckets or views.in_use():
+                if bucket in self.kept.buckets:
                     continue
                 with bucket.context.session.uninterrupted("forward"):
                     storage = self._held.pop(bucket)
                     if storage is not None and self._by_storage.get(storage) is bucket:
                         del self._by_storage[storage]
-                    views.drop()
+                    self.views[bucket].drop()
                     bucket.reshard()
-
-
-class _Place(NamedTuple):
-    """Where a weight, or a view of one, lies in its bucket."""
-
-    bucket: Bucket
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-    layout: object  # of the DTensor around it, if there is one
-
-
-# What autograd keeps for backward: a tensor and its count of edits. For a weight, a probe of that count, and its place.
-_Saved = tuple[torch.Tensor, int, _Place | None]
-
-
-def weight_saving_hooks(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hooks | None:
-    """At stage 3: a context in which autograd saves where a weight lies, and backward unshards its bucket again.
-
-    None if there is nothing to save, or if the user has saving hooks of their own, as checkpointing does.
-    """
-    if not torch.is_grad_enabled() or _compat.saving_hooks_active() or _compat.in_transform():
-        return None
-
-    def pack(saved: torch.Tensor) -> _Saved:
-        tensor = saved if type(saved) in _PLAIN_TYPES else _compat.local_of(saved)
-        is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided
-        bucket = prefetcher.bucket_of(tensor) if is_plain else None
-        if bucket is None or tensor.dtype != bucket.compute_dtype or tensor.is_conj():
-            return saved.detach(), _compat.version_of(saved), None
-        layout = None if tensor is saved else _compat.layout_of(saved)
-        place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()), layout)
-        probe = prefetcher.views[bucket].version_probe_at(place.offset)
-        return probe, _compat.version_of(probe), place
-
-    def unpack(saved: _Saved) -> torch.Tensor:
-        tensor, expected, place = saved
-        actual = _compat.version_of(tensor)
-        if actual != expected:  # autograd leaves this check to whoever installs hooks
-            shape = list(tensor.shape if place is None else place.shape)
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a tensor of shape {shape} is at version {actual}; expected version {expected} instead."
-            )
-        if place is None:
-            return tensor
-        with _compat.unobserved():
-            view = prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
-        return view if place.layout is None else _compat.new_dtensor(view, place.layout)
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

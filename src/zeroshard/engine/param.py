@@ -8,7 +8,6 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
@@ -64,7 +63,7 @@ class ParamState:
 
         self.accumulation_node: _compat.Node = None  # autograd keeps it, with our hook, only while it is held
         self.dtensors_node: _compat.Node = None  # the DTensor's own, which only a custom autograd function reaches
-        self.unit: nn.Module | None = None
+        self.node_hooks: list[dict[int, Any]] = []  # the tables of its accumulation nodes, from before `prepare` too
         self.bound_since_step = False
         self.grad_may_be_sparse = False  # at our own request, so the user must never see that
 
@@ -82,6 +81,8 @@ class ParamState:
         sharded = cls.standing_for(original_class(self.param)).over(storage, self.shape, self.stride)
         sharded._param_state = weakref.ref(self)
         grad = self.param.grad
+        earlier_hooks = _compat.python_hooks_of(_compat.accumulation_node(self.param))
+        self.node_hooks = [dict(table) for table in earlier_hooks if table]
         self.become(sharded)
         with _compat.no_torch_function():
             self.param.grad_dtype = None  # take 16-bit gradients as they come
@@ -130,14 +131,11 @@ class ParamState:
         return grad
 
     def materialize_aliases(self) -> None:
-        """The shards are going away, so gather whole values for the tensors that the user still holds. It blocks."""
-        for storage in (self.master.holder(), self.grad_shard.holder()):
-            if storage is not None and storage.materialized is None:
-                storage.materialize()
-
-    def is_compiled(self, owner: nn.Module) -> bool:
-        """Whether torch.compile covers its unit, or failing a unit the module that owns it."""
-        return _compat.is_compiled(owner if self.unit is None else self.unit)
+        """The parameter is plain again. Have the sharded tensors that the user still holds outlive the shards."""
+        if (storage := self.master.holder()) is not None and storage.materialized is None:
+            storage.materialize(self.param)
+        if (storage := self.grad_shard.holder()) is not None and storage.materialized is None:
+            storage.materialize()
 
 
 def state_of(param: object) -> ParamState | None:

@@ -78,4 +78,4 @@ def release(members: Sequence[Part]) -> None:
         assert isinstance(part.param, ShardedTensor)
         parts.become_plain(parts.aliases_of(part.param, part.module), whole(part.param))
         if (storage := part.master.holder()) is not None and storage.materialized is None:
-            storage.materialize()
+            storage.materialize(part.param)

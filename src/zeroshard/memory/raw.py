@@ -8,17 +8,19 @@ import mmap
 import os
 import re
 import weakref
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import xxhash
 
-from zeroshard import _compat, forks
+from zeroshard import forks
 
 _ALL_BYTES = ctypes.c_ubyte * 2**46  # one type for any length: ctypes takes long to make another
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
+_HASHED_AT_ONCE = 1 << 21  # words, each of which takes 16 bytes meanwhile
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 _WEIGHT_FILE = r"(?:\.safetensors|/blobs/\w+)$"  # the second is how the Hugging Face cache names them
 
 
@@ -108,16 +110,24 @@ def _libc() -> ctypes.CDLL:
 
 
 def checksum(tensor: torch.Tensor) -> int:
+    """Hash a tensor's values to 128 bits. One on an accelerator is copied to the host for that."""
     values = tensor.detach().contiguous().cpu()
-    return zlib.crc32(bytes_of(values)) if values.numel() else 0
+    return xxhash.xxh3_128_intdigest(bytes_of(values) if values.numel() else b"")
 
 
-def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of a dense tensor's bits as integers, on its own device. Nearly any edit changes it."""
-    with _compat.no_torch_function():
-        flat = torch.as_strided(tensor.detach(), (tensor.numel(),), (1,)).data
-        words = flat.view({1: torch.int8, 2: torch.int16}.get(tensor.dtype.itemsize, torch.int32))
-        return words.sum(dtype=words.dtype).long()  # which wraps around, and makes no wider copy
+def hash_of(flat: torch.Tensor) -> torch.Tensor:
+    """Hash a flat tensor where it is, without blocking. Each bit and its position reach all 64 bits of the result."""
+    if flat.is_cpu:
+        return torch.tensor(checksum(flat) >> 65, device=flat.device)
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.dtype.itemsize, torch.int32))
+    total = torch.zeros((), dtype=torch.int64, device=flat.device)
+    for start in range(0, words.numel(), _HASHED_AT_ONCE):
+        piece = words[start : start + _HASHED_AT_ONCE]
+        mixed = torch.arange(start, start + piece.numel(), device=flat.device).bitwise_left_shift_(32).add_(piece)
+        for odd in _MULTIPLIERS:
+            mixed.mul_(odd).bitwise_xor_((mixed >> 29).bitwise_and_(2**35 - 1))
+        total += mixed.sum()
+    return total
 
 
 def forget_mapped(files: str = _WEIGHT_FILE) -> None:

@@ -11,7 +11,9 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.memory.shard import Shard
 from zeroshard.optim import state
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
@@ -27,12 +29,14 @@ def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     nbytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, ShardedTensor))
     device = context.tiers.device_for_whole(nbytes)
     joint = JointRead(nbytes)
+    handed_out = context.session.shared(HandedOut)
+    copied: set[Shard] = set()
 
     def plain(tensor: Any) -> torch.Tensor:
         local = _compat.local_of(tensor)
         if not isinstance(local, ShardedTensor):
             return tensor
-        values = whole(local, device, joint)
+        values = handed_out.hand_out(local, device, joint, copied)
         return values if local is tensor else tensor.around(values)
 
     return _compat.tree_map_only(torch.Tensor, plain, state_dict)
@@ -45,6 +49,7 @@ def load(
 
     torch would move every whole tensor to the device. So the last of its pre-hooks shards them first, one at a time.
     """
+    context.session.shared(HandedOut).settle()
     with optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_on_the_way_in, context)):
         own_load(state_dict)
     with context.session.mutation(_LOADING):
@@ -75,6 +80,10 @@ def _with_shards(value: Any, p: ParamState, key: object) -> Any:
     if isinstance(value, list):
         return [_with_shards(item, p, index) for index, item in enumerate(value)]
     local = state.local_state(value, p)
+    if isinstance(local, ShardedTensor):  # from a state dict that has been held since before a step
+        if state.lines_up(local, p):
+            return p.like_outer(ShardedTensor.over(local._sharded_storage, p.shape, p.stride))
+        value = local = whole(local)
     if not isinstance(local, torch.Tensor) or not state.wants_sharding(key, local, p):
         return value
     dtype = p.bucket.dtype if p.bucket.dtype.is_floating_point else value.dtype  # as torch casts it

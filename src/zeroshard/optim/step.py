@@ -7,11 +7,11 @@ import enum
 import functools
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import xxhash
 from torch.optim import LBFGS, Optimizer
 
 from zeroshard import _compat, signals, states, stopping
@@ -50,7 +50,7 @@ _TRANSITIONS = {
 class _StepVote(NamedTuple):
     has_local_grads: bool  # on any rank: gradients that are not averaged yet
     overflowed: bool  # on any rank
-    which_grads: int | None  # a checksum of which parameters have a gradient; None once two ranks differ
+    which_grads: int | None  # a hash of which parameters have a gradient; None once two ranks differ
     settings: list[float] | None  # a digest of the learning rates and so on; None once two ranks differ
     slowest: list[float]  # the most seconds that a rank has worked since the last step, and that rank
     signals: list[int]  # that a StopSignal has caught on any rank
@@ -194,7 +194,8 @@ class Step:
         session = self.context.session
         slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
         settings = _digest_settings(self.optimizer)
-        return _StepVote(has_local_grads, overflowed, zlib.crc32(bytes(has_grad)), settings, slowest, stopping.caught())
+        which_grads = xxhash.xxh3_128_intdigest(bytes(has_grad))
+        return _StepVote(has_local_grads, overflowed, which_grads, settings, slowest, stopping.caught())
 
     @contextlib.contextmanager
     def _failing_for_good(self) -> Iterator[None]:
@@ -264,12 +265,12 @@ class Step:
         """All-gather the buckets that the optimizer's code changed, and check that all ranks used the same numbers."""
         region = self._region
         assert region is not None
-        self._region = None
         with torch.no_grad():
             for bucket in region.changed:
                 bucket.refresh_all(is_an_update=True)
         if self.context.mesh.shard_size > 1:
             self.context.session.vote(f"the end of {STEPPING}", region.digest.vote()).check(STEPPING)
+        self._region = None  # only now, since the weights are spoiled if the ranks differed
         self._open.close()
 
 

@@ -1,4 +1,4 @@
-"""A few numbers that tell whether two ranks hold the same values, to rounding."""
+"""A few numbers that tell whether two ranks edit the same tensors, and with the same values to rounding."""
 
 from __future__ import annotations
 
@@ -7,32 +7,45 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+import xxhash
 
 from zeroshard import streams
 from zeroshard.comm.control.session import Session
+from zeroshard.comm.control.votes import if_alike
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 
 _MOST_UNCOMPARED = 4096
 _CHUNK = 1 << 18
 _TOLERANCE = 1e-5
+ONE_DEVICE_VARIANT = (
+    "If the optimizer divides the parameters between the ranks, as a distributed Muon or Shampoo does, use its "
+    "single-device variant: zeroshard divides the work itself."
+)
 
 
 class DigestVote(NamedTuple):
-    """A digest on its way through an agreement. `numbers` becomes None once two ranks differ."""
+    """A digest on its way through an agreement. Each field becomes None once two ranks differ in it."""
 
     numbers: list[float] | None
+    targets: int | None = 0
 
     def merge(self, other: DigestVote) -> DigestVote:
+        targets = if_alike(self.targets, other.targets)
         if self.numbers is None or other.numbers is None:
-            return DigestVote(None)
+            return DigestVote(None, targets)
         _, _, norm = self.numbers
         pairs = zip(self.numbers, other.numbers, strict=True)
         differ = any(abs(ours - theirs) > _TOLERANCE * norm for ours, theirs in pairs)
-        return DigestVote(None) if differ else self
+        return DigestVote(None if differ else self.numbers, targets)
 
     def check(self, operation: str) -> None:
         """Raise if the ranks differed."""
+        if self.targets is None:
+            raise ZeroshardError(
+                f"In {operation} the ranks edited different tensors, or different parts of one, but each rank can change "
+                f"only its own shard of them. Make the same edits on every rank. {ONE_DEVICE_VARIANT}"
+            )
         if self.numbers is None:
             raise ZeroshardError(
                 f"The ranks came to {operation} with different values, so their copies of the model would drift apart, "
@@ -42,17 +55,21 @@ class DigestVote(NamedTuple):
 
 
 class Digest:
-    """Sums of the values, plain and weighted by position, and their norm as the measure of rounding."""
+    """Sums of the values, plain and weighted by position, and their norm as the measure of rounding.
+
+    A string among the operands names what is edited. Those are hashed, in any order, and must match exactly.
+    """
 
     def __init__(self, operands: Iterable[object] = ()) -> None:
         self._sum = 0.0
         self._weighted = 0.0
         self._squares = 0.0
         self._count = 0
+        self._targets = 0
         self.add(operands)
 
     def vote(self) -> DigestVote:
-        return DigestVote([self._sum, self._weighted, math.sqrt(self._squares)])
+        return DigestVote([self._sum, self._weighted, math.sqrt(self._squares)], self._targets)
 
     def add(self, operands: Iterable[object]) -> None:
         for operand in operands:
@@ -61,6 +78,8 @@ class Digest:
                 self._sum += operand
                 self._weighted += operand * math.cos(self._count)
                 self._squares += operand * operand
+            elif isinstance(operand, str):
+                self._targets += xxhash.xxh3_128_intdigest(operand.encode())
             # Reading a lone number off an accelerator would stall it, as in every clip. See DeviceNumbers.
             elif isinstance(operand, torch.Tensor) and (operand.is_cpu or operand.ndim) and not operand.is_meta:
                 self._add_tensor(torch.view_as_real(operand.resolve_conj()) if operand.is_complex() else operand)
@@ -71,7 +90,12 @@ class Digest:
             return
         for chunk in tensor.detach().to_dense().reshape(-1).split(_CHUNK):
             chunk = chunk.double().nan_to_num(0.0, 0.0, 0.0)
-            sums = torch.stack([chunk.sum(), chunk[::3].sum() - chunk[: len(chunk) // 2].sum(), chunk.dot(chunk)])
+            # No two positions have the same weight, so a mask or a permutation that differs by rank shows.
+            weights = (
+                torch.arange(len(chunk), dtype=chunk.dtype, device=chunk.device).add_(self._count).square_().cos_()
+            )
+            sums = torch.stack([chunk.sum(), chunk.dot(weights), chunk.dot(chunk)])
+            self._count += 1
             plain, weighted, squares = sums.tolist()
             self._sum = self._sum + plain
             self._weighted = self._weighted + weighted

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, _patches
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import norms, pointwise, scaling
 from zeroshard.tensor.call import Call
 from zeroshard.tensor.fallback import run_gathered
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, covers
+from zeroshard.tensor.storage import Unsettled
 
 aten = torch.ops.aten
 Rule = Callable[[Call], Any]
@@ -32,6 +33,8 @@ def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if op is aten.detach.default or op is aten.alias.default:
         return _alias(args[0], args[0])
     call = Call(op, args, kwargs)
+    if call.storages_written and call.storages_written[0].context.session.shared(Unsettled).settle():
+        call = Call(op, args, kwargs)  # an operand from a state dict is a sharded tensor now
     for storage in call.storages_written:
         if storage.unsynced is not None and op not in (aten.zero_.default, aten._foreach_zero_.default):
             raise ZeroshardError(
@@ -71,7 +74,12 @@ def _rule(op: _compat.Op) -> Rule:
 def _alias(tensor: ShardedTensor, like: torch.Tensor) -> ShardedTensor:
     with torch.inference_mode(tensor.is_inference()):  # a view must be of its base's kind
         offset = int(like.storage_offset())
-        return ShardedTensor.over(tensor._sharded_storage, like.shape, like.stride(), offset, like.dtype, tensor.device)
+        alias = ShardedTensor.over(
+            tensor._sharded_storage, like.shape, like.stride(), offset, like.dtype, tensor.device
+        )
+    if tensor._whole_copy is not None:
+        alias._whole_copy = tensor._whole_copy
+    return alias
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -171,12 +179,12 @@ def _norm(call: Call) -> Any:
 def _norms(call: Call, tensors: list[torch.Tensor], order: float) -> list[torch.Tensor | float]:
     """Clipping wants those of whole parameters. Any other caller gets those of the tensors that it gave."""
     is_divided = any(tensor._sharded_storage.shard.divided_between for tensor in call.sharded)
-    return (norms.of_whole_parameters if is_divided and _compat.in_stock_clipping() else norms.norms)(tensors, order)
+    return (norms.of_whole_parameters if is_divided and _patches.running.clipping else norms.norms)(tensors, order)
 
 
 def _clips_stages(call: Call) -> bool:
     model_parallel = call.sharded[0]._sharded_storage.context.model_parallel
-    return model_parallel is not None and bool(model_parallel.stage_groups) and _compat.in_stock_clipping()
+    return model_parallel is not None and bool(model_parallel.stage_groups) and _patches.running.clipping
 
 
 def _foreach_norm(call: Call) -> Any:

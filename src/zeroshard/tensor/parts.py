@@ -124,6 +124,12 @@ def with_whole_parts(tensor: Any, device: torch.device) -> Any:
     """A copy of a wrapper around sharded parts, such as torchao's tensors are. Anything else comes back as it is."""
     if isinstance(tensor, ShardedTensor):
         return whole(tensor, device)
-    if not any(isinstance(part, ShardedTensor) for _, part in _within(tensor, "", _DEPTH)):
+    if not has_sharded_parts(tensor):
         return tensor
     return _compat.with_inner_tensors(tensor, lambda inner: with_whole_parts(inner, device).to(device))
+
+
+def has_sharded_parts(tensor: torch.Tensor) -> bool:
+    """Say whether it is sharded, or is a wrapper around sharded tensors, as torchao's are."""
+    names = _compat.inner_tensors(tensor) or ()
+    return isinstance(tensor, ShardedTensor) or any(has_sharded_parts(getattr(tensor, name)) for name in names)

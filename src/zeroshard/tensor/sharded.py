@@ -17,9 +17,10 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.storage import ShardedStorage, editing
+from zeroshard.tensor.whole_copy import WholeCopy
 
 _NO_ADDRESS = 1 << 62
-_OWN_ATTRIBUTES = ("_sharded_storage", "_param_state", "_staging")
+_OWN_ATTRIBUTES = ("_sharded_storage", "_param_state", "_staging", "_whole_copy")
 
 
 class ShardedTensor(torch.Tensor):
@@ -27,7 +28,7 @@ class ShardedTensor(torch.Tensor):
 
     _sharded_storage: ShardedStorage
     _entire = False  # a short cut: whether it is known to be its whole storage, in its parameter's layout
-    _in_memory: tuple[object, torch.Tensor] | None = None  # see `untyped_storage`
+    _whole_copy: WholeCopy | None = None  # if it is from a state dict, or a library has asked for its memory
     rules: ClassVar[Callable[[_compat.Op, tuple[Any, ...], dict[str, Any]], Any]]  # see __init__.py
     __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
 
@@ -63,7 +64,10 @@ class ShardedTensor(torch.Tensor):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         with _compat.no_torch_function(), torch.no_grad():
-            _rebind(self, values)
+            if type(self) is ShardedTensor and self._whole_copy is not None:  # only this alias takes the new values
+                _compat.swap(self, values.data)
+            else:
+                _rebind(self, values)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """torch's own would also discard a parameter's accumulation node, through which its gradient enters."""
@@ -91,19 +95,23 @@ class ShardedTensor(torch.Tensor):
         """A library that saves a detached tensor asks for this first. From then on the tensor has a copy in memory."""
         if isinstance(self, ShardedParameter) or self.requires_grad:
             return super().untyped_storage()
-        version = self._sharded_storage.context.session.version, _compat.version_of(self)
-        if self._in_memory is None or self._in_memory[0] != version:
-            self._in_memory = version, whole(self)
-        return self._in_memory[1].untyped_storage()
+        if self._whole_copy is None:
+            self._whole_copy = WholeCopy(self._sharded_storage, self.device)
+        return self._in_memory().untyped_storage()
+
+    def _in_memory(self) -> torch.Tensor:
+        """Return this tensor as a plain view of its whole copy, which is brought up to date."""
+        assert self._whole_copy is not None
+        with _compat.no_torch_function(), torch.no_grad():
+            return view_of(self, self._whole_copy.refreshed(self._sharded_storage), 0).data
 
     def data_ptr(self) -> int:
         """Equal for tied tensors and distinct for others, which is what libraries ask it for.
 
         It is no address, unless the tensor's storage has been asked for.
         """
-        if self._in_memory is not None:
-            self.untyped_storage()
-            return self._in_memory[1].data_ptr()
+        if self._whole_copy is not None:
+            return self._in_memory().data_ptr()
         with _compat.no_torch_function():
             return _NO_ADDRESS + (id(self._sharded_storage) << 8) + int(self.storage_offset()) * self.element_size()
 
@@ -124,10 +132,21 @@ class ShardedTensor(torch.Tensor):
             return format(self._unsharded(), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._is_saved_from_its_copy():
+            return self._in_memory().__reduce_ex__(protocol)
         with _compat.no_torch_function():
             return self._unsharded().__reduce_ex__(protocol)
 
+    def _is_saved_from_its_copy(self) -> bool:
+        """Then tied weights stay tied in a file, and a state dict is not held twice while it is written."""
+        return type(self) is ShardedTensor and self._whole_copy is not None and not self.requires_grad
+
+    def __copy__(self) -> Any:
+        return self.detach() if self._is_saved_from_its_copy() else self._unsharded()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self._is_saved_from_its_copy():
+            return copy.deepcopy(self._in_memory(), memo)
         with _compat.no_torch_function():
             duplicate = self._unsharded()
             memo[id(self)] = duplicate

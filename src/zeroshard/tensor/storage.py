@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
 
 from zeroshard import _compat
+from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.watchdog import EDITING
 from zeroshard.comm.server import READING
 from zeroshard.hardware import refuse_graph_capture
@@ -28,6 +29,8 @@ _SHORT_LIVED = 8  # operations
 
 class MastersBucket(Protocol):
     """The bucket of a master, whose unsharded buffer must follow each change to it."""
+
+    edits: int  # how often its masters have changed
 
     def current(self, master: Shard) -> torch.Tensor | None:
         """The whole tensor in the master's dtype, if it is at hand."""
@@ -48,6 +51,13 @@ class MastersBucket(Protocol):
         """Any master may have changed. Every rank calls this."""
 
 
+class Unsettled:
+    """Copies of a session's tensors that must be dealt with before any of those changes. See Note [State dicts]."""
+
+    def __init__(self, session: Session) -> None:
+        self.settle: Callable[[], bool] = lambda: False  # says whether there were any
+
+
 class _Owner:
     """Stands for a tensor's storage and any that replace it, for as long as one of them lives."""
 
@@ -55,7 +65,7 @@ class _Owner:
 class ShardedStorage:
     """The memory of one whole flat tensor, as torch's storage is. Views of the tensor share it."""
 
-    __slots__ = ("__weakref__", "bucket", "context", "materialized", "name", "owner", "shard", "unsynced")
+    __slots__ = ("__weakref__", "bucket", "context", "edits", "materialized", "name", "owner", "shard", "unsynced")
 
     def __init__(
         self, context: ShardContext, shard: Shard, name: str, bucket: MastersBucket | None = None, owner: object = None
@@ -65,6 +75,7 @@ class ShardedStorage:
         self.name = name
         self.bucket = bucket  # only a master has one
         self.owner = owner or _Owner()  # the shard is published while this lives
+        self.edits = 0
         self.materialized: torch.Tensor | None = None  # whole values, once the shard is no longer ours
         self.unsynced: torch.Tensor | None = None  # what backward passes under no_sync() add, on this rank only
         shard.holder = weakref.ref(self)
@@ -108,9 +119,16 @@ class ShardedStorage:
         if self.context.mesh.shard_size > 1:
             self.context.session.publish(self.shard.key.serial, [self.shard], self.owner)
 
-    def materialize(self) -> None:
-        """Keep today's values in a whole copy of our own, because the shard is about to hold another tensor."""
-        self.materialized = self.gather(0, self.numel, copy=True)
+    def changes(self) -> tuple[int, int]:
+        """Return a value that differs after any edit, step or load that may have changed this tensor."""
+        return self.edits, self.context.session.version if self.bucket is None else self.bucket.edits
+
+    def materialize(self, dense: torch.Tensor | None = None) -> None:
+        """The shard is about to hold another tensor. From now on be the memory of `dense`, or else a whole copy."""
+        if dense is None:
+            self.materialized = self.gather(0, self.numel, copy=True)
+        else:
+            self.materialized = dense.detach().as_strided([self.numel], [1])
         self.bucket = None
         self.owner = None
         self.unsynced = None
@@ -196,12 +214,15 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
 
     Outside a region, entering blocks until all ranks have come with the same edit and the same operands.
     """
+    for storage in storages:
+        storage.context.session.shared(Unsettled).settle()
+        storage.edits += 1
     storages = [storage for storage in storages if storage.materialized is None]
     if storages:
         refuse_graph_capture(storages[0].context.device, f"{EDITING} {verb}")
     with contextlib.ExitStack() as whole_edit:
         for session, context in {storage.context.session: storage.context for storage in storages}.items():
-            session.before_use(storage.shard for storage in storages)
+            session.finish_failed_backward()
             if context.region is None:  # neither a signal nor another thread comes before the buckets have followed
                 whole_edit.enter_context(session.uninterrupted(f"{EDITING} {verb}"))
                 whole_edit.enter_context(session.gate.mutating())
@@ -223,6 +244,8 @@ def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
     if any(storage.context.experts is not None for storage in storages):
         operands = ()  # each expert's are its own
+    elif contexts:
+        operands = [*operands, *(f"{verb} {storage.name}" for storage in storages)]
 
     for context in {storage.context for storage in storages}:
         if context.mesh.shard_size == 1 and context.region is None:

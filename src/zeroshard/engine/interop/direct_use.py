@@ -14,11 +14,10 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.engine.bucket import BucketState
-from zeroshard.engine.forward import ForwardHooks, weight_saving_hooks
-from zeroshard.engine.interop import unaveraged
+from zeroshard.engine.forward import ForwardHooks
+from zeroshard.engine.interop import saved_weights, unaveraged, view_calls
 from zeroshard.engine.interop.functions import converts_module, has_a_dtensor, in_place, name_of, operands, uses_values
-from zeroshard.engine.interop.upcast import Traced
-from zeroshard.engine.interop.views import UnshardedView, equal_to_itself
+from zeroshard.engine.interop.views import Intercepted, UnshardedView, equal_to_itself
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -59,12 +58,17 @@ def _use_metadata(func: Callable[..., Any], name: str, args: tuple[Any, ...], kw
         p = state_of(args[0])
         if p is not None and p.engine.forward.computing(p):
             return p.bucket.compute_dtype
+    if func is torch.autograd.grad or name == "backward":
+        args, kwargs = view_calls.with_parameters_as_inputs(func, args, kwargs)
     result = func(*args, **kwargs)
     return _in_parameters_dtypes(result, args[1]) if func is torch.autograd.grad else result
 
 
 def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    used = [p for p in dict.fromkeys(map(state_of, operands(args, kwargs))) if p is not None]
+    tensors = operands(args, kwargs)
+    used = [p for p in dict.fromkeys(map(state_of, tensors)) if p is not None]
+    if any(isinstance(tensor, Intercepted) for tensor in tensors):
+        args, kwargs = view_calls.beside_parameters(name, args, kwargs)
     if kwargs.get("out") is not None or in_place(name) or converts_module(name):
         with contextlib.ExitStack() as edits:
             for p in used:
@@ -95,11 +99,9 @@ def _call_with_views(
             forward.bind(views, even_if_replaced=True)
         view_of = {p.param: forward.views[p.bucket].tensors[p] for p in param_states}
         args, kwargs = _compat.tree_map_only(PreparedParameter, lambda param: view_of.get(param, param), (args, kwargs))
-        saving = weight_saving_hooks(forward.prefetcher) if forward.reshards and not forward.running else None
+        saving = saved_weights.hooks_for(forward.prefetcher) if forward.reshards and not forward.running else None
         with saving or contextlib.nullcontext():
-            if forward.tracer is None:
-                return func(*args, **kwargs)
-            return Traced.__torch_function__(func, (), args, kwargs)
+            return view_calls.call(func, (), args, kwargs)
     finally:
         for views in needed:
             views.bucket.unpin()

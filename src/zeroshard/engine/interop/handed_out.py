@@ -1,131 +1,151 @@
-"""In plain PyTorch, `state_dict()` gives aliases, and moving averages edit weights through them. Ours are copies.
+"""The tensors that `state_dict()` has handed out. See Note [State dicts]."""
 
-So each copy is watched, and an edit of it is carried to the parameter at the next use of any prepared model.
-"""
+# Note [State dicts]
+# In plain PyTorch they share the weights' memory, so a moving average reads the weights through them, or edits them.
+# Ours begin as plain, whole copies, which any library can save. That is right for as long as neither side changes.
+#
+#   - Before a weight is read, an edit of its copy is carried over to it.
+#   - Before the next forward pass, step or edit, all copies are settled: their edits are carried over, and each that
+#     the user still holds becomes, in place, a sharded view of its weight. From then on the two are one.
+#
+# An edit through `.data` leaves no trace but the values, so each copy's hash is kept. An optimizer's state dict is
+# treated in the same way.
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from zeroshard import _compat
 from zeroshard.comm.control.session import Session
-from zeroshard.errors import ZeroshardError
+from zeroshard.engine.interop import aliases
 from zeroshard.memory import raw
 from zeroshard.memory.shard import Shard
-from zeroshard.tensor.sharded import ShardedTensor, whole
+from zeroshard.tensor.joint import JointRead
+from zeroshard.tensor.sharded import ShardedTensor, view_of
+from zeroshard.tensor.storage import ShardedStorage, Unsettled
+from zeroshard.tensor.whole_copy import WholeCopy
 
 
-@dataclass(eq=False)
-class _Copy:
-    source: ShardedTensor  # an alias of the parameter
-    source_version: int
-    values: torch.Tensor  # an alias of the copy, which outlives the user's if they have edited it
-    version: int | None  # of the copy when it last had the parameter's values; None once it is known to differ
-    fingerprint: torch.Tensor | None  # for an edit through `.data`, until the next forward pass or step
-    unedited: torch.Tensor  # its fingerprint when it last had the parameter's values
-    held: Any = None  # a weak reference to the user's tensor
+class _Entry:
+    """One sharded tensor's copy, and the user's tensors over it."""
+
+    def __init__(self, storage: ShardedStorage, copy: WholeCopy) -> None:
+        self.storage = weakref.ref(storage)
+        self.copy = copy
+        self.flat = copy.flat()  # the user's tensors share its version counter
+        self.held: list[weakref.ref[torch.Tensor]] = []
+        self._own_users = _compat.storage_users(self.flat)
+        self.mark_unedited()
+
+    def mark_unedited(self) -> None:
+        self._version: int | None = _compat.version_of(self.flat)
+        self._hash = raw.hash_of(self.flat)
 
     def look(self) -> None:
-        if self.fingerprint is not None and self.fingerprint != raw.fingerprint(self.values):
-            self.version = None
-
-    def source_has_changed(self) -> bool:
-        """It may block. A step at a rate of 0, as torch's `get_state_dict` makes, changes only the version."""
-        if _compat.version_of(self.source) == self.source_version:
-            return False
-        return bool(self.unedited != raw.fingerprint(whole(self.source, self.unedited.device)))
+        """Find an edit that has bumped no version. That reads the whole copy."""
+        if not self.is_edited and not torch.equal(self._hash, raw.hash_of(self.flat)):
+            self._version = None
 
     @property
     def is_edited(self) -> bool:
-        return _compat.version_of(self.values) != self.version
+        return _compat.version_of(self.flat) != self._version
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return those that were handed out, and that are still plain."""
+        return [tensor for reference in self.held if type(tensor := reference()) is torch.Tensor]
+
+    def further_users(self) -> int:
+        """Count the other tensors over the copy: the user's views, and one that is just being freed."""
+        return _compat.storage_users(self.flat) - self._own_users - len(self.tensors())
 
 
 class HandedOut:
-    """The latest copy of each parameter of a session's models."""
+    """The copies of a session's sharded tensors that are not settled yet. Only the loop's thread settles them."""
 
     def __init__(self, session: Session) -> None:
-        self.paused = False  # while a state dict is being made, or an edit carried
         self._session = session
-        self._copies: dict[object, _Copy] = {}
-        session.call_before_agreeing(self.carry_edits)
-        session.look_for_edits = self._look_at
+        self._entries: dict[Shard, _Entry] = {}
+        self._is_carrying = False
+        session.look_for_edits = self._before_read
+        session.shared(Unsettled).settle = self.settle
 
-    def add(self, source: ShardedTensor, copy: torch.Tensor) -> None:
-        key = source._sharded_storage.shard.key, source.storage_offset(), source.shape
-        versions = _compat.version_of(source), _compat.version_of(copy)
-        fingerprint = raw.fingerprint(copy)
-        entry = _Copy(source, versions[0], copy.detach(), versions[1], fingerprint, fingerprint)
-        users = _compat.storage_users(copy)
-        copies = self._copies
+    def hand_out(self, tensor: ShardedTensor, device: torch.device, joint: JointRead, made: set[Shard]) -> torch.Tensor:
+        """Return a plain, whole tensor that follows this one. `made` has the shards that this dict has copied so far.
+
+        One rank alone may call this, and it blocks.
+        """
+        storage = tensor._sharded_storage
+        with _compat.no_torch_function(), _compat.unobserved(), torch.inference_mode(False), torch.no_grad():
+            entry = self._entries.get(storage.shard) if storage.shard in made else None
+            if entry is None:
+                if storage.shard in self._entries:
+                    self.settle()
+                entry = self._entries[storage.shard] = _Entry(storage, WholeCopy(storage, device, joint))
+                made.add(storage.shard)
+            plain = _compat.with_version_of(entry.flat, view_of(tensor, entry.flat, 0))
+
+        shard = storage.shard
+        entries = self._entries
         is_finalizing = sys.is_finalizing
 
         def dropped(reference: object) -> None:
-            entry = None if is_finalizing() else copies.get(key)  # by then, an operation on a tensor aborts the process
-            if entry is not None and entry.held is reference and _compat.storage_users(entry.values) <= users:
+            """Free the copy at once, unless its edits are still to be carried over."""
+            entry = None if is_finalizing() else entries.get(shard)  # by then, torch would abort the process
+            if entry is not None and not entry.tensors() and entry.further_users() <= 1:
                 entry.look()
                 if not entry.is_edited:
-                    del copies[key]
+                    entries.pop(shard, None)
 
-        entry.held = weakref.ref(copy, dropped)
-        copies[key] = entry
+        entry.held.append(weakref.ref(plain, dropped))
+        return plain
 
-    def look(self, for_the_last_time: bool = False) -> None:
-        """As `carry_edits`, and for those that bump no version too. That reads every copy, so it is done seldom."""
-        if not self._copies or self.paused or not self._session.on_the_loops_thread():
+    def _may_act(self) -> bool:
+        return bool(self._entries) and not self._is_carrying and self._session.on_the_loops_thread()
+
+    def _before_read(self, shards: Iterable[Shard]) -> None:
+        """If one of these has an edited copy, every rank must come here, and it blocks."""
+        if not self._may_act():
             return
+        entries = [entry for shard in shards if (entry := self._entries.get(shard)) is not None]
         with _compat.unobserved():
-            for entry in list(self._copies.values()):
+            for entry in entries:
                 entry.look()
-                if for_the_last_time:
-                    entry.fingerprint = None
-        self.carry_edits()
+        if any(entry.is_edited for entry in entries):
+            self._carry_edits()  # all of them, so that their order is the same on ranks that read other weights
 
-    def _look_at(self, shards: Iterable[Shard]) -> None:
-        if not self._copies or self.paused or not self._session.on_the_loops_thread():
-            return
-        used = set(shards)
-        with _compat.unobserved():
-            for entry in list(self._copies.values()):
-                if entry.source._sharded_storage.shard in used:
-                    entry.look()
-
-    def forget(self, context: object) -> None:
-        """The model has been released."""
-        for key, entry in list(self._copies.items()):
-            if entry.source._sharded_storage.context is context:
-                del self._copies[key]
-
-    def carry_edits(self) -> None:
-        """If there is an edit, every rank must come here with the same, and it blocks."""
-        if self.paused or not self._copies or not self._session.on_the_loops_thread():
-            return
-        self.paused = True
+    def _carry_edits(self) -> None:
+        self._is_carrying = True
         try:
-            with _compat.no_torch_function(), torch.no_grad(), _compat.unobserved():
-                for key, entry in list(self._copies.items()):
-                    if entry.held() is None and _compat.storage_users(entry.values) == 1:  # the user has no alias left
-                        entry.look()
-                        self._copies.pop(key, None)
-                    if entry.is_edited:
-                        self._carry(key, entry)
+            with _compat.no_torch_function(), _compat.unobserved(), torch.no_grad():
+                for entry in list(self._entries.values()):
+                    storage = entry.storage()
+                    if entry.is_edited and storage is not None:
+                        entry.mark_unedited()
+                        ShardedTensor.over(storage, [storage.numel], [1], device=entry.flat.device).copy_(entry.flat)
         finally:
-            self.paused = False
+            self._is_carrying = False
 
-    def _carry(self, key: object, entry: _Copy) -> None:
-        if entry.source_has_changed():
-            self._copies.pop(key, None)
-            raise ZeroshardError(
-                f"state_dict()'s tensor for {entry.source._sharded_storage.name} was edited in place, but it is a "
-                "copy, and the weight has changed since it was made. Call state_dict() again for each edit, pass the "
-                "dict to load_state_dict(), or clone the tensor first."
-            )
-        entry.version = _compat.version_of(entry.values)
-        entry.fingerprint = entry.unedited = raw.fingerprint(entry.values)
-        entry.source.copy_(entry.values)
-        entry.source_version = _compat.version_of(entry.source)
+    def settle(self) -> bool:
+        """Settle all copies, and say if there were any. If one is edited, every rank must come here, and it blocks."""
+        if not self._may_act():
+            return False
+        with _compat.no_torch_function(), _compat.unobserved():
+            for entry in list(self._entries.values()):
+                entry.look()
+            self._carry_edits()
+            entries = list(self._entries.values())
+            self._entries.clear()
+            with_views = {_compat.storage_id(entry.flat) for entry in entries if entry.further_users()}
+            found = aliases.plain_tensors_over(with_views)
+            for entry in entries:
+                storage = entry.storage()
+                for tensor in found.get(_compat.storage_id(entry.flat)) or entry.tensors():
+                    if storage is not None and tensor is not entry.flat:
+                        aliases.make_sharded(aliases.Alias(tensor, int(tensor.storage_offset())), storage, entry.copy)
+        return True
+
+    look = settle

@@ -1,8 +1,8 @@
-"""The gradients of a model-parallel model that are still each rank's own: from `no_sync()`, or assigned.
+"""Gradients that are still each rank's own: from `no_sync()`, or assigned.
 
-A pipeline's schedule runs all of its backward passes in one call, so under `no_sync()` none of them averages, and the
-zero-bubble schedules assign `grad` themselves. The step would average those. But clipping and unscaling come first, and
-must span the whole model, so they average too.
+The step would average them. But clipping comes first, and needs the average, so it averages too. For a model-parallel
+model, so do unscaling and `get_total_norm`, which must span the whole model: a pipeline's schedule runs all of its
+backward passes in one call, so under `no_sync()` none of them averages, and the zero-bubble schedules assign `grad`.
 """
 
 from __future__ import annotations
@@ -61,9 +61,15 @@ def _is_current(p: ParamState, grad_id: int) -> bool:
     return id(p.param.grad) == grad_id or p.grad_state() is GradState.SHARDED
 
 
+def among(param_states: Iterable[ParamState]) -> list[ParamState]:
+    """Return those whose gradients are not averaged yet."""
+    with _compat.no_torch_function():
+        return [p for p in param_states if p.grad_state() in (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)]
+
+
 def average(param_states: Iterable[ParamState]) -> None:
     """Every rank calls this, and it may block."""
-    unaveraged = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)
-    engines = list(dict.fromkeys(p.engine for p in param_states if p.engine.is_split and p.grad_state() in unaveraged))
-    if engines:
-        engines[0].backward.average_local(engines)
+    engines = list(dict.fromkeys(p.engine for p in among(param_states)))
+    for session in dict.fromkeys(engine.context.session for engine in engines):
+        together = [engine for engine in engines if engine.context.session is session]
+        together[0].backward.average_local(together)

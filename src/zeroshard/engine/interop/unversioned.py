@@ -1,52 +1,57 @@
-"""Notices writes that bump no version counter: through `.data` of a slice, or by a kernel such as batch norm's.
-
-Only a look at the values can tell, and that would slow every step. So each weight is looked at in its first passes, in
-training and in evaluation, and for good once such a write has been seen.
-"""
+"""Notices the writes to a weight's view that bump no version counter: a norm's to its statistics, or a kernel's."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Mapping
-
 import torch
 
-from zeroshard import _compat
+from zeroshard import _compat, streams
 from zeroshard.engine.param import ParamState
-from zeroshard.memory import raw
-
-_PASSES = 2
+from zeroshard.errors import ZeroshardError
 
 
 class UnversionedWrites:
-    """For one bucket's views."""
+    """For one bucket's views. Its methods run within `_compat.no_torch_function`."""
 
     def __init__(self) -> None:
-        self._binds: collections.Counter[bool] = collections.Counter()  # by whether the modules were training
-        self._seen: set[ParamState] = set()
-        self.fingerprints: dict[ParamState, torch.Tensor] = {}
+        self.expected: dict[ParamState, torch.Tensor | None] = {}  # each with its values before, unless it is certain
+        self._unread: dict[ParamState, tuple[torch.Tensor, torch.Event]] = {}  # what an accelerator has found
 
-    def begin(self, views: Mapping[ParamState, torch.Tensor], training: bool) -> None:
-        """The views are being bound."""
-        self._binds[training] += 1
-        watched = views.keys() if self._binds[training] <= _PASSES else self._seen & views.keys()
-        self.fingerprints = {p: raw.fingerprint(views[p]) for p in watched if not views[p].is_meta}
-
-    def changed(self, views: Mapping[ParamState, torch.Tensor], among: Iterable[ParamState]) -> set[ParamState]:
-        """Those whose values differ from when they were last looked at. On an accelerator, this synchronises."""
-        with _compat.unobserved():
-            now = {p: raw.fingerprint(views[p]) for p in among if p in self.fingerprints}
-            if not now:
-                return set()
-            differs = (torch.stack(list(now.values())) != torch.stack([self.fingerprints[p] for p in now])).tolist()
-        self.fingerprints |= now
-        return {p for p, has_changed in zip(now, differs, strict=True) if has_changed}
-
-    def remember(self, p: ParamState) -> None:
-        self._seen.add(p)
-
-    def accept(self, p: ParamState, view: torch.Tensor) -> None:
-        """The view has its master's values."""
-        if p in self.fingerprints:
+    def expect(self, p: ParamState, view: torch.Tensor, is_certain: bool) -> None:
+        """Forward is about to write to this view, or has asked for its address and so may."""
+        if is_certain:
+            self.expected[p] = None
+        elif p not in self.expected:
             with _compat.unobserved():
-                self.fingerprints[p] = raw.fingerprint(view)
+                self.expected[p] = _bytes_of(view).clone()
+
+    def has_changed(self, p: ParamState, view: torch.Tensor) -> bool:
+        """Compare an expected write's view with what it was.
+
+        Custom kernels take the address of many weights that they only read, and the host must not wait for each. So an
+        accelerator's answer is read in the next pass, when it is too late for anything but an error.
+        """
+        before = self.expected.pop(p)
+        if before is None:
+            return True
+        with _compat.unobserved():
+            if view.is_cpu:
+                return not torch.equal(_bytes_of(view), before)
+            self._refuse_if_written(p)
+            differs = _bytes_of(view).ne(before).any().to("cpu", non_blocking=True)
+            self._unread[p] = differs, torch.accelerator.current_stream(view.device).record_event()
+        return False
+
+    def _refuse_if_written(self, p: ParamState) -> None:
+        if p not in self._unread:
+            return
+        differs, copied = self._unread.pop(p)
+        streams.block_for(copied)
+        if differs:
+            raise ZeroshardError(
+                f"In the last pass a kernel wrote to {p.name} by its address, and that did not reach the sharded "
+                "weight. Call torch.autograd.graph.increment_version(weight) after such a kernel."
+            )
+
+
+def _bytes_of(view: torch.Tensor) -> torch.Tensor:
+    return view.detach().as_strided([view.numel()], [1]).view(torch.uint8)

@@ -1,70 +1,149 @@
-"""The plain tensors that a module computes with, in place of its sharded parameters. See Note [Views]."""
+"""The tensors that a module computes with, in place of its sharded parameters. See Note [Views]."""
 
 # Note [Views]
 # Within forward and backward, a view of the unsharded bucket stands for its parameter wherever Python lets it: it is an
 # instance of nn.Parameter, hashes as the parameter does, shares its attributes, hooks and gradient, and turns back into
-# the parameter when a module is given it. A custom function gets it back as a view from `ctx.saved_tensors`. One that
-# is kept after its bucket has been resharded passes its later uses on to the parameter.
+# the parameter when a module is given it. A custom function gets it back as a view from `ctx.saved_tensors`.
+#
+# Every call on a view passes through view_calls.py, in every pass. A result that shares the view's memory, such as a
+# row or a transpose, is a slice, and calls on it pass through there too. So a view or a slice that is kept after its
+# bucket has let go of it can hand its later uses on to the parameter.
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.engine.interop.functions import in_place, name_of, operands, uses_values
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.sharded import flatten_like
+from zeroshard.tensor.sharded import flatten_like, users_attributes
 from zeroshard.tensor.storage import editing
 
 _WIDE = (torch.float32, torch.float64)
+_OWN_ATTRIBUTES = ("_param", "_binding", "_start")
 
 
-class UnshardedView(torch.Tensor):
-    """A view of an unsharded bucket, which behaves as its parameter does.
+@dataclass(eq=False, slots=True)
+class Binding:
+    """What the views that were made from one unsharded buffer have in common, with their slices."""
 
-    Operations on it run at full speed, since it intercepts none. An edit through `.data` leaves no trace on a
-    tensor, so `.data` is the sharded parameter's own.
-    """
+    is_rounded: bool  # whether the masters have another dtype than the views
+    is_resharded: bool  # at stage 3
+    edits: int  # the bucket's count when they were last bound. Their values are good until that changes
+    is_bound: bool = False
 
-    __torch_function__ = _compat.disabled_torch_function  # type: ignore[assignment]
-    _is_param = True  # isinstance(..., nn.Parameter) asks for this
+
+class Intercepted(torch.Tensor):
+    """A plain tensor, but that calls on it pass through view_calls.py."""
+
+    rules: ClassVar[Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            return Intercepted.rules(func, types, args, kwargs or {})
+        with _compat.no_torch_function():
+            return func(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain_copy().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain_copy()
+
+    def _plain_copy(self) -> torch.Tensor:
+        return self.detach().clone().as_subclass(torch.Tensor)
+
+
+class OverWeight(Intercepted):
+    """A tensor that lies within one weight of an unsharded bucket."""
+
     _param: weakref.ref[Any]
+    _binding: Binding
+    _start: int | None  # the offset at which the weight begins. None if this reads its elements as something else
+
+    def within(self, whole: Any) -> Any:
+        """Return the same elements of the parameter, or of an alias of it."""
+        raise NotImplementedError
 
     @property  # type: ignore[override]
     def data(self) -> Any:
-        return self._written_back().data
+        """The sharded parameter's own, since an edit through `.data` of a plain tensor would leave no trace."""
+        if torch.compiler.is_compiling() or self._start is None or self._param() is None:
+            return self.detach()
+        return self.within(self.written_back().data)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        param = self._written_back()
-        with _compat.no_torch_function():
-            param.data = values.to(param.dtype) if values.dtype == self.dtype else values
+        self._assign(values)
 
-    def _written_back(self) -> Any:
-        """The parameter, once it has the edits that were made to this view."""
-        param: Any = self._param()
+    def _assign(self, values: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def written_back(self) -> Any:
+        """Return the parameter, once it has the edits that were made to its view."""
+        param = self._param()
         if (p := state_of(param)) is not None:
             p.engine.forward.views[p.bucket].write_back([p])
         return param
 
+
+class WeightSlice(OverWeight):
+    """A row, a transpose, a detached alias or any other view of a weight that forward has taken."""
+
+    _has_graph: bool
+
+    def within(self, whole: Any) -> Any:
+        assert self._start is not None
+        with _compat.no_torch_function():
+            place = self.shape, self.stride(), self.storage_offset() - self._start
+        return (whole if self._has_graph else whole.detach()).as_strided(*place)
+
+    def _assign(self, values: torch.Tensor) -> None:
+        self.__class__ = torch.Tensor  # type: ignore[assignment] # it no longer lies within the weight
+        for name in (*_OWN_ATTRIBUTES, "_has_graph"):
+            del self.__dict__[name]
+        self.data = values
+
+
+class UnshardedView(OverWeight):
+    """A whole weight, which behaves as its parameter does."""
+
+    _is_param = True  # isinstance(..., nn.Parameter) asks for this
+
+    def within(self, whole: Any) -> Any:
+        return whole
+
+    def _assign(self, values: torch.Tensor) -> None:
+        param = self.written_back()
+        refuse_rounded(param, values)
+        values = widened(values) if isinstance(values, OverWeight) else values
+        with _compat.no_torch_function():
+            param.data = values.to(param.dtype) if values.dtype == self.dtype else values
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        """What the user has attached to the parameter."""
+        param = None if name in _OWN_ATTRIBUTES else self._param()
+        if param is None or (name.startswith("_") and name not in users_attributes(param)):
             raise AttributeError(name)
-        return getattr(self._param(), name)  # what the user attached to the parameter
+        return getattr(param, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":
             self.requires_grad_(value)
-        elif name.startswith("_") or name == "data":
+        elif name == "data" or name.startswith("__") or name in _OWN_ATTRIBUTES:
             super().__setattr__(name, value)
         else:
             setattr(self._param(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._param(), name)
 
     def __hash__(self) -> int:
         return id(self._param())
@@ -79,81 +158,68 @@ class UnshardedView(torch.Tensor):
     def register_hook(self, hook: Any) -> Any:
         return self._param().register_hook(hook)  # type: ignore[union-attr]
 
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self._param().register_post_accumulate_grad_hook(hook)  # type: ignore[union-attr]
+
     def retain_grad(self) -> None:
         """A parameter keeps its gradient anyway."""
 
     @property  # type: ignore[misc]
     def grad(self) -> Any:  # type: ignore[override]
-        """The parameter's own, except to torch, whose compiler would try to trace it."""
-        return None if _compat.called_by_torch() else self._param().grad  # type: ignore[union-attr]
+        """The parameter's own, except to torch's compiler, which would try to trace it."""
+        return None if _compat.in_compiler() else self._param().grad  # type: ignore[union-attr]
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """Registering a parametrization sets a weight to itself. That is no edit, so one rank alone may do it."""
         return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
 
-    def as_strided(self, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
-        """An offset counts from this weight, and not from its bucket."""
-        offset = None if storage_offset is None else self.storage_offset() + storage_offset
-        return super().as_strided(size, stride, offset)
-
     # What asks for fp32 gets all its digits.
 
     def float(self) -> torch.Tensor:
-        return widened(self)
+        return widened(self) if self.ndim > 1 else super().float()
 
     def double(self) -> torch.Tensor:
-        return widened(self).double()
+        return self.float().double()
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         converted = super().to(*args, **kwargs)
-        return widened(self).to(converted) if self.dtype.itemsize == 2 and converted.dtype in _WIDE else converted
+        return self.float().to(converted) if self.dtype.itemsize == 2 and converted.dtype in _WIDE else converted
 
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self.to(dtype) if dtype in _WIDE else super().type(dtype, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return deepcopy(self._written_back(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
+        return deepcopy(self.written_back(), memo)
 
 
-class KeptView(UnshardedView):
-    """A view that somebody holds after its bucket was resharded. Its values are good until the masters change."""
+class Rounded(Intercepted):
+    """Until the pass ends: a value that was computed from 16-bit views, and that plain autocast would have in fp32."""
 
-    _edits: int
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
-        kwargs = kwargs or {}
-        with _compat.no_torch_function():
-            name = name_of(func)
-            kept = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, KeptView)]
-            needs_parameter = func in (torch.autograd.grad, torch.autograd.backward) or in_place(name)
-            if not kept or not (needs_parameter or (uses_values(func, name) and any(map(_is_outdated, kept)))):
-                return func(*args, **kwargs)
-            args, kwargs = _compat.tree_map_only(KeptView, parameter_for, (args, kwargs))
-        return func(*args, **kwargs)
+    _sources: frozenset[ParamState]  # the weights whose rounding it carries
+    _upcaster: Any
 
 
-def mark_kept(references: Iterable[weakref.ref[Any]]) -> None:
-    """Their bucket has let go of these views. Those that live on are somebody else's."""
-    for reference in references:
-        view = reference()
-        p = None if view is None else state_of(view._param())
-        if view is not None and p is not None:
-            view._edits = p.bucket.edits
-            view.__class__ = KeptView
+def make_view_of(param: torch.Tensor, tensor: Any, binding: Binding) -> None:
+    """Make a plain tensor stand for this parameter. Call it within `_compat.no_torch_function`."""
+    tensor.__dict__.update(_param=weakref.ref(param), _binding=binding, _start=tensor.storage_offset())
+    tensor.__class__ = UnshardedView
 
 
-def _is_outdated(view: KeptView) -> bool:
-    p = state_of(view._param())
-    return p is None or p.bucket.edits != view._edits or p.engine.forward.computing(p)
+def make_slice_of(source: OverWeight, tensor: Any) -> None:
+    """Mark a plain tensor that shares the memory of `source`. Call it within `_compat.no_torch_function`."""
+    reads_alike = tensor.dtype == source.dtype and not tensor.is_conj() and not tensor.is_neg()
+    tensor.__dict__.update(
+        _param=source._param,
+        _binding=source._binding,
+        _start=source._start if reads_alike else None,
+        _has_graph=tensor.requires_grad and torch.is_grad_enabled(),
+    )
+    tensor.__class__ = WeightSlice
 
 
 def parameter_for(value: Any) -> Any:
     """The parameter that a view stands for. Anything else is given back as it is."""
-    return value._written_back() if isinstance(value, UnshardedView) else value
+    return value.written_back() if isinstance(value, UnshardedView) else value
 
 
 class _EqualToItself(torch.Tensor):
@@ -171,43 +237,48 @@ def equal_to_itself(view: torch.Tensor) -> torch.Tensor:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor in fp32. A 16-bit view of a matrix gives its master's values, which are read from the other ranks.
-
-    A vector is in 16 bits only on an accelerator, in a layer that most models have in every block. Reading those would
-    stall the device at each, so they are only converted.
-    """
+    """Return the tensor in fp32. A 16-bit view or slice gives its master's values, which are read from other ranks."""
+    if torch.compiler.is_compiling() or not isinstance(tensor, OverWeight) or not tensor._binding.is_rounded:
+        return torch.Tensor.float(tensor)
     with _compat.no_torch_function():
-        p = state_of(tensor._param()) if isinstance(tensor, UnshardedView) else None
-        is_rounded = p is not None and p.bucket.dtype.itemsize > p.bucket.compute_dtype.itemsize and len(p.shape) > 1
-        if not is_rounded or torch.compiler.is_compiling() or _compat.in_transform():
+        p = state_of(tensor._param())
+        if p is None or p.bucket.dtype.itemsize == 2 or tensor._start is None or _compat.in_transform():
             return torch.Tensor.float(tensor)
-        return _Widen.apply(tensor._written_back())  # type: ignore[attr-defined]
+        return _Widen.apply(tensor.within(tensor.written_back()))
 
 
 class _Widen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, param: Any) -> torch.Tensor:
+    def forward(ctx: Any, sharded: Any) -> torch.Tensor:
         with _compat.unobserved():
-            return param.clone()
+            return sharded.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
 
 
+def refuse_rounded(target: Any, values: object) -> None:
+    """Raise if a parameter or its view is given values that were computed from its own 16-bit copy."""
+    if not isinstance(values, Rounded):
+        return
+    param = target._param() if isinstance(target, OverWeight) else target
+    for p in values._sources:
+        if getattr(param, "_sharded_storage", None) is p.master.holder():
+            raise ZeroshardError(
+                f"Forward gave {p.name} values that it had computed from the 16-bit copy of that weight, which would "
+                "round away its small updates. Compute them from `.data` or `.float()`, edit the weight in place, or "
+                "name it in `keep_fp32`."
+            )
+
+
 def as_saved(tensor: Any) -> Any:
     """What a custom function's backward gets for a saved tensor. Hooks on saved tensors give a weight back as plain."""
-    params = getattr(getattr(tensor, "grad_fn", None), "routes_to", None)
-    if params is None:
+    if type(tensor) is not torch.Tensor or not hasattr(tensor.grad_fn, "routes_to"):
         return tensor
-    param = params[tensor.output_nr]
-    if type(tensor) is torch.Tensor:
-        tensor._param = weakref.ref(param)  # type: ignore[attr-defined]
-        tensor.__class__ = UnshardedView
-    p = state_of(param)
-    tracer = None if p is None else p.engine.forward.tracer
-    if tracer is not None and p in tracer.needs_fp32:
-        return widened(tensor)  # as its forward got it
+    param = tensor.grad_fn.routes_to[tensor.output_nr]  # type: ignore[union-attr]
+    if (p := state_of(param)) is not None:
+        make_view_of(param, tensor, Binding(tensor.dtype != p.bucket.dtype, False, p.bucket.edits))
     return tensor
 
 

@@ -1,0 +1,36 @@
+"""A sharded tensor's whole values in memory, for state dicts and for libraries that save a tensor by its address."""
+
+from __future__ import annotations
+
+import torch
+
+from zeroshard.tensor.joint import JointRead
+from zeroshard.tensor.storage import ShardedStorage
+
+
+class WholeCopy:
+    """One storage's elements on one device. The memory keeps its address, and is filled again once it is out of date.
+
+    It refers to no tensor and not to its storage, so it keeps no shard alive. One rank alone may make and refresh it.
+    """
+
+    def __init__(self, storage: ShardedStorage, device: torch.device, joint: JointRead | None = None) -> None:
+        self._changes = storage.changes()
+        with torch.inference_mode(False), torch.no_grad():
+            flat = storage.gather(0, storage.numel, copy=True, device=device, joint=joint)
+        self._dtype = flat.dtype
+        self.memory = flat.untyped_storage()
+
+    def flat(self) -> torch.Tensor:
+        """Return the values as they are in memory."""
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=self._dtype, device=self.memory.device).set_(self.memory)
+
+    def refreshed(self, storage: ShardedStorage) -> torch.Tensor:
+        """Return the storage's present values. It blocks if they have changed."""
+        storage.context.session.before_use([storage.shard])
+        flat = self.flat()
+        if self._changes != storage.changes():
+            self._changes = storage.changes()
+            flat.copy_(storage.gather(0, storage.numel, device=flat.device))
+        return flat
