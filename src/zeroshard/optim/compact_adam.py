@@ -29,6 +29,9 @@ def update(p: ParamState, shards: Sequence[Shard], settings: Settings, skip: tor
         stop = min(start + PIECE, padded)
         places = [_place(shard, start, stop) for shard in shards]
         blocks = kernel.Blocks(*(buffer.load(low, high).to(device) for buffer, low, high in places))
+        if stop > master.numel and not blocks.master_is_compact:
+            # No load reaches this padding, and weight decay would carry an old NaN from it into the moments' block.
+            blocks.master[master.numel - start :].zero_()
         copy = None if unsharded is None else unsharded[master.start + start : master.start + stop]
         if (kernels := kernels_for(context.tiers, blocks.grad)) is not None:
             kernel.update_with_kernel(blocks, copy, settings, float(factor), seed + start, kernels, threads)
