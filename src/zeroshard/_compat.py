@@ -144,6 +144,11 @@ def is_shared(tensor: torch.Tensor) -> bool:
     return storage_users(tensor) > 1
 
 
+def ndim_of(tensor: torch.Tensor) -> int:
+    with no_torch_function():
+        return tensor.ndim
+
+
 def is_in_a_graph(tensor: torch.Tensor) -> bool:
     """Whether autograd tracks it as the result of an operation."""
     with no_torch_function():

@@ -43,8 +43,8 @@ class DigestVote(NamedTuple):
         """Raise if the ranks differed."""
         if self.targets is None:
             raise ZeroshardError(
-                f"In {operation} the ranks edited different tensors, or different parts of one, but each rank can change "
-                f"only its own shard of them. Make the same edits on every rank. {ONE_DEVICE_VARIANT}"
+                f"In {operation} the ranks edited different tensors, or different parts of one, but each rank can "
+                f"change only its own shard of them. Make the same edits on every rank. {ONE_DEVICE_VARIANT}"
             )
         if self.numbers is None:
             raise ZeroshardError(

@@ -49,15 +49,16 @@ def hooks_for(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hook
         return None
 
     def pack(saved: torch.Tensor) -> _Saved:
-        with _compat.no_torch_function():
-            tensor = saved if type(saved) in _PLAIN_TYPES else _compat.local_of(saved)
-            is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided
-            bucket = prefetcher.bucket_of(tensor) if is_plain else None
-            if bucket is not None and tensor.dtype == bucket.compute_dtype and not tensor.is_conj():
-                layout = None if tensor is saved else _compat.layout_of(saved)
-                place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()), layout)
-                probe = prefetcher.views[bucket].version_probe_at(place.offset)
-                return probe, _compat.version_of(probe), place
+        tensor = saved if type(saved) in _PLAIN_TYPES else _compat.local_of(saved)
+        is_plain = type(tensor) in _PLAIN_TYPES and _compat.has_storage(tensor)
+        bucket = prefetcher.bucket_of(tensor) if is_plain else None
+        if bucket is not None:
+            with _compat.no_torch_function():
+                if tensor.dtype == bucket.compute_dtype and not tensor.is_conj():
+                    layout = None if tensor is saved else _compat.layout_of(saved)
+                    place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()), layout)
+                    probe = prefetcher.views[bucket].version_probe_at(place.offset)
+                    return probe, _compat.version_of(probe), place
         return saved.detach(), _compat.version_of(saved), None
 
     def unpack(saved: _Saved) -> torch.Tensor:

@@ -30,12 +30,53 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor
 
 Function = Callable[..., Any]
+_OF_LAYERS = {
+    *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm),
+    torch.Tensor.mul,  # as in transformers' norms, `self.weight * hidden`
+}
+_PLAIN_OPERANDS = {torch.Tensor, type(None), bool, int, float, str, tuple, list}
 _REPLACING = ("copy_", "__setitem__")
 
 
-@_compat.never_compiled
 def call(func: Function, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a call that has reached `__torch_function__`. One rank alone may, unless the call edits a weight."""
+    if func in _OF_LAYERS and _needs_no_rule(func, args, kwargs):
+        try:
+            with _compat.no_torch_function():
+                return func(*args, **kwargs)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:  # a plain one may be about dtypes, which a rule mends
+                raise
+    return _call_by_rules(func, types, args, kwargs)
+
+
+def _needs_no_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Say whether a layer's call has an ordinary input and bound weights. Nearly all do, so this must be quick."""
+    x = args[-1 if func is torch.Tensor.mul else 0] if args else None
+    if type(x) is not torch.Tensor or x.is_sparse:
+        return False
+    if func is F.batch_norm and type(args[1]) is UnshardedView:
+        return False
+    is_resharded = False
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind is UnshardedView:
+            binding = value._binding
+            if not binding.is_bound:
+                return False
+            is_resharded = binding.is_resharded
+            if binding.is_rounded:
+                if x.itemsize > 2 and not torch.is_autocast_enabled(x.device.type):
+                    return False
+                if func is torch.Tensor.mul and x.ndim <= _compat.ndim_of(value):  # perhaps arithmetic on the weight
+                    return False
+        elif kind not in _PLAIN_OPERANDS:
+            return False
+    return not (is_resharded and saved_weights.users_hooks_are_active())
+
+
+@_compat.never_compiled
+def _call_by_rules(func: Function, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, use = use_of(func)
     if use is Use.METADATA:
         with _compat.no_torch_function():
