@@ -16,6 +16,7 @@ from zeroshard.comm.control import worker
 from zeroshard.comm.control.session import BackgroundWork, Session, Work
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
+from zeroshard.comm.control.worker import Worker
 from zeroshard.comm.p2p import P2P, finish_all
 from zeroshard.comm.shm import Finish
 from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
@@ -123,7 +124,11 @@ class RemoteServer(Server):
             receipts.append(self._irecv(peer, into, ticket))
             stop = start + into.numel()
             self._mailbox.send(peer, "read", self.session.version, key, start, stop, str(into.dtype), ticket)
-        return self._reading.submit(lambda: finish_all(receipts))
+        return self._transfer(self._reading, lambda: finish_all(receipts))
+
+    def _transfer(self, queue: Worker, job: Callable[[], None]) -> Future[None]:
+        """Once a rank is lost, the queue's thread may wait for it for ever. The other ranks can still be read."""
+        return worker.run_apart("read", job) if self.session.watchdog.gone else queue.submit(job)
 
     def _irecv(self, peer: int, into: torch.Tensor, ticket: int) -> Finish:
         try:
@@ -151,9 +156,9 @@ class RemoteServer(Server):
         """On a listening thread: queue a request, to be answered once this rank has reached the reader's version."""
 
         def job() -> None:
-            self.session.await_version(version)
-            self._answering = _Request(peer)
             try:
+                self.session.await_version(version)
+                self._answering = _Request(peer)
                 # The last change to the shards may still wait for a slow rank. That time is not the answer's.
                 while not self._shards_are_written() and not self.session.closed.wait(_POLL_EVERY):
                     self._answering = _Request(peer)
@@ -208,12 +213,12 @@ class RemoteServer(Server):
         def send() -> None:
             try:
                 finish()
-            except (ConnectionError, RuntimeError):
-                pass  # the connection has closed, which the reader sees too
             except Exception as error:
-                self._refuse(peer, error)
+                may_be_a_death = isinstance(error, ConnectionError | RuntimeError)
+                if not (may_be_a_death and self.session.watchdog.has_gone(peer)):
+                    self._refuse(peer, error)
 
-        self._sending.submit(send)
+        self._transfer(self._sending, send)
 
     def _answer_norms(self, peer: int, keys: list[list[int]], order: float, ticket: int) -> None:
         shards = [self.session.published(Key(*key)) for key in keys]
@@ -230,7 +235,7 @@ class RemoteServer(Server):
         """By now the tensors of the optimizer's state have gone too. This thread may hold any lock."""
         if self.session.usable and not self.session.is_forked:
             told = self._serving.submit(self._tell_unused)
-            if worker.is_done_within(told, _SECONDS_TO_FREE):
+            if worker.is_done_within(told, _SECONDS_TO_FREE) and told.exception() is None:
                 wait(told.result(), _SECONDS_TO_FREE)
 
     def _tell_unused(self) -> list[Future[list[float]]]:

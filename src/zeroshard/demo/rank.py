@@ -26,7 +26,7 @@ def main(rank: int, job: Job, outboxes: Sequence[Connection], folder: Path) -> N
     try:
         for message in train(job, rank, _join_group(job, rank, folder)):
             outboxes[rank].send(message)
-    except Exception as error:
+    except BaseException as error:  # the watcher would keep this process alive, and the command waiting
         outboxes[rank].send(Failed(_describe(error)))
     # A rank that left by itself would break the others' connections, and their errors would hide its own.
     watcher.join()
@@ -52,7 +52,7 @@ def _join_group(job: Job, rank: int, folder: Path) -> torch.device:
     return device
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, ZeroshardError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]

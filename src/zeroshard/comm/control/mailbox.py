@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import json
 import os
 import struct
@@ -18,7 +19,7 @@ from zeroshard import _compat, hardware
 from zeroshard.comm.control import worker
 from zeroshard.comm.control.pipes import Pipes
 from zeroshard.comm.control.votes import Json
-from zeroshard.comm.control.worker import Worker
+from zeroshard.comm.control.worker import OnFailure, Worker
 
 _HEADER = struct.Struct("<II")  # sender, length of the body
 _FRAME = 512
@@ -36,15 +37,21 @@ _SECONDS_FOR_BAD_NEWS = 3
 class Mailbox:
     """Messages from one rank to another arrive in order. Handlers run on a listening thread, and must not block.
 
-    An exception in a handler never ends a listener. It goes to `on_error`, with the rank that it concerns.
+    An exception in a handler never ends a listener. It goes to `on_error`, with the rank that it concerns. Any
+    other failure of a thread here loses messages, and goes to `on_failure`.
     """
 
     def __init__(
-        self, backend: _compat.Backend, on_closed: Callable[[int], None], on_error: Callable[[int, Exception], None]
+        self,
+        backend: _compat.Backend,
+        on_closed: Callable[[int], None],
+        on_error: Callable[[int, Exception], None],
+        on_failure: OnFailure,
     ) -> None:
         self._backend = backend
         self.on_closed = [on_closed]
         self._on_error = on_error
+        self._on_failure = on_failure
         self._pipes: Pipes | None = None
         self._handlers: dict[str, Callable[..., None]] = {}
         self._lock = threading.RLock()
@@ -53,7 +60,8 @@ class Mailbox:
         self._farewells: Future[None] | None = None
         self._has_had_farewell: set[int] = set()
         self._outbox = Worker("outbox")
-        self._listener = threading.Thread(target=self._listen, name="zeroshard-listener", daemon=True)
+        self._outbox.on_failure = on_failure
+        self._listener = worker.thread_for("listener", self._listen, on_failure)
         self._single_listeners: list[threading.Thread] = []
         self.sent = 0
 
@@ -65,7 +73,7 @@ class Mailbox:
         self._listener.start()
 
     def use_pipes(self, incoming: dict[int, int], outgoing: dict[int, int]) -> None:
-        self._pipes = Pipes(self._dispatch, self._on_closed)
+        self._pipes = Pipes(self._dispatch, self._on_closed, self._on_failure)
         self._pipes.open(incoming, outgoing)
 
     def send(self, peer: int, kind: str, *fields: Json, blob: bytes = b"") -> None:
@@ -172,7 +180,6 @@ class Mailbox:
             self._on_closed(peer)
 
     def _listen(self) -> None:
-        hardware.follow_device()
         others = [peer for peer in range(self._backend.size()) if peer != self._backend.rank()]
         try:
             while self._receive(None) != _BYE:
@@ -180,7 +187,7 @@ class Mailbox:
         except RuntimeError:
             # A sender has died in mid-message, and gloo would pick it again for each receive from any rank.
             for peer in others:
-                listener = threading.Thread(target=self._listen_to, args=[peer], name=self._listener.name, daemon=True)
+                listener = worker.thread_for("listener", functools.partial(self._listen_to, peer), self._on_failure)
                 listener.start()
                 self._single_listeners.append(listener)
         else:
@@ -189,7 +196,6 @@ class Mailbox:
                     self._listen_to(peer, until_its_farewell=True)
 
     def _listen_to(self, peer: int, until_its_farewell: bool = False) -> None:
-        hardware.follow_device()
         try:
             while not (until_its_farewell and peer in self._has_had_farewell):
                 self._receive(peer)

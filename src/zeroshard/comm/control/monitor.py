@@ -30,21 +30,35 @@ def watch_blocked_calls(session: TreeSession, check_reads: Callable[[float], Non
 
     It never touches the device, so it also calls `check_reads` with the seconds that have passed.
     """
+    serial = None
+    failed_for = 0.0
 
-    def run() -> None:
-        serial = None
-        failed_for = 0.0
-        while not session.closed.wait(2 * _TICK):
+    def look() -> None:
+        nonlocal serial, failed_for
+        check_reads(2 * _TICK)
+        earlier, serial = serial, session.watchdog.look_after_users_call(serial)
+        is_trapped = serial is not None and serial == earlier and session.watchdog.failure
+        failed_for = failed_for + 2 * _TICK if is_trapped else 0.0
+        if failed_for >= _TRAPPED:
+            _exit(str(session.watchdog.failure))
+
+    session.worker("calls").submit(lambda: _repeat(session, "calls", look, 2 * _TICK))
+
+
+def _repeat(session: TreeSession, thread: str, look: Callable[[], None], seconds: float) -> None:
+    """Look until the session ends. An error ends the job but not the thread, which must then free the loop's."""
+    while not session.closed.wait(seconds):
+        try:
             hardware.follow_device()
-            check_reads(2 * _TICK)
-            earlier, serial = serial, session.watchdog.look_after_users_call(serial)
-            is_trapped = serial is not None and serial == earlier and session.watchdog.failure
-            failed_for = failed_for + 2 * _TICK if is_trapped else 0.0
-            if failed_for >= _TRAPPED:
-                print(f"ZeroshardError: {session.watchdog.failure}", file=sys.stderr, flush=True)
-                os._exit(1)
+            look()
+        except Exception as error:
+            session.watchdog.on_thread_failure(thread, error)
 
-    session.worker("calls").submit(run)
+
+def _exit(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"ZeroshardError: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 class Monitor:
@@ -58,6 +72,9 @@ class Monitor:
         self._watchdog = session.watchdog
         self._stalls = StallFinder(session)
         self._aborts: dict[Callable[[], None], futures.Future[None]] = {}
+        self._launched = 0
+        self._launched_at = time.monotonic()
+        self._quiet_for = self._failed_for = self._aborting_for = 0.0  # seconds
         session.worker("monitor").submit(self._run)
 
     def watch(self, stream: torch.Stream) -> None:
@@ -65,31 +82,36 @@ class Monitor:
         self._watchdog.users.stream = stream
 
     def _run(self) -> None:
-        launches = self._session.launches
-        launched = 0
-        launched_at = time.monotonic()
-        quiet_for = failed_for = aborting_for = 0.0
-        while not self._session.closed.wait(_TICK):
-            quiet_for += _TICK
-            if launches.total != launched:
-                launched = launches.total
-                launched_at = time.monotonic()
-                quiet_for = 0.0
-
-            if self._watchdog.failure or self._watchdog.gone:
-                failed_for += _TICK
-                if quiet_for and self._ours_are_unfinished():
-                    self._abort(self._abort_ours)
-                # By then the watchdog has freed a thread that waits within torch.distributed, with a better error.
-                if self._stream_is_stuck() and failed_for > 2 * _STUCK:
-                    self._abort(self._watchdog.users.abort)
-            elif quiet_for >= _QUIET or launches.are_piling_up:
-                self._look_for_a_fault(launched_at)
-
-            aborting_for = 0.0 if all(abort.done() for abort in self._aborts.values()) else aborting_for + _TICK
-            if aborting_for > _LONGEST_ABORT:  # the device does not respond, and only the process's end frees it
-                os._exit(1)
+        _repeat(self._session, "monitor", self._look, _TICK)
         futures.wait(self._aborts.values(), _LONGEST_ABORT)
+
+    def _look(self) -> None:
+        launches = self._session.launches
+        self._quiet_for += _TICK
+        if launches.total != self._launched:
+            self._launched = launches.total
+            self._launched_at = time.monotonic()
+            self._quiet_for = 0.0
+
+        if self._watchdog.failure or self._watchdog.gone:
+            self._failed_for += _TICK
+            if self._quiet_for and self._ours_are_unfinished():
+                self._abort(self._abort_ours)
+            # By then the watchdog has freed a thread that waits within torch.distributed, with a better error.
+            if self._stream_is_stuck() and self._failed_for > 2 * _STUCK:
+                self._abort(self._watchdog.users.abort)
+        elif self._quiet_for >= _QUIET or launches.are_piling_up:
+            self._look_for_a_fault(self._launched_at)
+        self._check_aborts()
+
+    def _check_aborts(self) -> None:
+        """If an abort does not end, or fails and leaves the device stuck, only the process's end frees the device."""
+        aborts = self._aborts.values()
+        errors = [abort.exception() for abort in aborts if abort.done() and abort.exception() is not None]
+        is_stuck = not all(abort.done() for abort in aborts) or (errors and self._stream_is_stuck())
+        self._aborting_for = self._aborting_for + _TICK if is_stuck else 0.0
+        if self._aborting_for > _LONGEST_ABORT:
+            _exit(f"The collectives could not be aborted: {errors[0] if errors else 'the device does not respond'}")
 
     def _look_for_a_fault(self, since: float) -> None:
         try:

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from zeroshard import forks, hardware
-from zeroshard.comm.control.worker import Worker
+from zeroshard import forks
+from zeroshard.comm.control.worker import OnFailure, Worker, thread_for
 
 _HEADER = struct.Struct("<II")  # the lengths of the body and of the blob
 _READ = 1 << 16
@@ -25,17 +25,20 @@ _READ = 1 << 16
 class Pipes:
     """One pipe from each other rank of the host and one to it. Sending never blocks."""
 
-    def __init__(self, on_message: Callable[[int, bytes, bytes], object], on_closed: Callable[[int], None]) -> None:
+    def __init__(
+        self, on_message: Callable[[int, bytes, bytes], object], on_closed: Callable[[int], None], on_failure: OnFailure
+    ) -> None:
         self._on_message = on_message
         self._on_closed = on_closed
         self.outgoing: dict[int, int] = {}
         self._backlog: dict[int, Future[Any]] = {}
         self._lock = threading.Lock()
         self._worker = Worker("pipes-out")
+        self._worker.on_failure = on_failure
         self._stop, self._stopper = os.pipe()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._stop, selectors.EVENT_READ)
-        self._listener = threading.Thread(target=self._listen, name="zeroshard-pipes-in", daemon=True)
+        self._listener = thread_for("pipes-in", self._listen, on_failure)
 
     def open(self, incoming: dict[int, int], outgoing: dict[int, int]) -> None:
         for peer, descriptor in incoming.items():
@@ -69,7 +72,6 @@ class Pipes:
             room.poll(1000)
 
     def _listen(self) -> None:
-        hardware.follow_device()
         while True:
             for key, _ in self._selector.select():
                 if key.data is None:

@@ -30,6 +30,10 @@ class Gate:
         self.forked_in_mutation |= self._mutations > 0
         self._start()
 
+    @property
+    def is_mutating(self) -> bool:
+        return self._mutations > 0
+
     @contextlib.contextmanager
     def mutating(self) -> Iterator[None]:
         thread = threading.get_ident()

@@ -20,6 +20,7 @@ from zeroshard.comm.control.mailbox import hang_up
 from zeroshard.comm.control.session import Result, Session
 from zeroshard.comm.control.votes import Json, Merge, first, if_alike
 from zeroshard.comm.control.watchdog import Agreement, Peer, Watchdog
+from zeroshard.comm.control.worker import Worker
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
@@ -82,6 +83,11 @@ class TreeSession(Session):
 
     def fail(self, message: str) -> ZeroshardError:
         return self.watchdog.fail(message)
+
+    def worker(self, name: str) -> Worker:
+        worker = super().worker(name)
+        worker.on_failure = self.watchdog.on_thread_failure
+        return worker
 
     # Agreeing
 
@@ -171,7 +177,11 @@ class TreeSession(Session):
 
     def await_version(self, version: int) -> None:
         with self.watchdog.changed:
-            self.watchdog.changed.wait_for(lambda: self.version >= version or self.closed.is_set())
+            while self.version < version and not self.closed.is_set():
+                # A failure can reach one rank before the end of an agreement that another has passed.
+                if not self.usable and not self.gate.is_mutating:
+                    raise ZeroshardError("the job failed before it could make the reader's last change")
+                self.watchdog.changed.wait(_SECONDS_TO_FIND_A_CAUSE)
 
     def _version_changed(self) -> None:
         self.watchdog.notify()

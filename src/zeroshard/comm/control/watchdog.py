@@ -38,6 +38,7 @@ _SURELY_STALLED = 4.0  # seconds in which a compute stream has not moved
 _WARN_EVERY = 60.0
 _SIGNS_OF_LIFE = 16  # each is good for one time limit
 _SECONDS_TO_FIND_A_DEATH = 2.0
+_SECONDS_FOR_A_WAITER = 3.0  # to name a failure on a thread, having first looked for a death
 _SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
 _SECONDS_FOR_THE_STORE = 1.0
 _USERS_CALL = "a call of torch.distributed"
@@ -133,7 +134,7 @@ class Watchdog:
         self._calls = waits.UsersCalls(self._explain_to_user)
         forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
 
-        self.mailbox = Mailbox(backend, self.closed, self._on_error)
+        self.mailbox = Mailbox(backend, self.closed, self._on_error, self._on_lost_messages)
         self.mailbox.on("probe", self._on_probe)
         self.mailbox.on("status", self._on_status)
         self.mailbox.on("fail", self._on_fail)
@@ -370,12 +371,43 @@ class Watchdog:
 
     def find_failure(self, operation: str, seconds: float = _SECONDS_TO_FIND_A_DEATH) -> ZeroshardError | None:
         """A transfer has broken, most likely because a rank died. Block for a moment to find out."""
+        self._look_for_a_death(lambda: self.gone or self.failure, seconds)
+        return self.error(operation) if self.gone or self.failure else None
+
+    def on_thread_failure(self, thread: str, error: BaseException) -> None:
+        """End the job soon, unless a death explains the error, or whoever waits for the thread has ended it by then.
+
+        That one can say what the rank was doing. It does not block. See Note [Failures on threads].
+        """
+        message = self._failure_on(thread, error)
+
+        def end_the_job() -> None:
+            try:
+                self._look_for_a_death(lambda: self.gone or self.failure, _SECONDS_FOR_A_WAITER)
+            finally:
+                if not (self.gone or self._is_closed):
+                    self.fail(message)
+
+        if not (self.gone or self.failure or self._is_closed):
+            try:
+                worker.run_apart("verdict", end_the_job)
+            except RuntimeError:  # the process can start no more threads
+                self.fail(message)
+
+    def has_gone(self, peer: int) -> bool:
+        """A transfer to this peer has broken. Block for a moment to say whether its connection has closed."""
+        self._look_for_a_death(lambda: peer in self.gone, _SECONDS_TO_FIND_A_DEATH)
+        return peer in self.gone or self._is_closed
+
+    def _look_for_a_death(self, is_found: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not (self.gone or self.failure) and time.monotonic() < deadline:
+        while not is_found() and time.monotonic() < deadline:
             self.tell_all("knock")
             with self.changed:
-                self.changed.wait_for(lambda: self.gone or self.failure, _FIRST_PROBE)
-        return self.error(operation) if self.gone or self.failure else None
+                self.changed.wait_for(is_found, _FIRST_PROBE)
+
+    def _failure_on(self, thread: str, error: BaseException) -> str:
+        return f"{self.name(self.rank)} failed on its `{thread}` thread: {type(error).__name__}: {error}"
 
     def _explain_to_user(self) -> str | None:
         error = None if self._is_closed else self.find_failure(_USERS_CALL)
@@ -447,6 +479,16 @@ class Watchdog:
         if peer not in self.gone:
             self.closed(peer)
             self.mailbox.send(peer, "refused")
+
+    def _on_lost_messages(self, thread: str, error: BaseException) -> None:
+        """This rank can no longer count on hearing or being heard. End the job, and all reads by it and from it."""
+        if self._is_closed:
+            return
+        self.fail(f"{self._failure_on(thread, error)}. It has lost touch with the other ranks.")
+        self.tell_all("refused")
+        for peer in range(len(self._world_ranks)):
+            if peer != self.rank:
+                self.closed(peer)
 
     def _on_probe(self, sender: int, senders_issued: users.Issued) -> None:
         self.expect_probes(sender)
