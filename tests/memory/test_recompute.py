@@ -24,7 +24,8 @@ import zeroshard
 @pytest.mark.parametrize("recompute", [True, "offload"])
 def test_dropout_replays_and_statistics_count_once(stage, recompute):
     def loop(run):
-        blocks = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Dropout(0.3), nn.Tanh()) for _ in range(2)]
+        lasts = nn.Tanh(), nn.RReLU()
+        blocks = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Dropout(0.3), last) for last in lasts]
         return train(run, *prepared(run, nn.Sequential(*blocks, nn.utils.spectral_norm(nn.Linear(5, 2)))))
 
     matches_oracle(loop, stage=stage, recompute=recompute, units=None)
@@ -264,3 +265,19 @@ def test_a_large_constant_is_not_copied_and_a_graph_without_backward_is_freed():
     blocks[0](run.randn(4, 5), Cache())
     gc.collect()
     assert first() is None
+
+
+@pytest.mark.ranks(1)
+def test_a_blocks_input_is_freed_by_backward_and_not_by_the_garbage_collector():
+    run = ShardedRun(recompute=True, units=None)
+    model, _ = prepared(run, LanguageModel())
+    inputs = []
+    model.blocks[1].register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    gc.disable()
+    try:
+        loss = model(run.tokens(9, 11)).sum()
+        assert inputs[0]() is not None
+        loss.backward()
+        assert inputs[0]() is None
+    finally:
+        gc.enable()

@@ -39,13 +39,15 @@ class _Block(NamedTuple):
     forward: Callable[..., Any]  # its own
     offload: bool
     all_blocks: list[nn.Module]
+    keeps_noise: bool  # RReLU saves its noise before it draws that, and in evaluation never does
 
 
 def install(model: nn.Module, units: Sequence[type] | None, offload: bool, undo: contextlib.ExitStack) -> None:
     names = {module: name for name, module in model.named_modules()}
     modules = list(dict.fromkeys(_blocks(model, tuple(units or ()), top=True)))
     for module in modules:
-        block = _Block(names[module], module, module.forward, offload, modules)
+        keeps_noise = any(isinstance(inner, nn.RReLU) for inner in module.modules())
+        block = _Block(names[module], module, module.forward, offload, modules, keeps_noise)
         forward = attachments.Attachment(functools.partial(_forward, block), attachments.own_forward(module))
         attachments.attach(undo, module, "forward", forward)
 
@@ -87,11 +89,12 @@ def _first_run(block: _Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 class _Saved:
     """What autograd holds for one saved tensor."""
 
-    __slots__ = ("__weakref__", "tensor", "version")
+    __slots__ = ("__weakref__", "requires_grad", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         with _compat.no_torch_function():
             self.tensor: torch.Tensor | None = tensor.detach()
+            self.requires_grad = tensor.requires_grad
             self.version: int | None = _compat.version_of(tensor)  # None once it is left to the replay
 
 
@@ -106,6 +109,32 @@ class _Inputs(torch.autograd.Function):
 
 class _HasSavedAll(Exception):
     """Ends a replay, whose further operations backward does not need."""
+
+
+class _Replay:
+    """Collects the first `count` tensors that a replay saves."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name = name
+        self._count = count
+        self.tensors: list[torch.Tensor] = []
+
+    @_compat.never_compiled
+    def pack(self, tensor: torch.Tensor) -> int:
+        with _compat.no_torch_function():
+            self.tensors.append(tensor.detach())
+        if len(self.tensors) >= self._count:
+            raise _HasSavedAll
+        return len(self.tensors) - 1
+
+    def unpack(self, place: int) -> torch.Tensor:
+        """For a backward pass within the block."""
+        if not self.tensors:
+            raise ZeroshardError(
+                f"This backward pass has reached a tensor that {self._name} left in a global when it was recomputed. "
+                "Keep such tensors in an attribute, or return them."
+            )
+        return self.tensors[place]
 
 
 class _Call:
@@ -169,6 +198,8 @@ class _Call:
             saved: Any = reference()
             if saved is None or self._snapshot.has_copied(saved.tensor):
                 continue
+            if self._block.keeps_noise and not saved.requires_grad:
+                continue
             if _compat.version_of(saved.tensor) == saved.version:
                 dropped[place] = saved
         return dropped
@@ -212,34 +243,18 @@ class _Call:
 
     def _replay(self) -> None:
         inputs = self._unpack_inputs()
-        tensors: list[torch.Tensor] = []
-
-        @_compat.never_compiled
-        def pack(tensor: torch.Tensor) -> int:
-            with _compat.no_torch_function():
-                tensors.append(tensor.detach())
-            if len(tensors) > self._dropped[-1]:
-                raise _HasSavedAll
-            return len(tensors) - 1
-
-        def unpack(place: int) -> torch.Tensor:
-            if not tensors:
-                raise ZeroshardError(
-                    f"This backward pass has reached a tensor that {self._block.name} left in a global when it was "
-                    "recomputed. Keep such tensors in an attribute, or return them."
-                )
-            return tensors[place]  # for a backward pass within the block
-
+        replay = _Replay(self._block.name, count=self._dropped[-1] + 1)
+        hooks = saved_tensors_hooks(replay.pack, replay.unpack)
         try:
-            with self._as_at_first() as values, saved_tensors_hooks(pack, unpack), contextlib.suppress(_HasSavedAll):
+            with self._as_at_first() as values, hooks, contextlib.suppress(_HasSavedAll):
                 for (at, trains), tensor in zip(self._trains.items(), inputs, strict=True):
                     is_weight = isinstance(tensor, nn.Parameter)
                     values[at] = tensor if is_weight else tensor.detach().requires_grad_(trains)
                 count = len(values) - len(self._keywords)
                 self._block.forward(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
-            self._hand_over(tensors)
+            self._hand_over(replay.tensors)
         finally:
-            tensors.clear()
+            replay.tensors.clear()
 
     def _unpack_inputs(self) -> Sequence[torch.Tensor]:
         try:
