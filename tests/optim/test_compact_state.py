@@ -65,7 +65,7 @@ def test_resuming_is_bit_for_bit_from_a_checkpoint_and_from_state_dicts(tmp_path
     def begin(run, model, optimizer):
         steps(run, model, optimizer, 2)
         zeroshard.save(tmp_path, model, optimizer)
-        saved.extend([model.state_dict(), copy.deepcopy(optimizer.state_dict())])
+        saved.extend(copy.deepcopy([model.state_dict(), optimizer.state_dict()]))
 
     saved = []
     expected = finished(begin)
