@@ -181,6 +181,41 @@ def test_what_the_script_changes_before_backward_does_not_reach_the_replay():
     matches_oracle(loop, stage=2, recompute=True, units=None)
 
 
+CALLS = 0
+
+
+def count_a_call():
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+@pytest.mark.ranks(1)
+def test_closures_and_globals_of_a_blocks_code_change_once():
+    def loop(run):
+        first, generator, extra = count_a_call(), random.Random(0), []
+
+        class Drawing(nn.Linear):
+            def draw(self):
+                return generator.uniform(0.5, 1.5) + 0.1 * (count_a_call() - first)
+
+            def forward(self, x):
+                factor = self.draw()
+                hidden = super().forward(x)
+                extra.append(hidden.square().mean())
+                return hidden.tanh() * factor
+
+        def loss(run, model):
+            value = two_passes(run, model) + sum(extra)
+            extra.clear()
+            return value
+
+        losses = train(run, *prepared(run, nn.Sequential(Drawing(5, 5), Drawing(5, 5))), loss)
+        return losses, count_a_call() - first, generator.random()
+
+    matches_oracle(loop, stage=3, recompute=True, units=None)
+
+
 def edit_a_weight(block, x):
     block.bias.data.add_(0.1)
     return 1.0

@@ -108,3 +108,40 @@ def test_a_wrapper_clips_skips_resumes_and_is_released(wrapper, when, tmp_path):
         return optimizer.state_dict()["state"], len(calls)
 
     matches_oracle(loop, stage=3, max_grad_norm=0.3, loss_scale=1.0)
+
+
+class Sharp(torch.optim.Optimizer):
+    """Sharpness-aware: it has state of its own, shares its groups, and runs the closure at moved weights."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.inner = sgd(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self, closure):
+        params = self.param_groups[0]["params"]
+        norm = torch.stack([param.grad.norm() for param in params]).norm()
+        for param in params:
+            self.state[param]["before"] = param.detach().clone()
+            param.add_(param.grad * (0.05 / norm))
+        self.zero_grad()
+        with torch.enable_grad():
+            closure()
+        for param in params:
+            param.copy_(self.state[param]["before"])
+        self.inner.step()
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_wrapper_with_state_of_its_own_and_a_closure(is_passed):
+    def loop(run):
+        model = mlp().to(run.device)
+        optimizer = run.prepare(model, Sharp(model.parameters()) if is_passed else None)[1] or Sharp(model.parameters())
+        for _ in range(3):
+            run.backward(loss_of(run, model))
+            optimizer.step(lambda: run.backward(loss_of(run, model)))
+            optimizer.zero_grad()
+        return optimizer.state_dict()["state"], optimizer.inner.state_dict()["state"]
+
+    matches_oracle(loop, stage=3)

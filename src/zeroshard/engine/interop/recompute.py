@@ -6,7 +6,7 @@
 #
 # 1. It runs within a snapshot of the block's state, arguments and random generators. See Note [Snapshots].
 # 2. If the first run has done what no snapshot can undo, such as to edit a weight, it keeps its tensors after all.
-# 3. What lies out of a snapshot's reach, such as a global, shows when samples of the two runs' tensors are compared.
+# 3. What lies out of a snapshot's reach, such as a class attribute, shows in samples of the two runs' tensors.
 #
 # torch's own checkpoint drops each tensor as it is saved, and so allows neither of the last two.
 
@@ -131,8 +131,8 @@ class _Replay:
         """For a backward pass within the block."""
         if not self.tensors:
             raise ZeroshardError(
-                f"This backward pass has reached a tensor that {self._name} left in a global when it was recomputed. "
-                "Keep such tensors in an attribute, or return them."
+                f"This backward pass has reached a tensor that {self._name} left outside itself when it was "
+                "recomputed. Keep such tensors in an attribute, or return them."
             )
         return self.tensors[place]
 
@@ -306,6 +306,6 @@ def _enter_unit(module: nn.Module, stack: contextlib.ExitStack) -> None:
 def _refuse_replay(name: str) -> None:
     raise ZeroshardError(
         f"When {name} was recomputed it gave other values than in forward, so the gradients are wrong. It depends on "
-        "something that has changed since, such as a global, a class attribute or a context manager. Keep that in an "
+        "something that has changed since, such as a class attribute or a context manager. Keep that in an "
         "attribute of the block, pass it as an argument, or turn `recompute` off."
     )

@@ -1,11 +1,12 @@
 """The state that a block's forward finds, kept so that a replay finds it again. See Note [Snapshots]."""
 
 # Note [Snapshots]
-# A snapshot follows a block's attributes, hooks and arguments, and records what it meets in one of three ways.
+# A snapshot follows a block's attributes, hooks and arguments, and the closures and globals of its code. It records
+# what it meets in one of three ways.
 #
 #   by value     Containers, arrays and tensors. A replay gets copies, which it may change as it likes. A large tensor
 #                is copied on write, so a constant one costs nothing.
-#   in place     Modules, helper objects, closures and random generators, whose identity matters. A replay gives them
+#   in place     Modules, helper objects, variables and random generators, whose identity matters. A replay gives them
 #                their recorded contents, and afterwards those that they had.
 #   by version   Parameters, activations and large arguments, which would cost too much to copy. Edits are only noticed.
 #
@@ -17,8 +18,10 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import dis
 import enum
 import functools
+import inspect
 import random
 import sys
 import threading
@@ -165,9 +168,8 @@ class Snapshot:
         if cls is types.BuiltinMethodType and (owner := self._record(value.__self__)) is not value.__self__:
             return _Copied(getattr, owner, value.__name__)
 
-        if cls is types.FunctionType and not _is_of_a_library(value.__globals__.get("__name__")):
-            for cell in value.__closure__ or ():
-                self._record(cell)
+        if cls is types.FunctionType:
+            self._function(value)
         elif cls is types.CellType:
             self._in_place.append((value, _CELL, self._record(_CELL.read(value))))
         elif cls is weakref.ref:
@@ -180,6 +182,26 @@ class Snapshot:
             return self._object(value)
         return value
 
+    def _function(self, function: types.FunctionType) -> None:
+        """Record its closure, the globals that it names, and the functions of its own file that it calls."""
+        self._record(getattr(function, "__wrapped__", None))
+        scope = function.__globals__
+        if _is_of_a_library(scope.get("__name__")):
+            return
+        for cell in function.__closure__ or ():
+            self._record(cell)
+        variables = {}
+        for name in _names_in(function.__code__, "GLOBAL") & scope.keys():
+            value = scope[name]
+            if type(value) is types.FunctionType:
+                if value.__globals__ is scope:
+                    self._record(value)
+            elif not issubclass(type(value), _LEFT_ALONE):
+                variables[name] = value
+        if variables:
+            access = _Access(functools.partial(_read_globals, list(variables)), dict.update)
+            self._in_place.append((scope, access, self._record(variables)))
+
     def _object(self, value: Any) -> Any:
         cls: Any = type(value)
         attributes = getattr(value, "__dict__", {}).values()
@@ -191,6 +213,8 @@ class Snapshot:
         if can_be_remade and hasattr(cls, "__weakref__"):
             recorded = _Copied(_alive_or_new, weakref.ref(value), cls)
         self._seen[id(value)] = value, recorded
+        for method in _methods_in_forward(cls) if is_module else ():
+            self._record(method)
         for param in value._parameters.values() if is_module else ():
             if param is not None and not param.requires_grad:  # a quantised one's tables, which its layer holds too
                 self._seen.update((id(each), (each, each)) for each in vars(param).values())
@@ -261,6 +285,30 @@ def _has_contents(cls: type) -> bool:
     if issubclass(cls, _LEFT_ALONE):
         return False
     return issubclass(cls, _HOLDERS) or not _is_of_a_library(cls.__module__)
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType, *kinds: str) -> frozenset[str]:
+    """The names that this code reads or writes with instructions of these kinds."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith(kinds)}
+    nested = (_names_in(inner, *kinds) for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return frozenset(names.union(*nested))
+
+
+@functools.lru_cache(1024)
+def _methods_in_forward(cls: type) -> list[types.FunctionType]:
+    """A module's `forward`, and the methods that it may call. torch's own have no state outside their module."""
+    bases = [base for base in cls.__mro__ if not _is_of_a_library(base.__module__)]
+    methods = []
+    names = ["forward"]
+    for name in names:  # which grows
+        for base in bases:
+            method = vars(base).get(name)
+            if isinstance(method, types.FunctionType):
+                methods.append(method)
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                names += _names_in(code, "ATTR", "METHOD").difference(names)
+    return methods
 
 
 # Objects that are restored in place
@@ -360,6 +408,10 @@ def _write_entries(value: dict[Any, Any], entries: dict[Any, Any]) -> None:
     for key, item in entries.items():
         if key not in present or present[key] is not item:
             value[key] = item
+
+
+def _read_globals(names: list[str], scope: dict[str, Any]) -> dict[str, Any]:
+    return {name: scope[name] for name in names if name in scope}
 
 
 def _read_cell(cell: types.CellType) -> list[Any]:
