@@ -193,6 +193,15 @@ def test_giving_a_held_tensor_other_data_leaves_the_weight_alone():
     same_everywhere(loop, STAGES[1:])
 
 
+def test_a_new_state_dict_is_plain_though_part_of_an_earlier_one_is_held():
+    model, _ = prepared(ShardedRun(stage=3), mlp())
+    last = model.state_dict()["4.bias"]
+    state = model.state_dict()
+    assert {type(value) for value in state.values()} == {torch.Tensor}
+    state["4.bias"].fill_(2)
+    assert last.tolist() == [2, 2]
+
+
 def test_loading_a_held_state_dict_hashes_each_tensor_once_more(monkeypatch):
     model, _ = prepared(ShardedRun(stage=3), nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
     state = model.state_dict()

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from zeroshard import _compat
 from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import ParamState, state_of
-from zeroshard.memory.shard import Shard
 from zeroshard.optim import state
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
@@ -30,13 +29,12 @@ def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     device = context.tiers.device_for_whole(nbytes)
     joint = JointRead(nbytes)
     handed_out = context.session.shared(HandedOut)
-    copied: set[Shard] = set()
 
     def plain(tensor: Any) -> torch.Tensor:
         local = _compat.local_of(tensor)
         if not isinstance(local, ShardedTensor):
             return tensor
-        values = handed_out.hand_out(local, device, joint, copied)
+        values = handed_out.hand_out(local, device, joint)
         return values if local is tensor else tensor.around(values)
 
     return _compat.tree_map_only(torch.Tensor, plain, state_dict)

@@ -33,7 +33,8 @@ from zeroshard.tensor.whole_copy import WholeCopy
 class _Entry:
     """One sharded tensor's copy, and the user's tensors over it."""
 
-    def __init__(self, storage: ShardedStorage, copy: WholeCopy) -> None:
+    def __init__(self, storage: ShardedStorage, copy: WholeCopy, joint: JointRead) -> None:
+        self.joint = joint  # which all the entries of one dict share
         self.storage = weakref.ref(storage)
         self.copy = copy
         self.flat = copy.flat()  # the user's tensors share its version counter
@@ -73,19 +74,18 @@ class HandedOut:
         session.look_for_edits = self._before_read
         session.shared(Unsettled).settle = self.settle
 
-    def hand_out(self, tensor: ShardedTensor, device: torch.device, joint: JointRead, made: set[Shard]) -> torch.Tensor:
-        """Return a plain, whole tensor that follows this one. `made` has the shards that this dict has copied so far.
+    def hand_out(self, tensor: ShardedTensor, device: torch.device, joint: JointRead) -> torch.Tensor:
+        """Return a plain, whole tensor that follows this one. Each dict has a `joint` of its own.
 
         One rank alone may call this, and it blocks.
         """
         storage = tensor._sharded_storage
         with _compat.no_torch_function(), _compat.unobserved(), torch.inference_mode(False), torch.no_grad():
-            entry = self._entries.get(storage.shard) if storage.shard in made else None
-            if entry is None:
-                if storage.shard in self._entries:
-                    self.settle()
-                entry = self._entries[storage.shard] = _Entry(storage, WholeCopy(storage, device, joint))
-                made.add(storage.shard)
+            entry = self._entries.get(storage.shard)
+            if entry is None or entry.joint is not joint:
+                if entry is not None and self._may_act():  # an earlier dict is still held
+                    self._settle([shard for shard, each in list(self._entries.items()) if each.joint is entry.joint])
+                entry = self._entries[storage.shard] = _Entry(storage, WholeCopy(storage, device, joint), joint)
             plain = _compat.with_version_of(entry.flat, view_of(tensor, entry.flat, 0))
 
         shard = storage.shard
@@ -133,12 +133,17 @@ class HandedOut:
         """Settle all copies, and say if there were any. If one is edited, every rank must come here, and it blocks."""
         if not self._may_act():
             return False
+        self._settle(list(self._entries))
+        return True
+
+    def _settle(self, shards: list[Shard]) -> None:
         with _compat.no_torch_function(), _compat.unobserved():
-            for entry in list(self._entries.values()):
+            entries = list(filter(None, map(self._entries.get, shards)))
+            for entry in entries:
                 entry.look()
             self._carry_edits()
-            entries = list(self._entries.values())
-            self._entries.clear()
+            for shard in shards:
+                self._entries.pop(shard, None)
             with_views = {_compat.storage_id(entry.flat) for entry in entries if entry.further_users()}
             found = aliases.plain_tensors_over(with_views)
             for entry in entries:
@@ -146,6 +151,5 @@ class HandedOut:
                 for tensor in found.get(_compat.storage_id(entry.flat)) or entry.tensors():
                     if storage is not None and tensor is not entry.flat:
                         aliases.make_sharded(aliases.Alias(tensor, int(tensor.storage_offset())), storage, entry.copy)
-        return True
 
     look = settle

@@ -13,7 +13,6 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.engine import attachments
 from zeroshard.engine.interop.handed_out import HandedOut
-from zeroshard.memory.shard import Shard
 from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
@@ -39,7 +38,6 @@ class StateDicts:
         # Of the latest dict:
         self._joint = JointRead(nbytes)
         self._device = context.device
-        self._copied: set[Shard] = set()
         self._latest: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None
 
         for module in dict.fromkeys(module for root in roots for module in root.modules()):
@@ -74,7 +72,6 @@ class StateDicts:
             if not self._is_begun(state):
                 self._joint = JointRead(self._nbytes)
                 self._device = self._context.tiers.device_for_whole(self._nbytes)
-                self._copied = set()
             state[key] = self._whole(tensor)
             self._latest = key, weakref.ref(state[key])
 
@@ -82,7 +79,7 @@ class StateDicts:
         if _compat.is_dtensor(tensor):
             return tensor.around(self._whole(_compat.local_of(tensor)))
         if isinstance(tensor, ShardedTensor):
-            return self._handed_out.hand_out(tensor, self._device, self._joint, self._copied)
+            return self._handed_out.hand_out(tensor, self._device, self._joint)
         if _compat.inner_tensors(tensor) is not None:  # a wrapper, such as torchao's
             return _compat.with_inner_tensors(tensor, self._whole)
         return tensor.to(self._device)
