@@ -44,7 +44,7 @@ def halfway(case):
 
 
 def on_host(model):
-    return {name: value.cpu() for name, value in model.state_dict().items()}
+    return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 @pytest.mark.ranks(2)
