@@ -53,7 +53,8 @@ def rest_of(model):
 
 @pytest.mark.parametrize("form", ["list", "stack", "dtensor"])
 def test_experts_buffers_and_extra_state_follow_them_to_any_mesh_and_into_an_export(form, tmp_path):
-    whole = {name: value.cpu() for name, value in mixture(form, None).state_dict().items() if torch.is_tensor(value)}
+    unsplit = mixture(form, None).state_dict()
+    whole = {name: value.clone().cpu() for name, value in unsplit.items() if torch.is_tensor(value)}
     model = mixture(form, 2)
     for ways, order in [(2, ("ep", "dp")), (4, ("dp", "ep")), (None, ()), (2, ("dp", "ep"))]:
         zeroshard.save(tmp_path, model)
