@@ -245,6 +245,24 @@ def test_join_covers_two_optimizers_a_schedule_by_epoch_and_an_unfinished_accumu
     same_as_ddp(loop)
 
 
+def test_join_covers_a_grad_scaler():
+    def loop(run, prepare):
+        wrapper = wrapped("before", mlp().to(run.device), prepare)
+        optimizer, scaler = sgd(wrapper.parameters()), torch.amp.GradScaler(run.device, growth_interval=2)
+        with wrapper.join():
+            for _ in range(1 + 2 * run.rank):
+                scaler.scale(loss_of(run, wrapper)).backward()
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(wrapper.parameters(), 0.5)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        assert not hasattr(optimizer, "backward") or scaler.get_scale() == 2**17  # on the rank that ran out, too
+        return dict(wrapper.state_dict())
+
+    same_as_ddp(loop)
+
+
 def test_join_can_throw_and_refuses_what_it_cannot_do():
     run = Run()
     wrapper = DistributedDataParallel(zeroshard.prepare(mlp().to(run.device))[0])

@@ -154,10 +154,13 @@ def _unscale(call: Call) -> None:
     _, found, inverse = call.args
     shards = [tensor._sharded_storage.shard for tensor in call.sharded]
     known = [shard.norm for shard in shards]
+    context = call.sharded[0]._sharded_storage.context
+    join = context.session.join
+    if join is not None and join.has_followers and context.region is None:
+        join.before_unscaling([tensor._sharded_storage for tensor in call.sharded], float(inverse))
     _foreach(call)
     if all(map(covers, call.sharded)):
         scaling.keep_norms(shards, known, float(inverse) if inverse.is_cpu else inverse)
-    context = call.sharded[0]._sharded_storage.context
     overflowed = context.session.agree("GradScaler's unscale_()", bool(found), max)
     found.fill_(float(context.agree_across_the_model("GradScaler's unscale_()", overflowed, max)))
 
