@@ -152,6 +152,36 @@ def test_a_script_makes_its_ranks_weights_and_gradients_equal_as_it_would_withou
     matches_oracle(loop, stage=stage)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stage": 3, "compress_traffic": True, "compact_state": True},
+        {"stage": 2, "compress_traffic": True},
+        {"stage": 3, "precision": "bf16", "on_disk": True},
+        {"stage": 0, "compact_state": True},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_broadcasts_over_a_models_ranks_change_no_bit_under_options_that_round(options):
+    def loop(broadcasts):
+        run = ShardedRun(**options)
+        model, optimizer = prepared(run, mlp(width=64), adamw)
+        train(run, model, optimizer, steps=1)
+        run.backward(loss_of(run, model))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        with torch.no_grad():
+            if run.rank == 1:  # which leaves it other buckets unsharded than the rest have
+                loss_of(run, model)
+            for param in model.parameters() if broadcasts else ():
+                for tensor in param, param.grad, optimizer.state[param]["exp_avg"]:
+                    dist.broadcast(tensor, 1)
+        optimizer.step()
+        return [param.detach().clone() for param in model.parameters()]
+
+    torch.testing.assert_close(loop(broadcasts=True), loop(broadcasts=False), rtol=0, atol=0)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_every_rank_of_a_model_receives_new_weights_from_outside(stage):
@@ -205,6 +235,18 @@ def test_a_weight_that_only_one_rank_would_change_is_refused_on_all(call):
             dist.send(blank(weight), 1)
         optimizer.step()
     assert torch.equal(weight, before)
+
+
+@pytest.mark.ranks(2, fresh=True)
+@cpu_only("tests/device has the collectives that hold up a stream")
+def test_a_collective_into_a_gradient_that_one_rank_makes_alone_is_named_on_all():
+    run = ShardedRun(stage=2)
+    model, optimizer = prepared(run, mlp())
+    run.backward(loss_of(run, model))
+    with refused(r"rank 0 is in torch.distributed.all_reduce\(\)"):
+        if run.rank == 0:
+            dist.all_reduce(model[0].weight.grad)
+        optimizer.step()
 
 
 @pytest.mark.ranks(2, fresh=True)
