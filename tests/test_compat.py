@@ -16,14 +16,6 @@ def asking_on(method, question, answers):
     return torch.ones(2).as_subclass(type("Asking", (torch.Tensor,), {method: ask}))
 
 
-def test_a_method_knows_that_the_parameter_constructor_called_it():
-    answers = []
-    tensor = asking_on("detach", _compat.called_by_parameter_constructor, answers)
-    tensor.detach()
-    nn.Parameter(tensor)
-    assert answers == [False, True]
-
-
 def test_clipping_is_noted_under_the_names_that_were_imported_before():
     class Asking(torch.Tensor):
         @classmethod
@@ -37,15 +29,6 @@ def test_clipping_is_noted_under_the_names_that_were_imported_before():
     _patches.note_what_is_running()
     values = torch.ones(4).as_subclass(Asking)
     assert torch.linalg.vector_norm(values) == measure([values]) == 2
-    assert answers == [False, True]
-
-
-def test_a_step_by_a_grad_scaler_is_recognised():
-    answers = []
-    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=0.1)
-    optimizer.register_step_pre_hook(lambda *_: answers.append(_compat.in_method_of(torch.amp.GradScaler)))
-    optimizer.step()
-    torch.amp.GradScaler("cpu", enabled=False).step(optimizer)
     assert answers == [False, True]
 
 

@@ -139,6 +139,11 @@ has_storage = torch._C._has_storage
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone that shares the tensor's memory until either is written."""
+    return tensor._lazy_clone()  # type: ignore[attr-defined]
+
+
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether anything else refers to this tensor's memory."""
     return storage_users(tensor) > 1
@@ -561,6 +566,15 @@ def wait_for_collective(work: torch.ScriptObject) -> None:
         unboxed.wait()
 
 
+def wait_for_functional(result: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(result)
+
+
+def is_batching_collectives() -> bool:
+    """Whether calls are being collected, as within `batch_isend_irecv`, and so have not been launched."""
+    return bool(dist.distributed_c10d._world.pg_coalesce_state)
+
+
 def disarm_ddp(ddp: Any) -> None:
     """Stop a DistributedDataParallel wrapper from reducing, and free its buckets."""
     ddp._remove_autograd_hooks()
@@ -635,7 +649,21 @@ def rebind_rnn(rnn: Any) -> None:
     rnn._flat_weight_refs = [None if weight is None else weakref.ref(weight) for weight in rnn._flat_weights]
 
 
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_hooks", "_load_state_dict_post_hooks")
+
+
+def has_compiled_part(module: torch.nn.Module) -> bool:
+    """Whether torch.compile has been applied to the module, or to any within it."""
+    return any(
+        part._compiled_call_impl is not None or hasattr(part.forward, "_torchdynamo_orig_callable")
+        for part in module.modules()
+    )
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those that run before the module's forward, and those after."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
@@ -658,7 +686,7 @@ def before_loading_own_tensors(module: torch.nn.Module, hook: Callable[..., None
     return module._register_load_state_dict_pre_hook(hook)
 
 
-# Why we are being called. These read the Python stack, and tests/test_compat.py fails if torch renames a frame.
+# The Python stack
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -668,31 +696,22 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _callers() -> Iterator[FrameType]:
-    return frames(sys._getframe(1))
-
-
-def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
-
-
-def called_by_parameter_constructor() -> bool:
-    """Whether the function that asks was called directly by `nn.Parameter(...)`."""
-    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
-
-
-def in_method_of(*classes: type) -> bool:
-    """Whether code from the module of one of these classes is running, such as a GradScaler's `step`."""
-    modules = {cls.__module__ for cls in classes}
-    return any(_module_of(frame) in modules for frame in _callers())
-
-
 def calls_running(module: torch.nn.Module) -> int:
-    """How many calls of the module are on this thread's stack."""
-    return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in _callers())
+    """How many calls of the module are on this thread's stack. Nothing else shows that a Ctrl-C has ended one."""
+    callers = frames(sys._getframe(1))
+    return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in callers)
 
 
 # Optimizers
+
+
+def runs_step_hooks(optimizer: object) -> bool:
+    """A wrapper that skips torch's constructor runs none. The optimizer within it runs its own."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and "_optimizer_step_code" in dir(optimizer)
+
+
+def takes_load_hooks(optimizer: object) -> bool:
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def has_load_hooks(optimizer: Any) -> bool:

@@ -149,6 +149,19 @@ def convert_new_parameters(convert: Callable[[Any], Any]) -> None:
 
 
 @functools.cache
+def allow_as_parameters_data(cls: type) -> None:
+    """`nn.Parameter(other)` refuses a subclass whose `detach()` gives another class. Have `cls` make the parameter."""
+    construct = nn.Parameter.__new__
+
+    def constructing(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
+        if issubclass(type(data), cls):
+            return data.as_new_parameter(requires_grad)
+        return construct(kind, data, requires_grad)
+
+    nn.Parameter.__new__ = constructing  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
 def convert_saved_tensors(convert: Callable[[Any], Any]) -> None:
     """Hooks on saved tensors, which stage 3 needs, give a custom function's backward a new, plain tensor."""
     context = torch.autograd.function.BackwardCFunction

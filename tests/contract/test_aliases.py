@@ -202,6 +202,22 @@ def test_a_new_state_dict_is_plain_though_part_of_an_earlier_one_is_held():
     assert last.tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("when", ["before prepare", "after prepare"])
+def test_an_edit_of_a_flat_buffer_that_the_weights_were_views_of_is_refused(when):
+    run, model = ShardedRun(stage=2), mlp().to(DEVICE)
+    if when == "after prepare":
+        model, optimizer = prepared(run, model)
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    for param, part in zip(model.parameters(), flat.split([each.numel() for each in model.parameters()]), strict=True):
+        param.data = part.view_as(param)
+    if when == "before prepare":
+        model, optimizer = prepared(run, model)
+    train(run, model, optimizer, steps=1)
+    flat.mul_(0.5)
+    with pytest.raises(zeroshard.ZeroshardError, match=r"shared its memory with 0\.weight .* Edit the weight itself"):
+        loss_of(run, model)
+
+
 def test_loading_a_held_state_dict_hashes_each_tensor_once_more(monkeypatch):
     model, _ = prepared(ShardedRun(stage=3), nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
     state = model.state_dict()

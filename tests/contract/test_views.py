@@ -341,6 +341,7 @@ def test_clipping_by_one_ranks_own_norm_is_refused():
 
 DIFFERING = {
     "a mask": lambda run, model: model[0].weight.data.mul_(torch.eye(5, device=DEVICE)[1 + 3 * run.rank].roll(3)),
+    "rows": lambda run, model: model[0].weight.data[run.rank].zero_(),
     "lists": lambda run, model: torch._foreach_zero_([model[0].bias.data, model[2 + run.rank].bias.data]),
 }
 

@@ -372,7 +372,7 @@ class ParamViews:
         self.param_states = param_states
         self.attributes = attributes
         self.tensors: dict[ParamState, torch.Tensor] = {}
-        self._dtensors: dict[ParamState, torch.Tensor] = {}  # around those of them whose parameters are DTensors
+        self._dtensors: dict[ParamState, torch.Tensor] = {}  # around some of those whose parameters are DTensors
         self._offsets = [p.split.offset for p in param_states]
         self._recurrent = layers.adapt(attributes)
         self._bound: list[Attribute] = []
@@ -416,7 +416,7 @@ class ParamViews:
             if unsharded is not self._made_from or made_for != self._made_for:
                 self._binding = self._new_binding()
                 self.tensors = _make_views([p for p, _, _ in made_for], unsharded, self._binding)
-                self._dtensors = {p: p.dtensor.linked_to(v) for p, v in self.tensors.items() if p.dtensor is not None}
+                self._dtensors = {}
                 self._made_from = unsharded
                 self._made_for = made_for
         self._edit_counts = {p: _compat.version_of(p.version_probe) for p in self.tensors}
@@ -424,10 +424,23 @@ class ParamViews:
         self._bound = attributes
         self.bucket.mark_bound()
         for owner, name, p in attributes:
-            owner.__dict__[name] = self.tensors[p] if p.dtensor is None else self._dtensors[p]
+            if p.dtensor is None:  # a DTensor stays in its module, and asks for `dtensor_of` at each use
+                owner.__dict__[name] = self.tensors[p]
             p.bound_since_step = True
         for layer in self._recurrent:
             _compat.rebind_rnn(layer)
+
+    def dtensor_of(self, p: ParamState) -> torch.Tensor:
+        """Return a plain DTensor around a bound view."""
+        if p not in self._dtensors:
+            self._dtensors[p] = p.dtensor.linked_to(self.tensors[p])
+        return self._dtensors[p]
+
+    def bind_dtensors(self) -> None:
+        """Put plain DTensors in the modules too, for torch.compile, which cannot trace a prepared one."""
+        for owner, name, p in self._bound:
+            if p.dtensor is not None:
+                owner.__dict__[name] = self.dtensor_of(p)
 
     def unbind(self) -> None:
         """Take the views out of the modules. If forward has edited one, every rank must come here, and it blocks."""
@@ -470,6 +483,10 @@ class ParamViews:
         for p in param_states:
             edit_count = _compat.version_of(p.version_probe)
             is_edited = self._edit_counts.get(p, edit_count) != edit_count
+            if self._dtensors and p in self._dtensors and _compat.version_of(self._dtensors[p]):
+                is_edited = True  # a DTensor counts its own edits, and not those of its local tensor
+                del self._dtensors[p]
+                self.bind_dtensors()
             if not is_edited and not (expected and p in expected):
                 continue
             with _compat.no_torch_function(), _compat.unobserved():

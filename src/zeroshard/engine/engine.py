@@ -34,6 +34,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.sharded import ShardedTensor
 
 Contexts = dict[frozenset[int] | None, ShardContext]  # by the ranks of an expert-parallel group, or None for the rest
@@ -241,6 +242,7 @@ class Engine:
 
     def _before_training(self) -> None:
         self._refuse_hooks_on_nodes()
+        self.context.session.shared(FormerMemory).refuse_edits()
         self.check_parameters()  # if only new layers train, no gradient reaches us
         self._keepers.release()
         self.cleared.before_training()

@@ -96,8 +96,11 @@ class ForwardHooks:
         """Hook the units' modules, until `undo` closes."""
         pre_forward = torch.compiler.disable(self.pre_forward)
         post_forward = torch.compiler.disable(self.post_forward)
+        bind_dtensors = torch.compiler.disable(_bind_dtensors)
         for unit in units:
             before = attachments.hook(functools.partial(pre_forward, unit))
+            if any(p.dtensor is not None for p in unit.param_states):
+                before = attachments.hook(functools.partial(_with_dtensors, pre_forward, bind_dtensors, unit))
             after = attachments.hook(functools.partial(post_forward, unit))
             undo.enter_context(unit.module.register_forward_pre_hook(before, prepend=True))
             undo.enter_context(unit.module.register_forward_hook(after, always_call=True))
@@ -268,6 +271,20 @@ class ForwardHooks:
     def computing(self, p: ParamState) -> bool:
         """Whether a use of the parameter now is part of forward, or of a checkpoint's replay of it."""
         return bool(self.running) or (p.bound_since_step and _compat.in_backward() and torch.is_grad_enabled())
+
+
+def _with_dtensors(
+    pre_forward: Callable[..., None], bind: Callable[..., None], unit: Unit, module: nn.Module, args: Sequence[object]
+) -> None:
+    """The hook before a unit that has DTensors. torch.compile traces this much of it."""
+    pre_forward(unit, module, args)
+    bind(unit, torch.compiler.is_compiling())
+
+
+def _bind_dtensors(unit: Unit, is_traced: bool) -> None:
+    if is_traced or _compat.has_compiled_part(unit.module):
+        for views in unit.views:
+            views.bind_dtensors()
 
 
 def autocast_if_off(device: torch.device, dtype: torch.dtype) -> torch.autocast | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroshard import _compat
+from zeroshard import _compat, _patches
 from zeroshard.comm.control.votes import Alike
 from zeroshard.config import Config
 from zeroshard.layout import Split
@@ -64,13 +64,12 @@ class StagedParameter(ShardedParameter):
             _compat.swap(self, moved)
             del moved._sharded_storage  # the old tensor must not count as an alias
 
-    def detach(self) -> torch.Tensor:
-        """`nn.Parameter(other)`, as parametrizations call it, insists that this returns the same class."""
-        alias = super().detach()
-        if _compat.called_by_parameter_constructor():
-            alias.__class__ = type(self)
-            alias.__dict__.update(_staging=self._staging)
-        return alias
+    def as_new_parameter(self, requires_grad: bool) -> torch.Tensor:
+        """Return what `nn.Parameter(self)` gives, as parametrizations call it: another one over the same shards."""
+        alias = self.detach()
+        alias.__class__ = type(self)
+        alias.__dict__.update(_staging=self._staging)
+        return alias.requires_grad_(requires_grad)
 
 
 class _Recent(NamedTuple):
@@ -87,6 +86,7 @@ class Staging:
     open = 0  # how many are taking new parameters
 
     def __init__(self, config: Config, context: ShardContext, baseline: int) -> None:
+        _patches.allow_as_parameters_data(StagedParameter)
         self.config = config
         self.context = context
         self.baseline = baseline

@@ -27,7 +27,7 @@ def adopt(optimizer: Optimizer) -> None:
         return
     if not isinstance(optimizer, PreparedOptimizer):
         _compat.drop_schedulers_wrapper(optimizer)  # which would bypass our step
-        optimizer.__class__ = _prepared_class(type(optimizer), _has_step_hooks(optimizer))  # type: ignore[arg-type]
+        optimizer.__class__ = _prepared_class(type(optimizer), _compat.runs_step_hooks(optimizer))  # type: ignore[arg-type]
         _take_over_wrapper(optimizer)
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines = engines
@@ -35,11 +35,6 @@ def adopt(optimizer: Optimizer) -> None:
         engine.optimizers.add(optimizer)
         if engine.config.max_grad_norm is not None or engine.autocast_dtype is not None or engine.scaler is not None:
             engine.backward.before_next_pass = _adopt_wrappers
-
-
-def _has_step_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that skips torch's constructor runs none. The optimizer within it runs its own."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer) and "_optimizer_step_code" in dir(optimizer)
 
 
 def _adopt_wrappers() -> None:
@@ -106,7 +101,7 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
     if not optimizer._engines:
         optimizer.step_was_skipped  # noqa: B018 (settles the last step)
         optimizer.__class__ = optimizer._unprepared  # type: ignore[assignment]
-        if _has_step_hooks(optimizer):
+        if _compat.runs_step_hooks(optimizer):
             _compat.restore_step_hooks(optimizer)
         if "_wrapped_step" in vars(optimizer):
             vars(optimizer)["step"] = vars(optimizer).pop("_wrapped_step")

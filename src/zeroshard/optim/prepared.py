@@ -152,7 +152,7 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         """Every rank calls this, and it blocks."""
         context = self._engines[0].context
         own_load = functools.partial(self._unprepared.load_state_dict, self)
-        if context.region is None and "_optimizer_load_state_dict_pre_hooks" in vars(self):
+        if context.region is None and _compat.takes_load_hooks(self):
             state_dicts.load(self, own_load, state_dict, context)
         else:  # this wraps another optimizer, which shards what it loads, or is within the step of a wrapper
             own_load(state_dict)

@@ -76,12 +76,12 @@ def wait_until_received(op: _compat.Op, results: Iterable[Any]) -> None:
         if isinstance(result, torch.ScriptObject):
             _compat.wait_for_collective(result)
         elif op.namespace != "c10d":
-            torch.ops._c10d_functional.wait_tensor(result)
+            _compat.wait_for_functional(result)
 
 
 def keep_until_launched(session: Session, tensors: Iterable[torch.Tensor]) -> None:
     """Keep what a call sends. A backend does that itself, except within a batch, which it launches only at the end."""
-    if _is_batching():
+    if _compat.is_batching_collectives():
         session.shared(_Batched).tensors.extend(tensors)
 
 
@@ -95,12 +95,8 @@ class _Batched:
         session.call_before_agreeing(self._let_go)
 
     def _let_go(self) -> None:
-        if not _is_batching():
+        if not _compat.is_batching_collectives():
             self.tensors.clear()
-
-
-def _is_batching() -> bool:
-    return bool(dist.distributed_c10d._world.pg_coalesce_state)
 
 
 def _group(argument: Any) -> Any:
@@ -142,7 +138,7 @@ def _with_plain_inbox(group: object, name: str, args: Sequence[Any]) -> Iterator
     if not (tensors and isinstance(tensors[0], ShardedTensor)):
         yield lambda work: work
         return
-    if _is_batching():  # whose caller never gets this receive's own work
+    if _compat.is_batching_collectives():  # whose caller never gets this receive's own work
         _refuse_receiving(tensors, "batch_isend_irecv()")
     target = tensors[0].data
     tensors[0] = inbox = torch.empty_like(target)

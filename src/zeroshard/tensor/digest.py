@@ -12,16 +12,13 @@ import xxhash
 from zeroshard import streams
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import if_alike
+from zeroshard.comm.control.watchdog import ONE_DEVICE_VARIANT
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 
 _MOST_UNCOMPARED = 4096
 _CHUNK = 1 << 18
 _TOLERANCE = 1e-5
-ONE_DEVICE_VARIANT = (
-    "If the optimizer divides the parameters between the ranks, as a distributed Muon or Shampoo does, use its "
-    "single-device variant: zeroshard divides the work itself."
-)
 
 
 class DigestVote(NamedTuple):

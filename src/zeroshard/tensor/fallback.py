@@ -71,7 +71,8 @@ def run_gathered(call: Call) -> Any:
         return result
     _refuse_resizing(call, flatten([*args, *kwargs.values()]), originals)
     if written:
-        with editing(written, call.name, [flats[storage] for storage in written]):
+        places = [f"{storage.name} {spans[storage]}" for storage in written]
+        with editing(written, call.name, [*places, *(flats[storage] for storage in written)]):
             for storage in written:
                 storage.scatter(spans[storage][0], flats[storage])
     return _compat.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

@@ -15,6 +15,7 @@ from zeroshard import _compat, _patches
 from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
+from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.storage import ShardedStorage, editing
 from zeroshard.tensor.whole_copy import WholeCopy
@@ -337,6 +338,8 @@ def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
     if tensor.numel() != old.numel:
         raise ZeroshardError(f"A view of {old.name} cannot be rebound with `.data =`. Use `.copy_()` to write to it.")
     flat = flatten_like(whole(values) if isinstance(values, ShardedTensor) else values, tensor)
+    if old.bucket is not None:
+        old.context.session.shared(FormerMemory).note(old, values if source is None else None)
     del values
     new = ShardedStorage(old.context, old.shard, old.name, old.bucket, old.owner)
     tensor._sharded_storage = new

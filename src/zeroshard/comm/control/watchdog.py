@@ -46,6 +46,11 @@ SAME_LINES = (
     "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
     "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
 )
+WITHIN_A_STEP = "within optimizer.step()"  # how the operation of a read or a norm there ends
+ONE_DEVICE_VARIANT = (
+    "If the optimizer divides the parameters between the ranks, as a distributed Muon or Shampoo does, use its "
+    "single-device variant: zeroshard divides the work itself."
+)
 EDITING = "an in-place"  # how the operation of an edit begins
 _SAME_EDITS = (
     "Every rank must make the same edits of weights and gradients. peft's merge_and_unload() and a moving average's "
@@ -365,7 +370,7 @@ class Watchdog:
             self.fail(
                 f"{self.name(min(self.left))} has left its loop and finished its script, "
                 f"but {self.name(self.rank)} waits for it in {operation}. "
-                f"{_SAME_EDITS if operation.startswith(EDITING) else SAME_LINES}"
+                f"{_advice_for(operation)}"
             )
         return ZeroshardError(self.failure)
 
@@ -431,7 +436,7 @@ class Watchdog:
     def mismatch(self, peer: int, theirs: str, ours: str) -> ZeroshardError:
         """End the job because two ranks are in different operations."""
         (first, one), (second, other) = sorted([(peer, theirs), (self.rank, ours)])
-        fix = _SAME_EDITS if one.startswith(EDITING) != other.startswith(EDITING) else SAME_LINES
+        fix = _advice_for(one, other)
         if one.startswith(PREPARING) and other.startswith(PREPARING):
             fix = "Pass the same config, and the same dimension of the same mesh, on every rank."
         return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {fix}")
@@ -539,3 +544,11 @@ class Watchdog:
             self.failure = message
             self.notify()
             self._calls.free_soon([*self._threads.values()], message)
+
+
+def _advice_for(*operations: str) -> str:
+    if any(WITHIN_A_STEP in operation for operation in operations):
+        return f"Within a step, every rank must work on every parameter. {ONE_DEVICE_VARIANT}"
+    if sum(operation.startswith(EDITING) for operation in operations) == 1:
+        return _SAME_EDITS
+    return SAME_LINES

@@ -16,6 +16,7 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, is_dense, view_of
 from zeroshard.tensor.storage import ShardedStorage
 from zeroshard.tensor.whole_copy import WholeCopy
@@ -23,7 +24,7 @@ from zeroshard.tensor.whole_copy import WholeCopy
 
 class Alias(NamedTuple):
     tensor: torch.Tensor
-    offset: int  # from the weight's first element, in the alias's own elements
+    offset: int | None  # from the weight's first element, in its own elements. None if it reaches beyond the weight
 
 
 def plain_tensors_over(memories: Collection[int]) -> dict[int, list[torch.Tensor]]:
@@ -38,7 +39,7 @@ def plain_tensors_over(memories: Collection[int]) -> dict[int, list[torch.Tensor
 
 
 def of_parameters(params: Iterable[torch.Tensor]) -> dict[torch.Tensor, list[Alias]]:
-    """Before they are sharded: find the tensors that lie within each parameter. Other parameters do not count."""
+    """Before they are sharded: find the tensors that overlap each parameter. Other parameters do not count."""
     shared = [
         param
         for param in params
@@ -54,6 +55,8 @@ def of_parameters(params: Iterable[torch.Tensor]) -> dict[torch.Tensor, list[Ali
             low, high = _bytes_reached(tensor)
             if start <= low and high <= stop:
                 aliases[param].append(Alias(tensor, (low - start) // tensor.element_size()))
+            elif low < stop and start < high:
+                aliases[param].append(Alias(tensor, None))
     return aliases
 
 
@@ -66,6 +69,9 @@ def _bytes_reached(tensor: torch.Tensor) -> tuple[int, int]:
 def make_sharded(alias: Alias, storage: ShardedStorage, copy: WholeCopy | None = None) -> None:
     """Turn a plain tensor, in place, into a view of a sharded one. It stays on its device."""
     tensor = alias.tensor
+    if alias.offset is None:  # no sharded tensor can span several weights
+        storage.context.session.shared(FormerMemory).note(storage, tensor)
+        return
     cls = ShardedParameter.standing_for(nn.Parameter) if type(tensor) is nn.Parameter else ShardedTensor
     with _compat.no_torch_function(), torch.inference_mode(False):
         sharded = cls.over(storage, tensor.shape, tensor.stride(), alias.offset, tensor.dtype, tensor.device)

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
 
 from zeroshard import _compat, _patches
 from zeroshard._compat import layout_of, local_of, new_dtensor
+from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.interop.functions import (
     converts_module,
     in_place,
@@ -26,6 +28,7 @@ from zeroshard.engine.interop.functions import (
     operands,
     uses_values,
 )
+from zeroshard.engine.interop.views import widened
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import pointwise
@@ -58,6 +61,8 @@ class ShardedDTensor(DTensor):
     @_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore
         kwargs = kwargs or {}
+        if func is F.linear:  # nearly every call within forward, so it must be quick
+            return _linear(*args, **kwargs)
         name = name_of(func)
         if not uses_values(func, name):
             return _use_metadata(func, name, args, kwargs)
@@ -142,9 +147,21 @@ class PreparedDTensor(ShardedDTensor):
             _compat.run_first(linked.grad_fn)
         return linked
 
+    def float(self) -> torch.Tensor:
+        """Within a 16-bit forward, a matrix gives its master's values, as a plain weight's view does."""
+        p = state_of(self)
+        if p is None or not p.engine.forward.computing(p) or len(p.shape) < 2:
+            return super().float()
+        return self.linked_to(widened(self.to_local()))
+
     def for_use(self) -> DTensor:
         """Within forward it holds the unsharded view, and anywhere else the sharded tensor."""
-        return self.linked_to(self.to_local())
+        p = state_of(self)
+        if p is None or not p.engine.forward.running or p.bucket.state is not BucketState.BOUND:
+            return self.linked_to(self.to_local())
+        views = p.engine.forward.views[p.bucket]
+        p.engine.forward.bind(views)  # which tells the prefetcher of this use
+        return views.dtensor_of(p)  # type: ignore[return-value]
 
     def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
         if grad_placements is not None:
@@ -271,19 +288,42 @@ def _gradient_of(leaf: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
     return leaf.linked_to(grad) if isinstance(leaf, PreparedDTensor) else grad
 
 
+def _linear(*args: Any, **kwargs: Any) -> torch.Tensor:
+    args = tuple(_for_use(each) if type(each) is PreparedDTensor else each for each in args)
+    if kwargs or any(isinstance(each, ShardedDTensor) for each in args):
+        return _use_values(F.linear, "linear", args, kwargs)
+    return _marked(F.linear(*args))  # type: ignore[arg-type]
+
+
+def _for_use(param: PreparedDTensor) -> DTensor:
+    p = state_of(param)
+    is_used = (p is not None and p.engine.forward.computing(p)) or (torch.is_grad_enabled() and param.requires_grad)
+    return param.for_use() if is_used else param
+
+
 def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = operands((kwargs.get("out"), args[0] if args and in_place(name) else None), {})
-
-    def for_use(param: PreparedDTensor) -> DTensor:
-        p = state_of(param)
-        is_used = (p is not None and p.engine.forward.computing(p)) or (torch.is_grad_enabled() and param.requires_grad)
-        return param.for_use() if is_used and all(param is not each for each in written) else param
-
-    args, kwargs = _compat.tree_map_only(PreparedDTensor, for_use, (args, kwargs))
+    # These give what may be edited, kept, or made a weight's next value, so they work on the sharded masters.
+    if not (written or name == "detach" or _updates_by_hand(name, args, kwargs)):
+        args, kwargs = _compat.tree_map_only(PreparedDTensor, _for_use, (args, kwargs))
+    elif written and torch.is_grad_enabled():
+        args, kwargs = _compat.tree_map_only(
+            PreparedDTensor, lambda each: each if any(each is w for w in written) else _for_use(each), (args, kwargs)
+        )
     with _compat.no_torch_function():
         result = func(*args, **kwargs)
         torch.autograd.graph.increment_version([local_of(each) for each in written if isinstance(each, ShardedDTensor)])
     return _compat.tree_map_only(DTensor, _marked, result)
+
+
+def _updates_by_hand(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """See `Upcaster.updates_by_hand`."""
+    tensors = operands(args, kwargs)
+    params = [each for each in tensors if isinstance(each, PreparedDTensor)]
+    p = state_of(params[0]) if params else None
+    upcaster = None if p is None or p.bucket.compute_dtype == p.bucket.dtype else p.engine.forward.upcaster
+    with _compat.no_torch_function():
+        return upcaster is not None and upcaster.updates_by_hand(name, tensors, params[0])
 
 
 def _marked(tensor: DTensor) -> DTensor:

@@ -295,10 +295,11 @@ class _Call:
 
 def _enter_unit(module: nn.Module, stack: contextlib.ExitStack) -> None:
     """Run the engine's hooks, so that the block computes with views again. The user's lie outside the replay."""
-    for hook in module._forward_hooks.values():
+    before, after = _compat.forward_hooks(module)
+    for hook in after:
         if isinstance(hook, attachments.Attachment):
             stack.callback(hook, module, (), None)
-    for hook in module._forward_pre_hooks.values():
+    for hook in before:
         if isinstance(hook, attachments.Attachment):
             hook(module, ())
 

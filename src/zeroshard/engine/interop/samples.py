@@ -2,75 +2,105 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from zeroshard import _compat, streams
+from zeroshard import _compat
 from zeroshard.hardware import is_accelerator
 from zeroshard.tensor.sharded import is_dense
 
 _LENGTH = 2048  # elements of each tensor
 
 
+_Kind = tuple[torch.device, torch.dtype]
+
+
+class _Comparison(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+    tolerance: float
+    on_mismatch: Callable[[], None]
+
+
+_waiting: list[_Comparison] = []  # on an accelerator, for the end of backward
+
+
 class Sample:
-    """Evenly spaced elements of some tensors, a row for each. It costs a few launches, however many they are."""
+    """Evenly spaced elements of some tensors, a row for each. It costs two launches for each dtype among them."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._strides: list[tuple[int, ...]] = []
-        self._kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+        self._kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
         self._shapes = [None if tensor.is_nested else tensor.shape for tensor in tensors]
-        self._places: dict[torch.device, list[int]] = {}  # of each row, among the tensors
-        self._rows: dict[torch.device, torch.Tensor] = {}
 
-        groups: dict[torch.device, dict[torch.dtype, dict[int, torch.Tensor]]] = {}
+        groups: dict[_Kind, dict[int, torch.Tensor]] = {}
         for place, tensor in enumerate(map(_compat.local_of, tensors)):
             has_values = _has_values(tensor)
             self._strides.append(tensor.stride() if has_values else ())
             if has_values:
-                groups.setdefault(tensor.device, {}).setdefault(tensor.dtype, {})[place] = _spaced(tensor)
-        for device, by_dtype in groups.items():
-            self._places[device] = [place for group in by_dtype.values() for place in group]
-            rows = torch.cat([_as_rows(list(group.values())).float() for group in by_dtype.values()])
-            self._rows[device] = rows.nan_to_num_(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
+                groups.setdefault(self._kinds[place], {})[place] = _spaced(tensor)
+        self._places = {kind: list(group) for kind, group in groups.items()}  # of each row, among the tensors
+        self._rows = {kind: _as_rows(list(group.values())) for kind, group in groups.items()}
 
     def compare(self, first: Sample, on_mismatch: Callable[[], None]) -> None:
-        """Call back if this differs from `first`: at once on the CPU, and on an accelerator when backward ends."""
+        """Call back if this differs from `first`. An accelerator compares all its blocks at once, when backward ends."""
         if (self._kinds, self._shapes, self._places) != (first._kinds, first._shapes, first._places):
             on_mismatch()
-        for device, rows in self._rows.items():
-            for row, place in enumerate(self._places[device]):
+        now = []
+        for kind, rows in self._rows.items():
+            for row, place in enumerate(self._places[kind]):
                 if self._strides[place] != first._strides[place]:  # offload has made an input contiguous
-                    rows[row] = first._rows[device][row]
-            differs = self._differs(first._rows[device], rows)
-            if is_accelerator(device) and _compat.in_backward():
-                on_host = differs.to("cpu", non_blocking=True)
-                copied = torch.accelerator.current_stream(device).record_event()
-                _compat.after_backward(functools.partial(_report, on_host, copied, on_mismatch))
-            elif differs:
-                on_mismatch()
+                    rows[row] = first._rows[kind][row]
+            comparison = _Comparison(first._rows[kind], rows, self._tolerance(rows), on_mismatch)
+            if is_accelerator(rows.device) and _compat.in_backward():
+                _waiting.append(comparison)
+                _compat.after_backward(_compare_waiting)
+            else:
+                now.append(comparison)
+        _compare(now)
 
-    def _differs(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-        """Kernels that add in any order round differently, and on an accelerator a few elements may then flip."""
-        dtypes = {dtype for dtype, _ in self._kinds}
+    def _tolerance(self, rows: torch.Tensor) -> float:
+        dtypes = {dtype for _, dtype in self._kinds}
         if torch.bfloat16 in dtypes:
-            tolerance = 3e-2
-        elif torch.float16 in dtypes or not first.is_cpu:  # TF32 has fp16's digits
-            tolerance = 4e-3
-        else:
-            tolerance = 1e-4
-        sizes = torch.maximum(first.abs(), second.abs())
-        counts = sizes.count_nonzero(dim=1)
-        usual = sizes.sum(dim=1) / counts
-        wrong = (first - second).abs_() > sizes.add_(usual[:, None]).mul_(tolerance)
-        return (wrong.sum(dim=1) * (_LENGTH if first.is_cpu else 16) >= counts.clamp_(min=1)).any()
+            return 3e-2
+        if torch.float16 in dtypes or not rows.is_cpu:  # TF32 has fp16's digits
+            return 4e-3
+        return 1e-4
 
 
-def _report(differs: torch.Tensor, copied: torch.Event, on_mismatch: Callable[[], None]) -> None:
-    streams.block_for(copied)
-    if differs:
-        on_mismatch()
+def _compare_waiting() -> None:
+    comparisons = _waiting.copy()
+    _waiting.clear()
+    with _compat.unobserved(), torch.no_grad():
+        _compare(comparisons)
+
+
+def _compare(comparisons: list[_Comparison]) -> None:
+    alike: dict[object, list[_Comparison]] = {}
+    for each in comparisons:
+        alike.setdefault((each.first.device, each.first.dtype, each.tolerance), []).append(each)
+    for group in alike.values():
+        first = _finite(torch.cat([each.first for each in group]))
+        second = _finite(torch.cat([each.second for each in group]))
+        differing = _rows_that_differ(first, second, group[0].tolerance).cpu()
+        for each, rows in zip(group, differing.split([len(each.first) for each in group]), strict=True):
+            if rows.any():
+                each.on_mismatch()
+
+
+def _finite(rows: torch.Tensor) -> torch.Tensor:
+    return rows.float().nan_to_num_(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
+
+
+def _rows_that_differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """Kernels that add in any order round differently, and on an accelerator a few elements may then flip."""
+    sizes = torch.maximum(first.abs(), second.abs())
+    counts = sizes.count_nonzero(dim=1)
+    usual = sizes.sum(dim=1) / counts
+    wrong = (first - second).abs_() > sizes.add_(usual[:, None]).mul_(tolerance)
+    return wrong.sum(dim=1) * (_LENGTH if first.is_cpu else 16) >= counts.clamp_(min=1)
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

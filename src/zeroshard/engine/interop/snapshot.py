@@ -258,7 +258,7 @@ def _copy(memory: torch.Tensor) -> torch.Tensor:
         may_wait = torch.accelerator.current_stream(memory.device).stream_id == 0
     if may_wait:
         with contextlib.suppress(RuntimeError):  # memory of another allocator, such as shared memory
-            return memory._lazy_clone()
+            return _compat.lazy_clone(memory)
     return memory.clone()
 
 
@@ -352,9 +352,8 @@ def _read_module(module: nn.Module) -> dict[str, Any]:
         if name in attributes and not attributes[name]:
             del attributes[name]
     if isinstance(module, nn.RNNBase):  # see layers.py
-        del attributes["_flat_weights"], attributes["_flat_weight_refs"]
-    elif isinstance(module, nn.Embedding):
-        del attributes["sparse"]
+        for name in _compat.RNN_CACHES:
+            del attributes[name]
     return attributes
 
 

@@ -54,7 +54,7 @@ class Upcaster:
         written: list[torch.Tensor],
     ) -> Any:
         """Make a call that edits no weight. `rounded` are those of its `tensors` that plain autocast has in fp32."""
-        if name in _UPDATES and self._updates_by_hand(tensors, rounded):
+        if self.updates_by_hand(name, tensors, rounded[0]):
             return self._with_wide(func, args, kwargs, rounded, widened)
 
         wants_fp32 = not torch.is_autocast_enabled(self._device) and self._meets_fp32(tensors, rounded, written)
@@ -80,15 +80,15 @@ class Upcaster:
         with torch.autocast(self._device, enabled=False):
             return self._with_wide(func, args, kwargs, narrow, _widened_if_matrix)
 
-    def _updates_by_hand(self, tensors: list[torch.Tensor], rounded: list[Intercepted]) -> bool:
+    def updates_by_hand(self, name: str, tensors: list[torch.Tensor], weight: torch.Tensor) -> bool:
         """Whether a training pass is doing arithmetic on a weight under `no_grad`, with nothing larger than that.
 
         Evaluation and custom functions, such as a quantiser's, do the same to compute with the result. For them,
         reading the master would only be slow.
         """
-        if not self.is_training or not _compat.in_no_grad_block():
+        if name not in _UPDATES or not self.is_training or not _compat.in_no_grad_block():
             return False
-        return all(each.ndim <= rounded[0].ndim and each.numel() <= rounded[0].numel() for each in tensors)
+        return all(each.ndim <= weight.ndim and each.numel() <= weight.numel() for each in tensors)
 
     def _meets_fp32(self, tensors: list[torch.Tensor], rounded: list[Intercepted], written: list[torch.Tensor]) -> bool:
         """With autocast off: whether forward makes this call with no 16-bit tensor of its own."""
