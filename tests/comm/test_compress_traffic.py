@@ -81,6 +81,20 @@ def test_edits_and_loads_reach_forward_and_reads_give_the_masters(tmp_path, stag
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("make_optimizer", [sgd, adamw])
+def test_a_constant_gradient_is_right_on_average(make_optimizer):
+    model, optimizer = prepared(ShardedRun(compress_traffic=True), nn.Linear(64, 8, bias=False), make_optimizer)
+    x = torch.linspace(0.1, 1, 64, device=DEVICE)
+    errors = []
+    for _ in range(64):
+        model(x).sum().backward()
+        errors.append(model.weight.grad - x)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert 0 < torch.stack(errors).mean(0).norm() < errors[0].norm() / 5
+
+
+@pytest.mark.ranks(2)
 def test_what_cannot_be_compressed_is_refused():
     with refused("nothing is sharded"):
         zeroshard.Config(stage=0, compress_traffic=True)

@@ -204,6 +204,88 @@ def test_the_second_moment_decays_when_adam_runs_its_own_code(reason):
     assert second_moment(ShardedRun(stage=3, compact_state=True)) == pytest.approx(second_moment(Run()), rel=0.08)
 
 
+@pytest.mark.ranks(1)
+def test_adam_steps_compact_weights_alike_beside_a_float64_parameter():
+    def trained(dtype):
+        run = ShardedRun(stage=3, compact_state=True)
+        model = nn.Linear(32, 8)
+        model.gain = nn.Parameter(torch.ones(1, dtype=dtype))
+        model, optimizer = prepared(run, model, adamw)
+        for _ in range(3):
+            (model(run.randn(4, 32)).square().sum() + model.gain.square().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    wide, narrow = trained(torch.float64), trained(torch.float32)
+    assert torch.equal(wide["weight"], narrow["weight"])
+    torch.testing.assert_close(wide["gain"].float(), narrow["gain"])
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("clips", [False, True])
+def test_hundreds_of_equal_gradients_add_up(clips):
+    def total(run):
+        model, _ = prepared(run, nn.Linear(64, 64, bias=False), adamw)
+        for _ in range(300):
+            model(torch.ones(64, device=DEVICE)).sum().backward()
+            if clips:  # a factor, which the next pass folds into the records
+                model.weight.grad.mul_(0.999)
+        return model.weight.grad.mean().item()
+
+    assert total(ShardedRun(stage=3, compact_state=True)) == pytest.approx(total(Run()), rel=0.015)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("loop", ["accumulating", "wrapped", "editing", "after a skipped step"])
+def test_resuming_is_bit_for_bit_wherever_else_it_rounds(tmp_path, loop):
+    def make_optimizer(params):
+        return wrap_the_step(adamw(params)) if loop == "wrapped" else adamw(params)
+
+    def train(model, optimizer):
+        if loop == "editing":
+            model.head.weight.data.mul_(0.999)
+        steps(ShardedRun(), model, optimizer, 2, passes=2)
+
+    def finished(resume):
+        run = ShardedRun(stage=3, compact_state=True, compress_traffic=True, loss_scale=8.0)
+        model, optimizer = model_and_optimizer(run, make_optimizer)
+        resume(model, optimizer)
+        train(model, optimizer)
+        return copy.deepcopy(state_of(model, optimizer))
+
+    def begin(model, optimizer):
+        train(model, optimizer)
+        if loop == "after a skipped step":
+            optimizer.backward(model(torch.arange(9, device=DEVICE)).sum() * math.inf)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        zeroshard.save(tmp_path, model, optimizer)
+        saved.extend(copy.deepcopy([model.state_dict(), optimizer.state_dict()]))
+
+    saved = []
+    expected = finished(begin)
+    torch.testing.assert_close(finished(functools.partial(zeroshard.load, tmp_path)), expected, rtol=0, atol=0)
+    if loop != "editing":
+        seen = finished(lambda model, optimizer: (optimizer.load_state_dict(saved[1]), model.load_state_dict(saved[0])))
+        torch.testing.assert_close(seen, expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_replicas_round_alike_after_one_has_edited_alone():
+    run = ShardedRun(stage=0, compact_state=True, precision="bf16")
+    model, optimizer = prepared(run, nn.Linear(32, 4), adamw)
+    if run.rank == 0:
+        model.weight.data.mul_(1)
+    for _ in range(2):
+        model(run.randn(2, 32)).sum().backward()
+        model.weight.data.mul_(0.999)
+        optimizer.step()
+    first = model.weight.detach().clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(model.weight, first)
+
+
 @pytest.mark.ranks(2)
 def test_another_optimizer_is_refused_by_name():
     run = ShardedRun(compact_state=True)

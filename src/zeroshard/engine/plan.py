@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -58,9 +59,25 @@ class PlannedParam:
         return torch.empty(self.param.shape, device="meta")
 
     def for_layout(self) -> layout.Weight:
-        """A bucket holds one kind."""
+        """A bucket holds one kind.
+
+        How a gradient is summed, and so its last bits, depends on where it lies in its bucket. Tensor-parallel peers
+        must keep equal copies of a plain weight. So parts whose size differs between them are a kind of their own, and
+        count as the largest part on every peer.
+        """
+        numel, is_uneven = (self.param.numel(), False) if self.dtensor is None else _largest_part(self.dtensor)
         kind = (self.dtype, self.compute_dtype, self.param.requires_grad, self.formats, self.part_of is None)
-        return layout.Weight(self.param.numel() * self.compute_dtype.itemsize, (*kind, self.expert_ranks))
+        return layout.Weight(numel * self.compute_dtype.itemsize, (*kind, self.expert_ranks, is_uneven))
+
+
+def _largest_part(dtensor: Any) -> tuple[int, bool]:
+    """Return its number of elements, and whether some rank's part is smaller."""
+    ways = [1] * dtensor.ndim
+    for placement, size in zip(dtensor.placements, dtensor.device_mesh.shape, strict=True):
+        if not placement.is_replicate():
+            ways[placement.dim] *= size
+    numel = math.prod(-(-length // count) for length, count in zip(dtensor.shape, ways, strict=True))
+    return numel, numel * math.prod(ways) != dtensor.numel()
 
 
 class PlannedUnit(NamedTuple):

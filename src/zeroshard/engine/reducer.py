@@ -287,6 +287,8 @@ class Reducer:
             squares = self._squares[bucket.context][grads.norms]
             commit = Sum(grads.param_states, grads.offsets, had_grad, grads.sent, factor, squares, self._downloads)
             grads.sent = True
+            if bucket.is_compressed:
+                grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
             self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
@@ -331,6 +333,7 @@ class Reducer:
             for context, squares in self._squares.items()
         }
         self._downloads.finish()
+        self.context.tiers.end_pass()
         self.sent = 0
         if not completed:
             return []

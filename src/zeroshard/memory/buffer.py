@@ -5,8 +5,8 @@
 # tensor-parallel peers must have the same. It changes in three ways:
 #
 #   - An edit of compact tensors adds one.
-#   - A backward pass takes it to the next multiple of `_EDITS`. That evens out the edits that only some ranks have
-#     made, and gradients do not depend on edits at all.
+#   - The end of a backward pass takes it to the next multiple of `_EDITS`. That evens out the edits that only some
+#     ranks have made. Gradients take only the multiple.
 #   - After a step or a load, an optimizer that counts its steps sets it from those counts. So its state dict is enough
 #     to resume bit for bit.
 
@@ -15,6 +15,7 @@ from __future__ import annotations
 import enum
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -60,14 +61,28 @@ class Tiers:
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
     use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
-    roundings: int = 0  # see Note [Seeds of rounding]
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
+    _roundings: int = 0
+    _new_seed: Callable[[], int] | None = None
 
-    def begin_pass(self) -> None:
+    @property
+    def roundings(self) -> int:
+        """See Note [Seeds of rounding]."""
+        if (new_seed := self._new_seed) is not None:
+            self.roundings = new_seed() * _EDITS
+        return self._roundings
+
+    @roundings.setter
+    def roundings(self, value: int) -> None:
+        self._roundings = value
+        self._new_seed = None
+
+    def end_pass(self) -> None:
         self.roundings = (self.roundings // _EDITS + 1) * _EDITS
 
-    def restart_roundings(self, seed: int) -> None:
-        self.roundings = seed * _EDITS
+    def restart_roundings(self, seed: Callable[[], int]) -> None:
+        """`seed` is called only when it is needed, since it may have to wait for an accelerator."""
+        self._new_seed = seed
 
     def seed_of_pass(self, use: str) -> int:
         return seed_from(use, self.roundings // _EDITS)

@@ -16,7 +16,7 @@ from zeroshard import _compat, scaler
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
-from zeroshard.optim import refusals, state_dicts
+from zeroshard.optim import refusals, rounding, state_dicts
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.optim.step import STEPPING, Closure, Step, own_step
@@ -154,6 +154,7 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         own_load = functools.partial(self._unprepared.load_state_dict, self)
         if context.region is None and _compat.takes_load_hooks(self):
             state_dicts.load(self, own_load, state_dict, context)
+            rounding.restart(self, self._engines)
         else:  # this wraps another optimizer, which shards what it loads, or is within the step of a wrapper
             own_load(state_dict)
 

@@ -19,7 +19,7 @@ from zeroshard.comm.control.votes import if_alike, union
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import refuse_graph_capture
-from zeroshard.optim import adam, muon, overflow, refusals, state
+from zeroshard.optim import adam, muon, overflow, refusals, rounding, state
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.tensor.context import SpmdRegion
@@ -129,6 +129,7 @@ class Step:
             self._open.close()
             self._transition(StepState.DONE)
         self.context.session.steps += 1
+        rounding.restart(self.optimizer, self.engines, self.with_grads, self.flag)
         for engine in self.engines:
             engine.timer.end_step(time.perf_counter() - began, self._slowest_rank)
         for p in self.groups:
@@ -222,12 +223,27 @@ class Step:
 
     def run_fused_adam(self) -> None:
         """One pass over each shard. Each bucket's all-gather starts as soon as the bucket is updated."""
-        with _compat.no_torch_function(), torch.no_grad():
-            adam.update(self.optimizer, {p: self.groups[p] for p in self.with_grads}, self.flag)
-            torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
+        self._fuse(self.with_grads)
         if self.ignored:
             with _holding_only(self.optimizer, self.ignored):
                 own_step(self.optimizer, None, self.args, self.kwargs)
+
+    def _fuse(self, param_states: list[ParamState]) -> None:
+        with _compat.no_torch_function(), torch.no_grad():
+            adam.update(self.optimizer, {p: self.groups[p] for p in param_states}, self.flag)
+            torch.autograd.graph.increment_version([p.version_probe for p in param_states])
+
+    def is_stock_adam_in_part(self) -> bool:
+        is_plain = self.closure is None and self.optimizer._wrapped_step is None
+        has_fp32 = any(p.bucket.dtype == torch.float32 for p in self.groups)
+        return is_plain and has_fp32 and adam.applies(self.optimizer, self.optimizer._unprepared, ())
+
+    def run_adam_by_dtype(self) -> None:
+        """The fused update takes the fp32 masters, and Adam's own code the rest."""
+        self._fuse([p for p in self.with_grads if p.bucket.dtype == torch.float32])
+        rest = [p.outer for p in self.groups if p.bucket.dtype != torch.float32]
+        with _holding_only(self.optimizer, [*rest, *self.ignored]):
+            self.run_optimizers_own_code()
 
     def is_stock_muon(self) -> bool:
         is_plain = self.closure is None and self.optimizer._wrapped_step is None and not self.ignored
@@ -283,6 +299,7 @@ class Update(NamedTuple):
 
 UPDATES = [
     Update(Step.is_stock_adam, Step.run_fused_adam),
+    Update(Step.is_stock_adam_in_part, Step.run_adam_by_dtype),
     Update(Step.is_stock_muon, Step.run_muon),
     Update(lambda step: True, Step.run_optimizers_own_code),
 ]
