@@ -160,6 +160,8 @@ def test_a_script_makes_its_ranks_weights_and_gradients_equal_as_it_would_withou
         {"stage": 2, "compress_traffic": True},
         {"stage": 3, "precision": "bf16", "on_disk": True},
         {"stage": 0, "compact_state": True},
+        {"stage": 2, "compress_traffic": True, "shard_size": 2},
+        {"stage": 2, "precision": "bf16", "shard_size": 2},
     ],
     ids=lambda options: "-".join(options),
 )

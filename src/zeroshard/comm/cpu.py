@@ -175,7 +175,7 @@ class CpuTransport(Transport):
         compress = noise is not None
         own = parts_for(self.mesh.rank)
         sizes = [SIGNED.nbytes(part.numel()) if compress else part.numel() for part in own.values()]
-        dtype = torch.uint8 if compress else runs[0].values.dtype
+        dtype = torch.uint8 if compress or not runs else runs[0].values.dtype  # a shard may be all padding
         receipts = []
         inboxes = {}
         for peer in self._peers(ranks) if sizes else ():

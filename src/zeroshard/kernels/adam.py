@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -170,7 +170,10 @@ def threads_for(numel: int, most: int) -> int:
 def in_parallel(jobs: Sequence[Callable[[], None]], most_threads: int) -> None:
     """The first runs on this thread."""
     others = [_executor(most_threads - 1).submit(job) for job in jobs[1:]]
-    jobs[0]()
+    try:
+        jobs[0]()
+    finally:
+        wait(others)  # they write to memory that the caller may free
     for other in others:
         other.result()
 

@@ -45,7 +45,7 @@ class Sample:
         self._rows = {kind: _as_rows(list(group.values())) for kind, group in groups.items()}
 
     def compare(self, first: Sample, on_mismatch: Callable[[], None]) -> None:
-        """Call back if this differs from `first`. An accelerator compares all its blocks at once, when backward ends."""
+        """Call back if this differs from `first`. An accelerator compares all blocks at once, when backward ends."""
         if (self._kinds, self._shapes, self._places) != (first._kinds, first._shapes, first._places):
             on_mismatch()
         now = []
