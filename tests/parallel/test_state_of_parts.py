@@ -159,6 +159,18 @@ def test_tensor_parallel_ranks_draw_alike_after_a_pipelines_checkpoint(sizes, tm
     assert states[0] == states[1] != states[2] == states[3]
 
 
+def test_stages_with_different_settings_resume_but_are_not_joined(tmp_path):
+    mesh = mesh_of(pp=2, dp=2)
+    index = mesh.get_local_rank("pp")
+    stage, optimizer = prepared(network()[2:] if index else network()[:2], process_group=mesh["dp"])
+    optimizer.param_groups[0]["lr"] = 1 + index
+    zeroshard.save(tmp_path, stage, optimizer)
+    zeroshard.load(tmp_path, stage, optimizer)
+    assert optimizer.param_groups[0]["lr"] == 1 + index
+    with refused("optimizers with a different `lr`"):
+        zeroshard.load(tmp_path, *prepared(network()))
+
+
 def without_state_for_the_last_expert(make_optimizer, **options):
     """The unsplit model after a step in which that expert had no token."""
     model = network(meshes.ExpertList)

@@ -94,13 +94,21 @@ class Joined(Source):
         return Stored(key, stored.dtype, wanted.shape, tuple(range(len(whole))), stored.parameter, (), box=wanted)
 
     def _optimizer(self, entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Stages that are joined share one optimizer. `unlike` names what theirs did not have in common."""
         groups: dict[int, dict[str, Any]] = {}
+        unlike = ["class"] if len({entry.get("kind") for entry in entries}) > 1 else []
         for entry in entries:
             for index, group in enumerate(entry["groups"]):
                 merged = groups.setdefault(index, group | {"params": []})
-                merged["params"] += [name for name in group["params"] if name not in self.elsewhere]
+                names = [name for name in group["params"] if name not in self.elsewhere]
+                if names and not merged["params"]:
+                    merged["settings"] = group["settings"]
+                elif names:
+                    settings = merged["settings"]
+                    unlike += [key for key, value in group["settings"].items() if settings.get(key, value) != value]
+                merged["params"] += names
         state = {name: value for entry in entries for name, value in entry["state"].items()}
-        return entries[0] | {"groups": list(groups.values()), "state": state}
+        return entries[0] | {"groups": list(groups.values()), "state": state, "unlike": unlike}
 
     def own(self, rank: int, section: str) -> Any:
         return self._stages[0].own(rank, section)

@@ -95,6 +95,11 @@ def check(training: TrainingState, reader: Source) -> None:
     for optimizer, entry in zip(training.optimizers, entries, strict=False):
         fix = "Build the optimizer as it was built then, or pass none to load only the weights."
         saved = entry["groups"]
+        if entry.get("unlike"):
+            raise ZeroshardError(
+                f"The stages in {reader.folder} had optimizers with a different `{entry['unlike'][0]}`, so one cannot "
+                "take the state of both. Cut the stages as they were, or pass no optimizer to load only the weights."
+            )
         if not _is_of_the_kind(optimizer, entry):
             names = entry["class"], type(optimizer).__name__
             if names[0] == names[1]:
