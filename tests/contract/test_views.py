@@ -241,6 +241,8 @@ FOLLOWING = {
     "data": lambda slow, fast: setattr(slow, "data", torch.lerp(slow, fast, 0.001)),
     "in place": lambda slow, fast: slow.mul_(0.999).add_(fast, alpha=0.001),
     "a slice": lambda slow, fast: slow[:].lerp_(fast[:], 0.001),
+    "any function": lambda slow, fast: slow.copy_((slow.tanh().atanh() / slow.norm()).mul_(fast.norm())),
+    "by data": lambda slow, fast: slow.data.copy_(slow - 0.001 * torch.ones(slow.shape, device=DEVICE)),
     "a backup": perturbed_and_restored,
 }
 
@@ -249,16 +251,23 @@ FOLLOWING = {
 @pytest.mark.parametrize("stage", [2, 3])
 def test_small_updates_within_a_16_bit_forward_reach_the_master(follow, stage):
     def loop(run):
-        model, _ = run.prepare(Pair(FOLLOWING[follow]))
+        model, _ = run.prepare(Pair(FOLLOWING[follow]).train(stage == 3 or follow == "a backup"))
         for _ in range(4):
             model(run.randn(2, 7))
 
     matches_oracle(loop, 1e-6, stage=stage, precision="bf16")
 
 
-def test_a_weight_that_is_given_a_function_of_its_own_16_bit_copy_is_refused():
+def after_its_operand_has_changed(slow, fast):
+    values = slow * 0.999
+    slow.add_(1)
+    slow.copy_(values)
+
+
+@pytest.mark.parametrize("follow", [after_its_operand_has_changed, lambda slow, fast: slow.copy_(F.dropout(slow))])
+def test_a_16_bit_value_for_a_weight_that_cannot_be_computed_again_is_refused(follow):
     run = ShardedRun(stage=3, precision="bf16")
-    model, _ = run.prepare(Pair(lambda slow, fast: slow.copy_(slow.tanh())))
+    model, _ = run.prepare(Pair(follow))
     with pytest.raises(zeroshard.ZeroshardError, match=r"gave teacher\.weight values .* `keep_fp32`"):
         model(run.randn(2, 7))
 

@@ -17,7 +17,7 @@ from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks
 from zeroshard.engine.interop import saved_weights, unaveraged, view_calls
 from zeroshard.engine.interop.functions import converts_module, has_a_dtensor, in_place, name_of, operands, uses_values
-from zeroshard.engine.interop.views import Intercepted, UnshardedView, equal_to_itself
+from zeroshard.engine.interop.views import Intercepted, UnshardedView, as_new_data, equal_to_itself
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -32,6 +32,15 @@ class PreparedParameter(ShardedParameter):
     def _as_gradient(self, value: torch.Tensor) -> torch.Tensor:
         p = state_of(self)
         return value if p is None else unaveraged.as_gradient(p, value)
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        with _compat.no_torch_function():
+            ShardedParameter.data.fset(self, as_new_data(self, values))  # type: ignore[attr-defined]
 
     def __eq__(self, other: object) -> Any:
         is_own_view = isinstance(other, UnshardedView) and other._param() is self

@@ -317,13 +317,13 @@ def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwar
 
 
 def _updates_by_hand(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """See `Upcaster.updates_by_hand`."""
+    """A DTensor keeps no recipe, so arithmetic that may update a 16-bit weight reads the master at once."""
     tensors = operands(args, kwargs)
     params = [each for each in tensors if isinstance(each, PreparedDTensor)]
     p = state_of(params[0]) if params else None
     upcaster = None if p is None or p.bucket.compute_dtype == p.bucket.dtype else p.engine.forward.upcaster
     with _compat.no_torch_function():
-        return upcaster is not None and upcaster.updates_by_hand(name, tensors, params[0])
+        return upcaster is not None and upcaster.is_by_hand(name, tensors, params[0])
 
 
 def _marked(tensor: DTensor) -> DTensor:

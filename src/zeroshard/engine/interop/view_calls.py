@@ -23,7 +23,6 @@ from zeroshard.engine.interop.views import (
     UnshardedView,
     make_slice_of,
     parameter_for,
-    refuse_rounded,
 )
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
@@ -35,7 +34,6 @@ _OF_LAYERS = {
     torch.Tensor.mul,  # as in transformers' norms, `self.weight * hidden`
 }
 _PLAIN_OPERANDS = {torch.Tensor, type(None), bool, int, float, str, tuple, list}
-_REPLACING = ("copy_", "__setitem__")
 
 
 def call(func: Function, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,11 +94,8 @@ def _call_by_rules(func: Function, types: Sequence[type], args: tuple[Any, ...],
         written = operands((kwargs.get("out"), args[0] if use is Use.EDIT and args else None), {})
     if written or use is Use.ARRAY:
         with _compat.no_torch_function():
-            for target in written if name in _REPLACING or use is not Use.EDIT else ():
-                for values in tensors:
-                    refuse_rounded(target, values)
             if any(map(_must_edit_the_parameter, written)) or (use is Use.ARRAY and views):
-                return _call_on_parameters(func, name, args, kwargs, views)
+                return _call_on_parameters(func, name, args, kwargs, views, written)
     if use is Use.ADDRESS:
         return _give_address(func, args, kwargs, views)
     for view in views:
@@ -178,16 +173,15 @@ def _beside_other_classes(func: Function, types: Sequence[type], args: tuple[Any
 def beside_parameters(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the arguments of a call that a prepared parameter has taken, without the views that cannot serve it."""
     is_edit = in_place(name) or kwargs.get("out") is not None
-    if name in _REPLACING:
-        refuse_rounded(args[0], args[-1])
+    target = kwargs.get("out", args[0] if args else None)
 
     def for_use(tensor: Intercepted) -> torch.Tensor:
         if isinstance(tensor, OverWeight):
             if (is_edit and tensor._start is not None) or _is_outdated(tensor):
                 tensor.written_back()
                 return _on_its_parameter(tensor)
-        elif is_edit and tensor is not args[0]:
-            return tensor.float()
+        elif isinstance(tensor, Rounded) and is_edit and isinstance(target, ShardedTensor):
+            return tensor.exact_for(target)
         return tensor
 
     return _compat.tree_map_only(Intercepted, for_use, (args, kwargs))
@@ -244,6 +238,8 @@ def _cannot_follow(view: OverWeight) -> ZeroshardError:
 
 def _must_edit_the_parameter(tensor: torch.Tensor) -> bool:
     """Only an edit of a bound view is written back, and in 16 bits that would lose its small changes."""
+    if isinstance(tensor, ShardedTensor):  # such as a weight's `.data`, whose operands must have all their digits too
+        return True
     if not isinstance(tensor, OverWeight) or tensor._param() is None:
         return False
     if tensor._start is None:
@@ -255,14 +251,20 @@ def _must_edit_the_parameter(tensor: torch.Tensor) -> bool:
 
 
 def _call_on_parameters(
-    func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], views: list[OverWeight]
+    func: Function,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    views: list[OverWeight],
+    written: list[torch.Tensor],
 ) -> Any:
     """Run the call on the sharded tensors that the views stand for. If it edits one, every rank must, and it blocks."""
     stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+    target = written[0]._param() if written and isinstance(written[0], OverWeight) else next(iter(written), None)
 
     def sharded(tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, Rounded):
-            return tensor.float()
+            return tensor.exact_for(target) if isinstance(target, ShardedTensor) else tensor.float()
         if not isinstance(tensor, OverWeight) or tensor._start is None:
             return tensor
         stand_ins.append((tensor.within(tensor._param()), tensor))

@@ -22,7 +22,7 @@ import torch
 from zeroshard import _compat
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.sharded import flatten_like, users_attributes
+from zeroshard.tensor.sharded import flatten_like, original_class, users_attributes
 from zeroshard.tensor.storage import editing
 
 _WIDE = (torch.float32, torch.float64)
@@ -121,17 +121,18 @@ class UnshardedView(OverWeight):
         return whole
 
     def _assign(self, values: torch.Tensor) -> None:
-        param = self.written_back()
-        refuse_rounded(param, values)
-        values = widened(values) if isinstance(values, OverWeight) else values
         with _compat.no_torch_function():
-            param.data = values.to(param.dtype) if values.dtype == self.dtype else values
+            is_narrow = values.dtype == self.dtype and not isinstance(values, Intercepted)
+            param = self.written_back()
+            param.data = values.to(param.dtype) if is_narrow else values
 
     def __getattr__(self, name: str) -> Any:
         """What the user has attached to the parameter."""
         param = None if name in _OWN_ATTRIBUTES else self._param()
-        if param is None or (name.startswith("_") and name not in users_attributes(param)):
+        if param is None or name.startswith("__"):
             raise AttributeError(name)
+        if name.startswith("_") and name not in users_attributes(param) and not hasattr(original_class(param), name):
+            raise AttributeError(name)  # it is one of ours
         return getattr(param, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -195,8 +196,13 @@ class UnshardedView(OverWeight):
 class Rounded(Intercepted):
     """Until the pass ends: a value that was computed from 16-bit views, and that plain autocast would have in fp32."""
 
-    _sources: frozenset[ParamState]  # the weights whose rounding it carries
+    _recipe: Any  # see recipes.py
     _upcaster: Any
+
+    def exact_for(self, weight: Any) -> torch.Tensor:
+        """Return these values as the masters give them, since they are about to be written to this sharded tensor."""
+        with _compat.no_torch_function():
+            return self._recipe.from_the_masters(self, weight._sharded_storage.name)
 
 
 def make_view_of(param: torch.Tensor, tensor: Any, binding: Binding) -> None:
@@ -258,18 +264,13 @@ class _Widen(torch.autograd.Function):
         return grad
 
 
-def refuse_rounded(target: Any, values: object) -> None:
-    """Raise if a parameter or its view is given values that were computed from its own 16-bit copy."""
-    if not isinstance(values, Rounded):
-        return
-    param = target._param() if isinstance(target, OverWeight) else target
-    for p in values._sources:
-        if getattr(param, "_sharded_storage", None) is p.master.holder():
-            raise ZeroshardError(
-                f"Forward gave {p.name} values that it had computed from the 16-bit copy of that weight, which would "
-                "round away its small updates. Compute them from `.data` or `.float()`, edit the weight in place, or "
-                "name it in `keep_fp32`."
-            )
+def as_new_data(param: Any, values: torch.Tensor) -> torch.Tensor:
+    """Return what a parameter takes when forward assigns its `.data`. Call it within `_compat.no_torch_function`."""
+    if isinstance(values, Rounded):
+        return values.exact_for(param).to(param.dtype)
+    if isinstance(values, OverWeight) and values._binding.is_rounded:
+        return widened(values).to(param.dtype)
+    return values
 
 
 def as_saved(tensor: Any) -> Any:
