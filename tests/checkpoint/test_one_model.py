@@ -25,6 +25,7 @@ EDITS = {
     "The weight codes": lambda training: training.model.codes.add_(1),
     "optimizer/first.weight/exp_avg": lambda training: state_of_first(training)["exp_avg"].zero_(),
     "optimizer/first.weight/step": lambda training: state_of_first(training)["step"].zero_(),
+    "The optimizer's state for first.weight": lambda training: state_of_first(training).clear(),
     "`lr` in group 0 of the optimizer": lambda training: training.optimizer.param_groups[0].update(lr=0.5),
     "The set of keys in group 0 of the optimizer": lambda training: training.optimizer.param_groups[0].update(best=1),
 }

@@ -189,7 +189,7 @@ def foreach_sgd(params):
 
 
 @pytest.mark.parametrize("make_optimizer", [sgd, foreach_sgd, adamw])
-@pytest.mark.parametrize("stage", [0])
+@pytest.mark.parametrize("stage", [0, 3])
 def test_an_expert_without_optimizer_state_loads_saves_and_trains_on(stage, make_optimizer, tmp_path):
     zeroshard.save(tmp_path, *without_state_for_the_last_expert(make_optimizer, stage=3))
     model = network(meshes.ExpertList, seed=1)

@@ -108,7 +108,7 @@ class ShardedStorage:
 
     @classmethod
     def _over(cls, context: ShardContext, split: Split, buffer: AnyBuffer, name: str) -> ShardedStorage:
-        return cls(context, Shard(Key(context.session.serial(), 0), split, context.mesh.shard_rank, buffer), name)
+        return cls(context, Shard(Key(context.serial(), 0), split, context.mesh.shard_rank, buffer), name)
 
     @property
     def numel(self) -> int:
