@@ -10,7 +10,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -112,6 +114,11 @@ class Reducer:
             self._counts[param_states[0].bucket.context] += len(param_states)
         self._param_states = [p for param_states in buckets for p in param_states]
         self._bucket_of = [grads for grads in self._buckets for _ in grads.param_states]  # by parameter
+        self._listed: dict[ShardContext, list[ParamState]] = {}  # the parameters of experts in lists
+        for p in self._param_states:
+            if p.division is not None and p.division.in_list:
+                self._listed.setdefault(p.bucket.context, []).append(p)
+        self._truly_used: dict[str, int] = {}  # as `Report.used_at`, of all the passes that `grad` now sums
         # Twice the second largest bucket, since the largest may be a huge embedding.
         sizes = sorted((grads.bucket.nbytes for grads in self._buckets), reverse=True)
         self._max_waiting_bytes = 2 * sizes[1] if len(sizes) > 1 else 0
@@ -309,7 +316,9 @@ class Reducer:
                 finished_at = grads.last_arrival / max(1, self._arrivals)
                 buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
         had_grad = b"".join(bytes(grads.have_grads()) for grads in self._buckets)
-        return Report(as_mask(self._used), as_mask(had_grad), buckets)
+        used = as_mask(self._used)
+        used_at = {_place_key(number, context.mesh.ranks[0]): used for number, context in enumerate(self._listed)}
+        return Report(used, as_mask(had_grad), buckets, used_at)
 
     def second_round(self, merged: Report) -> None:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
@@ -351,7 +360,26 @@ class Reducer:
             if merged.buckets:  # a pass that gave the model nothing says nothing of its order
                 grads.learn(merged.buckets.get(str(grads.index)))
         self._choose_order()
+        for key in self._truly_used.keys() | merged.used_at.keys():
+            earlier = self._truly_used.get(key, 0) & int(merged.had_grad or "0", 16)
+            self._truly_used[key] = earlier | int(merged.used_at.get(key, "0"), 16)
         return used
+
+    def idle_experts(self) -> dict[ParamState, bool]:
+        """The listed experts' parameters that some place of their group has not used, each with whether ours is one."""
+        idle = {}
+        for number, (context, param_states) in enumerate(self._listed.items()):
+            assert context.experts is not None
+            masks = [self._truly_used.get(_place_key(number, rank), 0) for rank in context.experts.first_ranks]
+            everywhere = functools.reduce(operator.and_, masks)
+            for p in param_states:
+                if not everywhere >> p.index & 1:
+                    idle[p] = not masks[context.experts.place] >> p.index & 1
+        return idle
+
+
+def _place_key(number: int, first_rank: int) -> str:
+    return f"{number} {first_rank}"
 
 
 def _is_usual(p: ParamState, grad: torch.Tensor) -> bool:

@@ -23,10 +23,11 @@ class Report(NamedTuple):
     used: str  # the mask of those that got a gradient
     had_grad: str | None  # the mask of those that had one before; None once two ranks differ
     buckets: dict[str, BucketReport]  # for those that were used, by index
+    used_at: dict[str, str]  # only with experts in lists: `used` of the ranks that hold the same, by the first of them
 
     @classmethod
-    def from_json(cls, used: Json, had_grad: Json, buckets: Json) -> Report:
-        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()})
+    def from_json(cls, used: Json, had_grad: Json, buckets: Json, used_at: Json) -> Report:
+        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()}, used_at)
 
     def merge(self, other: Report) -> Report:
         buckets = dict(self.buckets)
@@ -37,8 +38,8 @@ class Report(NamedTuple):
                 ours.needs_fp32 or theirs.needs_fp32,
                 ours.has_unsent or theirs.has_unsent,
             )
-        used = int(self.used, 16) | int(other.used, 16)
-        return Report(f"{used:x}", if_alike(self.had_grad, other.had_grad), buckets)
+        used_at = self.used_at | {key: _either(mask, self.used_at.get(key, "0")) for key, mask in other.used_at.items()}
+        return Report(_either(self.used, other.used), if_alike(self.had_grad, other.had_grad), buckets, used_at)
 
 
 class Reports(NamedTuple):
@@ -55,6 +56,10 @@ class Reports(NamedTuple):
 
     def parsed(self) -> dict[str, Report]:
         return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
+
+
+def _either(ours: str, theirs: str) -> str:
+    return f"{int(ours, 16) | int(theirs, 16):x}"
 
 
 def as_mask(flags: bytes | bytearray) -> str:

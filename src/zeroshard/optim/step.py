@@ -20,6 +20,7 @@ from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import refuse_graph_capture
 from zeroshard.optim import adam, muon, overflow, refusals, rounding, state
+from zeroshard.optim.idle_experts import IdleExperts
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.tensor.context import SpmdRegion
@@ -122,7 +123,10 @@ class Step:
             self._enter_region(grads_are_ready=self.closure is None)
             update = next(update for update in UPDATES if update.applies(self))
             with self._failing_for_good():
+                idle = IdleExperts(self.optimizer, self.with_grads if self.closure is None else [], self.engines)
                 update.run(self)
+            self._open.close()
+            idle.put_back(STEPPING)
         except _Overflow:
             self.skipped = True
         finally:
