@@ -138,7 +138,10 @@ class Surroundings:
             dimensions = self._known_dimensions(model)
         copies = [each.group for each in dimensions if each.holds is _Holds.SAME_MODULES]
         stages = [each.group for each in dimensions if each.holds is _Holds.STAGES]
-        found = ModelParallel(tuple(self.sessions[1:]), tuple(copies), tuple(stages), bool(self._roots))
+        is_split = bool(self._roots or config.experts)
+        if len(self.sessions) > 1:  # all stages must export in the same way, though only some may have experts
+            is_split = agree(self.sessions, PREPARING, is_split, max)
+        found = ModelParallel(tuple(self.sessions[1:]), tuple(copies), tuple(stages), is_split)
         if self._roots and len(self.sessions) > 1:
             self._compare(found, validation.describe_across_parts(model, config, session.size))
         if not self._dimensions:

@@ -102,7 +102,7 @@ def _run_phase(plan, number, folder):
                     model(tokens)
 
     zeroshard.save(f"{folder}/checkpoint", model, optimizers, background=phase.background)
-    if phase.plain_groups:  # `export` would write each stage by itself
+    if phase.plain_groups and phase.ep == 1:  # `export` would write each stage by itself
         exported = f"{folder}/export-{dist.get_rank()}"
         zeroshard.save(f"{folder}/last", model)  # which waits for the save before it
         export_checkpoint(f"{folder}/checkpoint", exported)

@@ -17,6 +17,7 @@ from support.on_device import ones
 from support.oracle import ShardedRun, matches_oracle
 from torch import nn
 
+from zeroshard import _compat
 from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.launcher import Launcher
@@ -267,3 +268,28 @@ def test_ranks_skip_layers_at_random_between_the_users_collectives(stage):
     ranks = range(dist.get_world_size())
     steps = [{rank: chance.sample(range(6), chance.choice([0, 0, 1, 3])) for rank in ranks} for _ in range(10)]
     matches_oracle(lambda run: train_and_check_the_order(run, [*steps, {}, {}, {}]), 1e-4, stage=stage)
+
+
+def test_a_backward_pass_that_raised_is_ended_though_one_ranks_autograd_still_holds_it():
+    def fail(grad):
+        raise ValueError("before any gradient")
+
+    def holding(callback):
+        held.append(callback)
+        after_backward(callback)
+
+    def loop(run):
+        model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 5).requires_grad_(False))
+        model, optimizer = prepared(run, model)
+        train(run, model, optimizer, loss, steps=3)
+        run.backward(loss(run, model))
+        with model[1].register_forward_hook(lambda module, args, output: (output.register_hook(fail), None)[1]):
+            doomed = loss(run, model)
+        hold = mock.patch.object(_compat, "after_backward", holding if run.rank else after_backward)
+        with hold, pytest.raises(ValueError, match="before any gradient"):
+            doomed.backward()
+        optimizer.zero_grad(set_to_none=False)
+        return train(run, model, optimizer, loss, steps=2)
+
+    held, after_backward = [], _compat.after_backward
+    matches_oracle(loop, stage=3)

@@ -130,6 +130,9 @@ def test_tensor_parallel_copies_that_differ_are_refused_until_they_are_made_alik
     train(model, optimizer, mesh.get_group("dp"), steps=[0])
     zeroshard.save(tmp_path, model, optimizer)
     model[3].bias.detach().add_(1e-6 * mesh.get_local_rank("tp"))
+    if DEVICE != "cpu":  # where kernels that are not deterministic do as much
+        zeroshard.save(tmp_path, model, optimizer)
+        model[3].bias.detach().add_(0.02 * mesh.get_local_rank("tp"))
     for write in (zeroshard.save, zeroshard.export):
         with refused(r"The weight 3.bias differs between rank \d and rank \d.*dist.broadcast"):
             write(tmp_path, model)

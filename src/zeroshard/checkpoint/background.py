@@ -46,12 +46,12 @@ class BackgroundSave:
         _patches.call_at_workers_exit(_fail_if_unheard, self._process, priority=-100)
 
     def _run(self) -> None:
-        hardware.follow_device()
         for step, future in ((self._work.write, self._written), (self._work.commit, self._committed)):
             try:
                 with explained(self._group.operation):
+                    hardware.follow_device()
                     step()
-            except ZeroshardError as error:
+            except BaseException as error:  # whoever waits must hear of any
                 self._failure = f"The background save to {self._work.folder} failed. {error}"
                 with contextlib.suppress(OSError, ValueError):  # said now, as the process may be killed before it waits
                     print(f"zeroshard: {self._failure}", file=sys.stderr, flush=True)

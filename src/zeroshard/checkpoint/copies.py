@@ -4,6 +4,10 @@
 # Replicas take turns to write, and nothing in a step compares them. So before a save each rank hashes all that it has
 # of the shared state, whether or not it will write it, and the ranks compare the hashes. Tensor-parallel ranks do the
 # same for the weights that they replicate. Their buckets may be cut at other places, so they first exchange the cuts.
+#
+# On an accelerator, copies can differ in their last bits through no fault of the user's: peers run kernels that are not
+# deterministic, and a memory budget may update one replica on the host. That must not cost a job its checkpoint, so
+# such copies need only be close.
 
 from __future__ import annotations
 
@@ -26,13 +30,18 @@ from zeroshard.checkpoint.training_state import TrainingState
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import raw
+from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.shard import Shard
+from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.digest import Digest
 from zeroshard.tensor.sharded import ShardedTensor
 
-Hashes = dict[str, str]  # by subject: words for the user, and after a newline what else tells it from others
-Found = dict[str, list[tuple[int, str]]]  # for each subject, up to two different hashes, each with its first rank
+Hash = str | list[float]  # exact, or the numbers of a `Digest`
+Hashes = dict[str, Hash]  # by subject: words for the user, and after a newline what else tells it from others
+Found = dict[str, list[tuple[int, Hash]]]  # for each subject, up to two different hashes, each with its first rank
 _ARGUMENTS = "the arguments"
+_CLOSE = 1e-3  # of a tensor's norm
 _ROW = 1024  # words of 32 bits
 
 
@@ -46,7 +55,7 @@ def compare(
     session = group.session
     rank = session.world_ranks[session.rank]
     with group.all_or_none(), _compat.no_torch_function():
-        values = dict(_of_tensors(shared, training.context.device)) if session.size > 1 else {}
+        values = dict(_of_tensors(shared, training.context)) if session.size > 1 else {}
         own = [_as_found(values, rank), _as_found(_of_description(training, description), rank)]
     found, described = session.agree(group.operation, own, lambda ours, theirs: list(map(_merge, ours, theirs)))
     with group.all_or_none():
@@ -67,15 +76,15 @@ def _compare_peers(group: CheckpointGroup, training: TrainingState, description:
     cuts = group.agree(
         spans, lambda ours, theirs: ours | {k: sorted({*v, *ours.get(k, ())}) for k, v in theirs.items()}
     )
-    hashes = {f"{words}\n{group.stage}": _of_json(value) for words, value in _settings(description)}
+    hashes: Hashes = {f"{words}\n{group.stage}": _of_json(value) for words, value in _settings(description)}
     with group.all_or_none(), _compat.no_torch_function():
         for subject, weight in weights.items():
             start, stop = spans[subject]
             for low, high in itertools.pairwise(cut for cut in cuts[subject] if start <= cut <= stop):
-                hashes[f"{subject} {low} {high}"] = _of_values(weight, low, high, training.context.device)
+                hashes[f"{subject} {low} {high}"] = _of_values(weight, low, high, training.context, may_round=True)
     _refuse(
         group.agree(_as_found(hashes, dist.get_rank()), _merge),
-        "Tensor-parallel ranks stay copies only with the same batch, seed and edits, and with deterministic kernels. "
+        "Tensor-parallel ranks stay copies only with the same batch, seed and edits. "
         "To keep the first one's weight, call dist.broadcast(weight.detach(), group=tp_group, group_src=0) on all.",
     )
 
@@ -100,8 +109,15 @@ def _merge(ours: Found, theirs: Found) -> Found:
     merged = dict(ours)
     for subject, found in theirs.items():
         in_order = sorted([*ours.get(subject, ()), *found], key=operator.itemgetter(0))
-        merged[subject] = [in_order[0], *[each for each in in_order if each[1] != in_order[0][1]][:1]]
+        merged[subject] = [in_order[0], *[each for each in in_order if _differ(each[1], in_order[0][1])][:1]]
     return merged
+
+
+def _differ(one: Hash, other: Hash) -> bool:
+    if isinstance(one, str) or isinstance(other, str):
+        return one != other
+    *_, norm = one
+    return any(abs(ours - theirs) > _CLOSE * norm for ours, theirs in zip(one[1:], other[1:], strict=True))
 
 
 def _refuse(found: Found, fix: str) -> None:
@@ -147,12 +163,13 @@ def _of_json(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
 
 
-def _of_tensors(shared: Collection, device: torch.device) -> Iterator[tuple[str, str]]:
+def _of_tensors(shared: Collection, context: ShardContext) -> Iterator[tuple[str, Hash]]:
+    may_round = isinstance(context.tiers, Budget)
     for key, tensor in shared.tensors.items():
         if shared.table[key]["pieces"] or len(_replicas_of(tensor)) > 1:
             kind, _, rest = key.partition("/")
             words = f"The weight {rest.partition('@')[0]}" if kind == "model" else key
-            yield f"{words}\n{key} {_span(tensor)}", _of_values(tensor, *_span(tensor), device)
+            yield f"{words}\n{key} {_span(tensor)}", _of_values(tensor, *_span(tensor), context, may_round)
 
 
 def _replicas_of(tensor: torch.Tensor) -> Sequence[int]:
@@ -171,13 +188,16 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return (0, tensor.numel()) if shard is None else shard.span
 
 
-def _of_values(tensor: torch.Tensor, start: int, stop: int, device: torch.device) -> str:
+def _of_values(tensor: torch.Tensor, start: int, stop: int, context: ShardContext, may_round: bool) -> Hash:
+    device = context.device
     shard = _shard_of(tensor)
-    flat = flattened(tensor) if shard is None else None
+    read = shard.read if shard is not None else functools.partial(_part_of, flattened(tensor))
+    values = itertools.starmap(read, blocks(start, stop, tensor.dtype))
+    if may_round and device != HOST and tensor.is_floating_point():
+        return Digest(values).vote().numbers or []
     digest = xxhash.xxh3_64()
     for_the_host = []
-    for low, high in blocks(start, stop, tensor.dtype):
-        block = flat[low:high] if shard is None else shard.read(low, high)  # type: ignore[index]
+    for block in values:
         block = block.resolve_conj().resolve_neg().contiguous().view(torch.uint8)
         if device == HOST:
             digest.update(raw.bytes_of(block))
@@ -187,6 +207,10 @@ def _of_values(tensor: torch.Tensor, start: int, stop: int, device: torch.device
         on_host = part.to(HOST)
         digest.update(raw.bytes_of(on_host))
     return digest.hexdigest()
+
+
+def _part_of(flat: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return flat[start:stop]
 
 
 def _condensed(block: torch.Tensor, device: torch.device) -> list[torch.Tensor]:

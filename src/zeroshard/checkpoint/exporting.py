@@ -49,7 +49,7 @@ def export(
     job = Export(target, dtype, max_shard_size, ranks)
     across = engine.context.model_parallel
     is_divided = any(each.config.experts or any(p.division for p in each.param_states) for each in engines)
-    if is_divided or (across and across.is_on_a_mesh):
+    if is_divided or (across and across.is_split):
         _export_split(engine.context, model, Export(target, dtype, max_shard_size))
         return
 

@@ -20,7 +20,7 @@ class ModelParallel:
     sessions: tuple[Session, ...]
     tensor_groups: tuple[dist.ProcessGroup, ...]  # whose ranks have the same modules, and replicate plain parameters
     stage_groups: tuple[dist.ProcessGroup, ...]  # whose ranks have no parameter in common
-    is_on_a_mesh: bool  # and not only named by `model_parallel_group`
+    is_split: bool  # on a mesh or by `experts`, in any stage, and not only by `model_parallel_group`
 
     @property
     def stage(self) -> int:

@@ -198,9 +198,10 @@ class Tape:
             if self._pass is current and not model.is_averaging():  # otherwise `Backward.finish` ends it
                 self.end()
 
-        # Autograd holds the only strong reference, so the callback dies with a backward pass that raises.
+        # Autograd holds the only strong reference, so the callback dies with a backward pass that raises. Its thread
+        # may let go of it only after the training thread has gone on.
         reference = weakref.ref(finished)
-        current.has_raised = lambda: reference() is None
+        current.has_raised = lambda: reference() is None or not _compat.in_backward()
         _compat.after_backward(finished)
 
     # Meeting
