@@ -1,5 +1,6 @@
 """Exports open without zeroshard."""
 
+import copy
 import json
 import time
 from unittest import mock
@@ -54,7 +55,7 @@ def test_extra_state_is_left_out_with_a_warning(tmp_path):
 def test_rank_0_may_export_alone_and_training_goes_on(tmp_path):
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, LanguageModel(tied=True))
-    expected = dict(model.state_dict())
+    expected = copy.deepcopy(dict(model.state_dict()))
 
     if run.rank == 0:
         zeroshard.export(tmp_path / "alone", model)

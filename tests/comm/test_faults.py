@@ -203,7 +203,7 @@ def test_a_rank_dies_within_prepare(owner, name):
 def test_learning_rates_that_drift_apart_are_refused_before_the_update():
     run = ShardedRun(stage=2)
     model, optimizer = prepared(run, LanguageModel())
-    before = model.state_dict()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
     optimizer.param_groups[0]["lr"] *= 1 + run.rank
     with pytest.raises(zeroshard.ZeroshardError, match="learning rates"):
         train(run, model, optimizer)

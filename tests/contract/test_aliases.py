@@ -170,6 +170,17 @@ def test_held_tensors_follow_across_release_and_a_second_prepare(stage):
     matches_oracle(loop, stage=stage)
 
 
+def test_a_held_state_dict_shows_a_load(tmp_path):
+    run = ShardedRun(stage=3)
+    model, optimizer = prepared(run, mlp())
+    zeroshard.save(tmp_path, model)
+    saved = copy.deepcopy(model.state_dict())
+    train(run, model, optimizer, steps=1)
+    held = model.state_dict()
+    zeroshard.load(tmp_path, model)
+    torch.testing.assert_close(held, saved, rtol=0, atol=0)
+
+
 def test_a_plain_model_that_was_assigned_the_state_dict_shares_the_weights():
     def loop(run):
         model, optimizer = prepared(run, mlp())

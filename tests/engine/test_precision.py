@@ -111,7 +111,7 @@ def test_model_parallel_ranks_share_norms_and_overflows(stage):
     }
     model, optimizer = zeroshard.prepare(model, sgd(model.parameters()), **options)
     for poisoned in (False, True):
-        before = model.state_dict()["weight"]
+        before = model.weight.clone()
         optimizer.zero_grad()
         model(ones(model.in_features)).sum().mul(math.inf if poisoned and rank == 3 else 1).backward()
         if not poisoned:

@@ -32,9 +32,9 @@ def simulate(ranks, stage, shard_size):
     with (  # the meta device plays the accelerator; it has no autocast, and no values to check
         mock.patch.object(hardware, "local_device", lambda: META),
         mock.patch.object(building, "on_meta", lambda _: False),
-        mock.patch("zeroshard.engine.interop.upcast.UpcastTracer.trace"),
         mock.patch.object(overflow, "overflowed", lambda _: False),
         mock.patch("zeroshard.engine.forward.autocast_if_off", lambda *_: None),
+        mock.patch.object(torch, "is_autocast_enabled", lambda *_: True),
     ):
         optimizer = torch.optim.AdamW(model.parameters())
         zeroshard.prepare(model, optimizer, stage=stage, precision="bf16", shard_size=shard_size)

@@ -30,6 +30,7 @@ from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
 from zeroshard.comm.control.votes import if_alike
+from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST, Buffer, Kind
@@ -62,6 +63,7 @@ def _load(
     group: CheckpointGroup, path: files.StrPath, model: nn.Module, optimizer: Optimizers, random_state: bool
 ) -> Any:
     finish_earlier(group)
+    group.session.shared(HandedOut).settle()
     with contextlib.ExitStack() as stack, torch.no_grad(), torch.inference_mode(False):
         with group.all_or_none():
             folder = files.as_path(path, LOADING)

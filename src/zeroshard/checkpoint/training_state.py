@@ -51,7 +51,7 @@ class TrainingState:
         for engine in self.engines:
             if not all(state_of(p.param) for p in engine.param_states):
                 raise ZeroshardError(f"{caller} cannot run within zeroshard.gathered(). Call it afterwards.")
-        self.context.session.shared(HandedOut).look()
+        self.context.session.shared(HandedOut).carry_edits()
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
         self._experts = ExpertModules(self.engines, self._modules, self._name)

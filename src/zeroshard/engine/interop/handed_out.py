@@ -129,6 +129,10 @@ class HandedOut:
         finally:
             self._is_carrying = False
 
+    def carry_edits(self) -> None:
+        """Before all the weights are read, as in a save. If a copy is edited, every rank must come here."""
+        self._before_read(list(self._entries))
+
     def settle(self) -> bool:
         """Settle all copies, and say if there were any. If one is edited, every rank must come here, and it blocks."""
         if not self._may_act():
@@ -151,5 +155,3 @@ class HandedOut:
                 for tensor in found.get(_compat.storage_id(entry.flat)) or entry.tensors():
                     if storage is not None and tensor is not entry.flat:
                         aliases.make_sharded(aliases.Alias(tensor, int(tensor.storage_offset())), storage, entry.copy)
-
-    look = settle
