@@ -394,7 +394,9 @@ class ParamViews:
 
     def _new_binding(self) -> Binding:
         bucket = self.bucket
-        return Binding(bucket.compute_dtype != bucket.dtype, not bucket.resident, bucket.edits)
+        return Binding(
+            bucket.context.device.type, bucket.compute_dtype != bucket.dtype, not bucket.resident, bucket.edits
+        )
 
     def to_bind(self) -> list[Attribute]:
         """Not all: a parameter may have been replaced, as `functional_call` does, or be plain within `gathered`."""

@@ -62,19 +62,26 @@ class _Operand:
 
 
 class Recipe:
-    """One call. Make it before the call runs, which may edit its first operand."""
+    """One call, with its operands as they are now."""
 
     def __init__(
         self, func: Callable[..., Any] | None, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
         self._func = func
-        self._arguments = _compat.tree_map_only(
-            torch.Tensor, _Operand, ((), {}) if takes_only_the_shape else (args, kwargs)
-        )
-        operands = [leaf for leaf in _compat.tree_leaves(self._arguments) if isinstance(leaf, _Operand)]
-        self.uses_weights = func is None or any(operand.uses_weights for operand in operands)
+        self.uses_weights = func is None
         self.version: int | None = None
+        if not name.endswith("_like") and not name.startswith("new_"):  # which take only the shape
+            self._args = [self._recorded(value) for value in args]
+            self._kwargs = {key: self._recorded(value) for key, value in kwargs.items()}
+
+    def _recorded(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._recorded, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        operand = _Operand(value)
+        self.uses_weights |= operand.uses_weights
+        return operand
 
     def of(self, result: torch.Tensor) -> Recipe:
         """Note the call's result, after whose next edit this recipe no longer holds."""
@@ -84,7 +91,7 @@ class Recipe:
     def value(self) -> torch.Tensor:
         if self._func is None:
             raise _Outdated
-        args, kwargs = _compat.tree_map_only(_Operand, _Operand.value, self._arguments)
+        args, kwargs = _compat.tree_map_only(_Operand, _Operand.value, (self._args, self._kwargs))
         return self._func(*args, **kwargs)
 
     @staticmethod

@@ -62,11 +62,11 @@ class Upcaster:
         if name == "clone" and self.is_by_hand(name, tensors, rounded[0]) and isinstance(rounded[0], OverWeight):
             return widened(rounded[0])  # a backup, which must outlast an edit of the weight
 
-        recipe = None
-        if len(rounded) == len(tensors) or _is_arithmetic_on(name.removesuffix("_"), tensors, rounded[0]):
-            recipe = Recipe(func, name, args, kwargs)
+        has_recipe = len(rounded) == len(tensors) or _is_arithmetic_on(name.removesuffix("_"), tensors, rounded[0])
+        recipe = Recipe(func, name, args, kwargs) if has_recipe and written else None  # before its operand changes
         result = self._call(func, name, args, kwargs, tensors, rounded, written)
-        if recipe is not None and _is_a_new_value(result, rounded, written):
+        if has_recipe and _is_a_new_value(result, rounded, written):
+            recipe = recipe or Recipe(func, name, args, kwargs)
             result.__dict__.update(_recipe=recipe.of(result), _upcaster=self)
             result.__class__ = Rounded
             self._marked.append(weakref.ref(result))

@@ -29,9 +29,11 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor
 
 Function = Callable[..., Any]
-_OF_LAYERS = {
-    *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm),
-    torch.Tensor.mul,  # as in transformers' norms, `self.weight * hidden`
+# The functions of ordinary layers, each with the position of its input. transformers' norms are `self.weight * hidden`.
+_OF_LAYERS: dict[Function, int] = {
+    **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.Tensor.matmul), 0),
+    **dict.fromkeys((F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm), 0),
+    **dict.fromkeys((torch.addmm, torch.Tensor.mul), 1),
 }
 _PLAIN_OPERANDS = {torch.Tensor, type(None), bool, int, float, str, tuple, list}
 
@@ -45,12 +47,16 @@ def call(func: Function, types: Sequence[type], args: tuple[Any, ...], kwargs: d
         except RuntimeError as error:
             if type(error) is not RuntimeError:  # a plain one may be about dtypes, which a rule mends
                 raise
+    elif use_of(func)[1] is Use.METADATA:
+        with _compat.no_torch_function():
+            return func(*args, **kwargs)
     return _call_by_rules(func, types, args, kwargs)
 
 
 def _needs_no_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Say whether a layer's call has an ordinary input and bound weights. Nearly all do, so this must be quick."""
-    x = args[-1 if func is torch.Tensor.mul else 0] if args else None
+    position = _OF_LAYERS[func]
+    x = args[position] if position < len(args) else None
     if type(x) is not torch.Tensor or x.is_sparse:
         return False
     if func is F.batch_norm and type(args[1]) is UnshardedView:
@@ -64,7 +70,7 @@ def _needs_no_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
                 return False
             is_resharded = binding.is_resharded
             if binding.is_rounded:
-                if x.itemsize > 2 and not torch.is_autocast_enabled(x.device.type):
+                if x.itemsize > 2 and not torch.is_autocast_enabled(binding.device_type):
                     return False
                 if func is torch.Tensor.mul and x.ndim <= _compat.ndim_of(value):  # perhaps arithmetic on the weight
                     return False
@@ -76,9 +82,6 @@ def _needs_no_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 @_compat.never_compiled
 def _call_by_rules(func: Function, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, use = use_of(func)
-    if use is Use.METADATA:
-        with _compat.no_torch_function():
-            return func(*args, **kwargs)
     if len(types) > 1 and not all(kind is torch.Tensor or issubclass(kind, Intercepted) for kind in types):
         return _beside_other_classes(func, types, args, kwargs)
     if use is Use.GRADIENT:

@@ -33,6 +33,7 @@ _OWN_ATTRIBUTES = ("_param", "_binding", "_start")
 class Binding:
     """What the views that were made from one unsharded buffer have in common, with their slices."""
 
+    device_type: str
     is_rounded: bool  # whether the masters have another dtype than the views
     is_resharded: bool  # at stage 3
     edits: int  # the bucket's count when they were last bound. Their values are good until that changes
@@ -279,7 +280,7 @@ def as_saved(tensor: Any) -> Any:
         return tensor
     param = tensor.grad_fn.routes_to[tensor.output_nr]  # type: ignore[union-attr]
     if (p := state_of(param)) is not None:
-        make_view_of(param, tensor, Binding(tensor.dtype != p.bucket.dtype, False, p.bucket.edits))
+        make_view_of(param, tensor, Binding(tensor.device.type, tensor.dtype != p.bucket.dtype, False, p.bucket.edits))
     return tensor
 
 
