@@ -23,7 +23,7 @@ LAYERS = [
     {"engine"},
     {"optim"},
     {"startup", "validation", "building", "preparing", "unsharding", "report", "step_reports", "checkpoint"}
-    | {"cautions", "meshes", "autotp"},
+    | {"cautions", "meshes", "autotp", "breakdowns"},
     {"__init__"},
     {"cli", "demo", "integrations", "__main__"},
 ]

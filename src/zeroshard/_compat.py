@@ -308,6 +308,11 @@ def in_plain_backward() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def graph_task() -> int:
+    """A number that tells the running backward pass from any other."""
+    return torch._C._current_graph_task_id()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the outermost backward pass ends, even from the nested pass of a reentrant checkpoint."""
 
@@ -549,6 +554,13 @@ def all_to_all(
 ) -> Any:
     exchange = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
     return exchange(received, sent, sizes, sent_sizes, _options(dist.AllToAllOptions, backend))
+
+
+def free_and_total_memory(device: torch.device) -> tuple[int, int]:
+    """Of an accelerator. torch 2.9 has only each kind's own call."""
+    if hasattr(torch.accelerator, "get_memory_info"):
+        return torch.accelerator.get_memory_info(device)
+    return torch.get_device_module(device).mem_get_info(device)
 
 
 def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from zeroshard import _compat, startup
+from zeroshard.checkpoint.training_state import distributed_like
 from zeroshard.comm.control.session import PREPARING
 from zeroshard.config import Config, resolve
 from zeroshard.engine import attachments, initial_values
@@ -55,6 +56,8 @@ def _check(model: nn.Module, optimizer: Optimizer | None, config: Config, is_spl
     problem = None
     if config.process_group is not None:
         problem = "that chooses the process group. Drop the key or `process_group`"
+    elif not is_split and hasattr(model, "save_pretrained") and not hasattr(model, "maybe_distribute_model"):
+        problem = "this version of transformers cannot split a model that it has built. Upgrade it, or remove the key"
     elif not is_split and not (hasattr(type(model), "tp_plan") and model.tp_plan):
         problem = f"{type(model).__name__} has no tp_plan. Remove the key, and split it with parallelize_module()"
     elif not is_split and isinstance(optimizer, Optimizer) and optimizer.state:
@@ -105,6 +108,19 @@ def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, devic
 def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, param)
+
+
+def accept_whole_weights(model: nn.Module, config: Config) -> None:
+    """The script may not know that its model is split. From a whole state dict, each rank takes its part."""
+    if size_in(config) == 1:
+        return
+
+    def split_up(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for name, param in module.named_parameters(prefix[:-1], remove_duplicate=False):
+            if name in state and state[name].shape == param.shape:
+                state[name] = distributed_like(param, state[name])
+
+    engine_of(model, PREPARING).undo.enter_context(model.register_load_state_dict_pre_hook(attachments.hook(split_up)))
 
 
 def check_first_inputs(model: nn.Module, config: Config) -> None:

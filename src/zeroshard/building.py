@@ -38,6 +38,7 @@ def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
     connection = startup.join(config, options, device)
     with connection.session.all_or_none(BUILDING):
         from_scratch = config is None and configfile.handed_on() is None
+        options = configfile.handed_on_options() | options if from_scratch else options
         resolved = resolve(config, {"stage": 3} | options if from_scratch else options)
         if resolved.device is not None:
             hardware.find_device(resolved.device)

@@ -77,8 +77,7 @@ class Config:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Config:
         """Read a DeepSpeed JSON or Accelerate YAML file. docs/config-files.md says what becomes of each key."""
-        file = configfile.read(path)
-        return cls(**file.options(), file=file)
+        return from_config_file(configfile.read(path))
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -148,16 +147,29 @@ def as_group(option: object) -> dist.ProcessGroup | None:
     return option if isinstance(option, dist.ProcessGroup) else None
 
 
+def from_config_file(file: configfile.ConfigFile | None) -> Config:
+    """The options of a file, or the defaults, overridden by those of the launcher's `--set`."""
+    return _replaced(Config() if file is None else Config(**file.options(), file=file), configfile.handed_on_options())
+
+
+def is_left_to_defaults(config: object) -> bool:
+    """Whether neither this `config` argument nor the launcher says how to shard."""
+    return config is None and configfile.handed_on() is None and not configfile.handed_on_options()
+
+
 def resolve(config: Config | str | os.PathLike[str] | None, options: dict[str, Any]) -> Config:
     """The Config that a call's `config` argument and keywords add up to. No `config` means the launcher's, if any."""
     if config is None:
-        file = configfile.handed_on()
-        config = Config() if file is None else Config(**file.options(), file=file)
+        config = from_config_file(configfile.handed_on())
     elif isinstance(config, str | os.PathLike):
         config = Config.from_file(config)
     elif not isinstance(config, Config):
         kind = type(config).__name__
         raise ZeroshardError(f"config is a {kind}. Pass a zeroshard.Config, a file's path, or options as keywords.")
+    return _replaced(config, options)
+
+
+def _replaced(config: Config, options: dict[str, Any]) -> Config:
     precision = options.get("precision", config.precision)
     if config.file and precision != config.precision and config.loss_scale == config.file.loss_scale(config.precision):
         # A file's loss scale belongs to its fp16 section, so it comes and goes with that precision.

@@ -11,7 +11,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _patches, autotp, building, cautions, configfile, hardware, meshes, startup, validation
+from zeroshard import (
+    _patches,
+    autotp,
+    breakdowns,
+    building,
+    cautions,
+    configfile,
+    hardware,
+    meshes,
+    startup,
+    validation,
+)
 from zeroshard._compat import local_of
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import PREPARING, Session
@@ -64,7 +75,9 @@ def prepare(
     with connection.session.uninterrupted(PREPARING), connection.session.naming_deaths(PREPARING):
         surroundings.reach(connection.session)
         job = _prepare(model, optimizer, config, options, device, connection, surroundings)
+    autotp.accept_whole_weights(model, job.config)
     autotp.check_first_inputs(model, job.config)
+    breakdowns.print_if_asked(model)
     cautions.warn(model, job.config, job.plan, device)
     return model, job.optimizer
 
@@ -177,6 +190,7 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     context = contexts[None]
     context.session.set_timeout(job.config.timeout)
     configfile.note_use(job.config.file)
+    configfile.note_options(job.config)
     _patches.count_registrations()
     ddp.disarm_wrappers(job.model)
     if job.config.precision != "fp32":

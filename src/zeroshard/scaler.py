@@ -35,6 +35,18 @@ def scaling_backward(scale: float) -> Iterator[None]:
         _backward_scale = earlier
 
 
+def scale_this_pass(factor: float) -> None:
+    """From within a backward pass, before it reaches a parameter: its gradients are `factor` times too large."""
+    scaling = contextlib.ExitStack()
+    scaling.enter_context(scaling_backward(_backward_scale * factor))
+
+    def end() -> None:
+        scaling.close()
+
+    weakref.finalize(end, scaling.close)  # autograd drops the callback of a pass that raises
+    _compat.after_backward(end)
+
+
 class _Round(NamedTuple):
     """The steps that follow one backward pass."""
 
@@ -159,8 +171,9 @@ class DynamicGradScaler:
     def _settle(self) -> None:
         if self._round is not None and not self._is_settled:
             self._scale, self._overflows, self._clean_steps = self._round.before
-            self._advance(any(overflowed() for overflowed in self._round.steps.values()))
+            overflowed = any(overflowed() for overflowed in self._round.steps.values())
             self._is_settled = True
+            self._advance(overflowed)
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import math
 import os
@@ -16,7 +17,7 @@ from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.cpu import CpuTransport
 from zeroshard.comm.transport import Mesh, Ranks, Transport
-from zeroshard.config import Config, as_group
+from zeroshard.config import Config, as_group, resolve
 from zeroshard.engine.engine import engines
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.pool import Pool
@@ -87,5 +88,8 @@ def transport_for(device: torch.device) -> type[Transport]:
 
 
 def unchecked_option(name: str, config: ConfigSource, options: dict[str, Any]) -> Any:
-    """An option that is needed to reach the other ranks, and so before the checks. No config file sets one."""
+    """An option that is needed to reach the other ranks, and so before the checks, which refuse a wrong one."""
+    if name not in options and not isinstance(config, Config):
+        with contextlib.suppress(ZeroshardError):
+            config = resolve(config, {})
     return options.get(name, getattr(config, name, None))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -37,12 +37,12 @@ def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Ten
     params = source.parameters() if isinstance(source, nn.Module) else [source] if torch.is_tensor(source) else source
     with contextlib.ExitStack() as undo:
         for p in dict.fromkeys(filter(None, map(state_of, params))):  # type: ignore[arg-type]
-            undo.enter_context(plain(p))
+            undo.enter_context(_plain(p))
         yield
 
 
 @contextlib.contextmanager
-def plain(p: ParamState, keeps_edits: bool = True) -> Iterator[None]:
+def _plain(p: ParamState) -> Iterator[None]:
     """`gathered`, for one parameter."""
     param = p.param
     p.engine.forward.invalidate(param)
@@ -63,7 +63,7 @@ def plain(p: ParamState, keeps_edits: bool = True) -> Iterator[None]:
             param.grad = other.grad if other.shape == param.shape else param.grad
             if (other.shape, other.dtype) != (param.shape, param.dtype):
                 param.data = other.data  # raises, with the fix
-            if keeps_edits and raw.checksum(other) != before:
+            if raw.checksum(other) != before:
                 values = flatten_like(other.detach().to(param.device), p.like)
                 with editing([param._sharded_storage], "edit within zeroshard.gathered()", [values]):
                     param._sharded_storage.scatter(0, values)
@@ -75,15 +75,23 @@ def _refuse_backward(name: str, grads: object) -> None:
 
 def release(model: nn.Module) -> None:
     """Undo `prepare`: the model and its optimizers are plain and whole again. Every rank calls this, and it blocks."""
-    engine = engine_of(model, "release()")
-    if not all(state_of(p.param) for p in engine.param_states):
+    release_engine(engine_of(model, "release()"))
+
+
+def release_engine(engine: Engine, reshard: Callable[[ParamState], None] | None = None) -> None:
+    """With `reshard`, the model is about to be prepared again, and must not be whole in between.
+
+    It is called with each parameter as that becomes whole. The optimizers' state then keeps its shards until their next
+    step, and the ranks stay connected.
+    """
+    if not all(state_of(p.param) or p.is_own for p in engine.param_states):
         raise ZeroshardError("release() cannot run within zeroshard.gathered(). Call it afterwards.")
     session = engine.context.session
     with session.uninterrupted(_RELEASING), session.naming_deaths(_RELEASING):
-        _release(engine)
+        _release(engine, reshard)
 
 
-def _release(engine: Engine) -> None:
+def _release(engine: Engine, reshard: Callable[[ParamState], None] | None) -> None:
     context = engine.context
     session = context.session
     session.shared(HandedOut).settle()
@@ -94,26 +102,23 @@ def _release(engine: Engine) -> None:
     with _compat.no_torch_function(), torch.no_grad():
         optimizers = list(engine.optimizers)
         for p in engine.param_states:
-            for optimizer in optimizers:
+            for optimizer in optimizers if reshard is None else ():
                 state.make_whole(optimizer.state.get(p.outer))
-            grad = p.param.grad
-            unsharded = p.param._unsharded()
-            if isinstance(grad, ShardedTensor):
-                sharded, grad = grad, whole(grad)
-                if covers(sharded):
-                    sharded._sharded_storage.materialize(grad)
-            p.become(unsharded)
-            p.param.grad = grad
-            del unsharded
+            if state_of(p.param):
+                _make_plain(p)
             p.accumulation_node = None
             p.materialize_aliases()
             if p.dtensor is not None:
                 p.dtensor.give_back()
+            if reshard is not None:
+                reshard(p)
         quantised.release(engine.parts)
         while held:
             aliases.make_plain(*held.popitem())
     for optimizer in optimizers:
         disown(optimizer, engine)
+        if reshard is not None:
+            state.shard_anew_at_next_step(optimizer)
     for wrapper in engine.wrappers:
         ddp.rearm(wrapper)
     del engine.backward.engines[engine.serial]
@@ -121,8 +126,19 @@ def _release(engine: Engine) -> None:
         session.unpublish([bucket.serial for bucket in engine.buckets])
     for each in engine.contexts.values():
         each.transport.close()
-    if not other_models_remain.value:
+    if not other_models_remain.value and reshard is None:
         connect.leave(context.transport.connection)
     engine.dissolve()
     pinned.release_dropped()
     raw.trim()
+
+
+def _make_plain(p: ParamState) -> None:
+    grad = p.param.grad
+    unsharded = p.param._unsharded()
+    if isinstance(grad, ShardedTensor):
+        sharded, grad = grad, whole(grad)
+        if covers(sharded):
+            sharded._sharded_storage.materialize(grad)
+    p.become(unsharded)
+    p.param.grad = grad

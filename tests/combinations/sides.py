@@ -12,7 +12,7 @@ from torch import nn
 import zeroshard
 from combinations.comparing import copied, require_equal
 from combinations.models import Network, optimizers_for
-from combinations.plans import MAX_NORM, completed
+from combinations.plans import MAX_NORM, completed, rounds
 
 
 class PlainSide:
@@ -75,6 +75,7 @@ class ShardedSide:
         torch.manual_seed(0)
         with zeroshard.sharded_init(**self.options) if phase.sharded_init else contextlib.nullcontext():
             self.model = self.called = Network(plan)
+        self.trained = [param for param in self.model.parameters() if param.requires_grad]
         if phase.ddp == "before":
             self.model.to(DEVICE)
         self.models, self.optimizers = {self.rank: self.model}, {self.rank: optimizers_for(self.model, plan.optimizer)}
@@ -129,7 +130,13 @@ class ShardedSide:
         elif action == "release" and self.phase.ddp is None:
             zeroshard.release(model)
             own = {name: buffer.clone() for name, buffer in model.named_buffers()}  # `prepare` gives it rank 0's
+            # What is frozen at `prepare` is never rounded, so the next phase would not be this run's resumption.
+            thawed = [param for param in self.trained if not param.requires_grad and rounds(self.options)]
+            for param in thawed:
+                param.requires_grad_(True)
             zeroshard.prepare(model, optimizers[0], **self.options)
+            for param in thawed:
+                param.requires_grad_(False)
             model.load_state_dict(own, strict=False)
         rounds_again = action == "release" and self.options.get("compact_state")
         if not rounds_again:

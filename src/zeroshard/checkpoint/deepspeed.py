@@ -16,7 +16,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -209,6 +209,18 @@ class DeepSpeedReader(Source):
 
     # In the terms of the job that loads it
 
+    def trained(self) -> set[str]:
+        return {name for name, stored in self.parameters.items() if not stored.key.startswith("frozen/")}
+
+    def follow_ties(self, first_names: Mapping[str, str]) -> None:
+        """DeepSpeed does not list a layer as shared if one parent holds it twice. Its state dict has both names."""
+        state = self._models[0]["module"] or {}
+        for name, first in first_names.items():
+            if first in self.parameters and name in state and first in state:
+                is_only_a_name = self._is_stage_3 and name not in self.parameters
+                if is_only_a_name or (not self._is_stage_3 and state[name].is_set_to(state[first])):
+                    self.parameters[name] = self.parameters[first]
+
     def describe_for(self, training: TrainingState) -> None:
         if training.context.session.rank < self.size:
             self.check_own(training.context.session.rank)
@@ -377,10 +389,11 @@ def _understanding(path: Path) -> Iterator[None]:
 
 
 def _scaler_state(saved: Any) -> dict[str, float]:
+    clean_steps = saved.cur_iter - saved.last_overflow_iter - 1
     return {
         "scale": float(saved.cur_scale),
         "overflows": saved.delayed_shift - saved.cur_hysteresis,
-        "clean_steps": (saved.cur_iter - saved.last_overflow_iter - 1) % saved.scale_window,
+        "clean_steps": clean_steps and (clean_steps - 1) % saved.scale_window + 1,  # since it last grew
     }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +110,24 @@ def export_checkpoint(
 
 
 def _write_checkpoint(folder: Path, job: Export, part: int | None) -> None:
-    with explained("The export"), contextlib.ExitStack() as stack:
+    with explained("The export"), weights_in(folder, part) as (weights, reader):
+        if left_out := reader.part.get("left out"):
+            message = f"{folder} was saved without frozen weights, so the export lacks {left_out[0]} and the others."
+            warnings.warn(message, ZeroshardWarning, stacklevel=3)
+        job.write(weights, reader.part["transformers"])
+
+
+@contextlib.contextmanager
+def weights_in(folder: Path, part: int | None = None) -> Iterator[tuple[list[Weight], Source]]:
+    """Open a checkpoint. It gives the entries of the model's state dict, which are read on demand, and their source."""
+    with contextlib.ExitStack() as stack:
         reader = _chosen([stack.enter_context(open_part()) for open_part in opening.parts_in(folder)], part)
         if isinstance(reader, DeepSpeedReader):  # whose blocks have no checksums of their own
             for rank in range(reader.size):
                 reader.check_own(rank)
         weights = [_stored(name, reader, stored) for name, stored in _without_parts(reader).items()]
         rest = {name: saved.whole() for name, saved in reader.rest(0).items()}
-        job.write([*weights, *_buffers(rest)], reader.part["transformers"])
+        yield [*weights, *_buffers(rest)], reader
 
 
 def _chosen(sources: list[Source], part: int | None) -> Source:

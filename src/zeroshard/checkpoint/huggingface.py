@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import warnings
 from typing import Any
@@ -48,11 +49,22 @@ def _describe_transformer(model: Any) -> dict[str, Any]:
     if CONFIG in files:
         files[CONFIG]["architectures"] = [type(model).__name__]
     weights = dict(model.named_parameters(remove_duplicate=False))
-    declared = getattr(model, "all_tied_weights_keys", None) or {}
-    tied = [name for name, source in declared.items() if name in weights and weights[name] is weights.get(source)]
+    tied = [name for name, source in _ties(model).items() if name in weights and weights[name] is weights.get(source)]
     tied += getattr(model, "_keys_to_ignore_on_save", None) or ()
     views = _saved_views(model, tied)
     return {"files": files, "tied": tied} | ({"views": views} if views else {})
+
+
+def _ties(model: Any) -> dict[str, str]:
+    """The weights that transformers ties as it loads, each with the one that it is tied to."""
+    if hasattr(model, "all_tied_weights_keys"):
+        return model.all_tied_weights_keys or {}
+    first_names = {param: name for name, param in model.named_parameters()}  # before version 5, it lists only patterns
+    return {
+        name: first_names[param]
+        for name, param in model.named_parameters(remove_duplicate=False)
+        if name != first_names[param] and any(re.search(each, name) for each in model._tied_weights_keys or ())
+    }
 
 
 def _saved_views(model: nn.Module, left_out: list[str]) -> dict[str, list[Any]]:
@@ -61,7 +73,9 @@ def _saved_views(model: nn.Module, left_out: list[str]) -> dict[str, list[Any]]:
     Its own code for that is run on meta tensors, with copies turned into views. So each new name gets the weight that
     it comes from, and its shape, strides and offset there.
     """
-    from transformers.core_model_loading import revert_weight_conversion
+    conversions = sys.modules.get("transformers.core_model_loading")
+    if conversions is None:  # before version 5, it saves a model's own keys
+        return {}
 
     state = {
         name: torch.empty(value.shape, device="meta")
@@ -77,7 +91,7 @@ def _saved_views(model: nn.Module, left_out: list[str]) -> dict[str, list[Any]]:
 
     try:
         with _compat.Intercepting(without_copies):
-            saved = revert_weight_conversion(model, dict(state))  # type: ignore[arg-type]
+            saved = conversions.revert_weight_conversion(model, dict(state))  # type: ignore[arg-type]
         return {
             name: [sources[_compat.storage_id(view)], list(view.shape), list(view.stride()), view.storage_offset()]
             for name, view in saved.items()

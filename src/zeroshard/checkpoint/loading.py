@@ -54,13 +54,23 @@ def load(
     """
     if random_state is None:
         random_state = bool(optimizer)  # a load that does not resume must keep the seed that was just set
+    return load_as(path, model, optimizer, random_state, strict=True)
+
+
+def load_as(path: files.StrPath, model: nn.Module, optimizer: Optimizers, random_state: bool, strict: bool) -> Any:
+    """`load`. Unless it is `strict`, names that only the model or only the checkpoint has are passed over."""
     context = engines_of(model, LOADING)[0].context
     with context.session.uninterrupted(LOADING):
-        return _load(CheckpointGroup(context, LOADING), path, model, optimizer, random_state)
+        return _load(CheckpointGroup(context, LOADING), path, model, optimizer, random_state, strict)
 
 
 def _load(
-    group: CheckpointGroup, path: files.StrPath, model: nn.Module, optimizer: Optimizers, random_state: bool
+    group: CheckpointGroup,
+    path: files.StrPath,
+    model: nn.Module,
+    optimizer: Optimizers,
+    random_state: bool,
+    strict: bool,
 ) -> Any:
     finish_earlier(group)
     group.session.shared(HandedOut).settle()
@@ -69,12 +79,17 @@ def _load(
             folder = files.as_path(path, LOADING)
             training = TrainingState(model, optimizer, LOADING)
             sources = [stack.enter_context(open_part()) for open_part in opening.parts_in(folder)]
-            saved = {name for source in sources for name in source.parameters}
+            left_out = {name for source in sources for name in source.part.get("left out", ())}
+            saved = {name for source in sources for name in source.parameters} | left_out
             training.count_ignored_as_own(shared=saved)
             training.count_parts_as_parameters(shared=saved)
         names = _names_by_stage(training, group)
         with group.all_or_none():
             reader = _our_part(sources, training, group, names)
+            reader.follow_ties({name: training.names[param] for name, param in training.parameters.items()})
+            training.leave_out(left_out)
+            if not strict:
+                _keep_common_names(training, reader)
             _check_parameters(training, reader)
             reader.describe_for(training)
             optimizers.check(training, reader)
@@ -135,6 +150,14 @@ def _our_part(
     reader = joined.Joined(sources)
     reader.keep(boxes, elsewhere)
     return reader
+
+
+def _keep_common_names(training: TrainingState, reader: Source) -> None:
+    training.leave_out(training.parameters.keys() - reader.parameters.keys())
+    reader.parameters = {name: stored for name, stored in reader.parameters.items() if name in training.parameters}
+    saved = reader.rest(0).keys()
+    reader.elsewhere = {*reader.elsewhere, *(saved - training.rest.keys())}
+    training.rest = {name: value for name, value in training.rest.items() if name in saved}
 
 
 def _check_parameters(training: TrainingState, reader: Source) -> None:

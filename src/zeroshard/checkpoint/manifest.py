@@ -23,7 +23,8 @@ from zeroshard.layout import BLOCK
 
 NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"
-VERSION = 3  # 2 adds the compact formats, and 3 divided tensors. A save has the lowest version that can hold it
+# 2 adds the compact formats, 3 divided tensors, and 4 weights that are left out. A save has the lowest that it can.
+VERSION = 4
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
 _LONGEST = 1 << 28  # bytes. A job of a thousand ranks writes a few million
 _LONGEST_UNCHECKED = 1 << 23  # JSON can take 25 times its size in memory, so more is parsed only if it is intact
@@ -84,7 +85,7 @@ def file_name(save: str, number: int) -> str:
 def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
     """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
     fields = {field for part in parts for entry in (part, *part["tensors"].values()) for field in entry}
-    version = 3 if fields & {"box", "stage"} else 2 if "format" in fields else 1
+    version = 4 if "left out" in fields else 3 if fields & {"box", "stage"} else 2 if "format" in fields else 1
     content = {"format": FORMAT, "version": version, "save": save, "world size": world_size, "parts": parts}
     _check(content)
     return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()
@@ -158,6 +159,8 @@ def _check(content: dict[str, Any]) -> None:
         expect(part["transformers"].get("views", {}), {str: (str, [int], [int], int)}, "views")
         own = part.get("own parameters", [])
         expect(own, [str], "own parameters")
+        left_out = part.get("left out", [])
+        expect(left_out, [str], "left out")
         expect(part.get("stage", 0), int, "stage")
         expect(part.get("expert ranks", []), [int], "expert ranks")
         if any(rank >= len(part["files"]) for rank in part.get("expert ranks", [])):
@@ -166,7 +169,7 @@ def _check(content: dict[str, Any]) -> None:
         for optimizer in part["optimizers"]:
             expect(optimizer.get("kind", ""), str, "kind")
             held = {name for group in optimizer["groups"] for name in group["params"]}
-            if strangers := (held - {*part["parameters"], *own}) | (optimizer["state"].keys() - held):
+            if strangers := (held - {*part["parameters"], *own, *left_out}) | (optimizer["state"].keys() - held):
                 raise Malformed(f"its optimizer has the unknown parameter {min(strangers)}")
 
 

@@ -11,6 +11,7 @@ from zeroshard.checkpoint.reader import Reader
 from zeroshard.checkpoint.source import Source
 from zeroshard.errors import ZeroshardError
 
+SHARDS = "zeroshard"  # within the folder of a framework's checkpoint, the one that `save` wrote
 LATEST = "latest"  # in a folder of checkpoints as DeepSpeed keeps them, a file with the newest one's name
 
 
@@ -18,7 +19,11 @@ def newest(folder: Path) -> Path:
     """The folder itself, unless it only points to a checkpoint."""
     pointer = folder / LATEST
     with files.reading(pointer):
-        if (folder / manifest.NAME).exists() or not pointer.is_file():
+        if (folder / manifest.NAME).exists():
+            return folder
+        if (folder / SHARDS / manifest.NAME).exists():
+            return folder / SHARDS
+        if not pointer.is_file():
             return folder
         tag = pointer.read_text("utf-8-sig", errors="replace").strip()
     if not tag or not (folder / tag).is_dir():

@@ -30,27 +30,52 @@ SAVING = "zeroshard.save()"
 
 @overload
 def save(
-    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: Literal[True]
+    path: files.StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: Literal[True],
+    frozen: bool = True,
 ) -> BackgroundSave: ...
 @overload
 def save(
-    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: bool = False
+    path: files.StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+    frozen: bool = True,
 ) -> BackgroundSave | None: ...
 def save(
-    path: files.StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, background: bool = False
+    path: files.StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+    frozen: bool = True,
 ) -> BackgroundSave | None:
     """Write a checkpoint to the folder `path`, replacing any that is there, all at once. Every rank calls this.
 
     It holds the weights, the state of the optimizer (or of a list of them), the loss scale, and each rank's buffers,
     random state and `extra`. With `background`, it returns once the shards are copied, with something to `wait()` on.
+    With `frozen=False`, frozen weights are left out, and `load` leaves them as they are.
     """
     engine = engines_of(model, SAVING)[0]
     with engine.context.session.uninterrupted(SAVING):
-        return _save(engine, path, model, optimizer, extra, background)
+        return _save(engine, path, model, optimizer, extra, background, frozen)
 
 
 def _save(
-    engine: Engine, path: files.StrPath, model: nn.Module, optimizer: Optimizers, extra: Any, background: bool
+    engine: Engine,
+    path: files.StrPath,
+    model: nn.Module,
+    optimizer: Optimizers,
+    extra: Any,
+    background: bool,
+    frozen: bool,
 ) -> BackgroundSave | None:
     group = CheckpointGroup(engine.context, SAVING)
     group.session.shared(DeviceNumbers).compare_now()
@@ -60,7 +85,7 @@ def _save(
         with group.all_or_none():
             folder = files.as_path(path, SAVING)
             training = TrainingState(model, optimizer, SAVING)
-            shared = job.collect(folder, training, extra)
+            shared = job.collect(folder, training, extra, frozen)
         job.settle(training, shared)
         job.begin()
         with group.all_or_none():
@@ -102,15 +127,19 @@ class _Save:
         self._writer: RankWriter | None = None
         self._pieces: list[Piece] = []
 
-    def collect(self, folder: Path, training: TrainingState, extra: Any) -> Collection:
+    def collect(self, folder: Path, training: TrainingState, extra: Any, frozen: bool = True) -> Collection:
         """List what there is to write, and return what all ranks share. What cannot be saved is refused here."""
         training.count_ignored_as_own()
         training.count_parts_as_parameters()
+        left_out = set() if frozen else set(training.frozen())
+        training.leave_out(left_out)
         rank = self.group.session.rank
         shared = Collection(rank, writer=0)
         own = Collection(rank, writer=rank, prefix="rank/")
         keys = {}
         for param, name in training.names.items():
+            if name in left_out:
+                continue
             p = state_of(param)
             stored = param if p is None else p.param
             tree.check_storable(stored, (name,))
@@ -141,6 +170,8 @@ class _Save:
             self._own["experts"] = {
                 training.local_name(name): [name, *share.piece, share.is_stacked] for name, share in shares.items()
             }
+        if left_out:
+            self._description["left out"] = sorted({each for name in left_out for each in training.at_each_place(name)})
         if self.group.stages < len(self.group.groups):
             self._description["stage"] = self.group.stage
         if training.own_names:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from pathlib import Path
 from typing import Any, Self
@@ -43,6 +43,15 @@ class Source(abc.ABC):
 
     def __exit__(self, *_: Any) -> None:  # noqa: B027
         """Close the files."""
+
+    def trained(self) -> set[str]:
+        """The names of the parameters that its optimizers held."""
+        return {
+            name for optimizer in self.part["optimizers"] for group in optimizer["groups"] for name in group["params"]
+        }
+
+    def follow_ties(self, first_names: Mapping[str, str]) -> None:  # noqa: B027
+        """Add the names of tied weights that the files do not list. The model gives each name's first name."""
 
     def describe_for(self, training: TrainingState) -> None:  # noqa: B027
         """Fill in what `part` can say only in the terms of this job's optimizers and loss scale."""

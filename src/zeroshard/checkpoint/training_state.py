@@ -49,6 +49,8 @@ class TrainingState:
         self.engines = engines_of(model, caller)
         self.context = self.engines[0].context
         for engine in self.engines:
+            for listener in engine.listeners:
+                listener.before_checkpoint()
             if not all(state_of(p.param) for p in engine.param_states):
                 raise ZeroshardError(f"{caller} cannot run within zeroshard.gathered(). Call it afterwards.")
         self.context.session.shared(HandedOut).carry_edits()
@@ -102,6 +104,18 @@ class TrainingState:
                     self.rest.pop(key, None)
                     self.parameters[key] = part.detach()
                     self.names[self.parameters[key]] = key
+
+    def frozen(self) -> list[str]:
+        """The names of the parameters that do not train, and for which no optimizer has state."""
+        return [
+            name
+            for name, param in self.parameters.items()
+            if not param.requires_grad and not any(optimizer.state.get(param) for optimizer in self.optimizers)
+        ]
+
+    def leave_out(self, names: Container[str]) -> None:
+        """These parameters are neither saved nor loaded. They may still be in an optimizer's groups."""
+        self.parameters = {name: param for name, param in self.parameters.items() if name not in names}
 
     def names_in(self, optimizer: PreparedOptimizer) -> list[list[str]]:
         """Of the parameters of each of its groups."""
@@ -183,10 +197,17 @@ def _is_parallel(module: nn.Module | None) -> bool:
 
 def _listed(optimizer: Optimizers, caller: str) -> list[PreparedOptimizer]:
     given: Any = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    given = list(map(_unwrapped, given))
     for each in given:
         if not isinstance(each, PreparedOptimizer):
             raise ZeroshardError(
                 f"{caller} takes the prepared model's optimizer, or a list of them, and this {type(each).__name__} is "
                 "not one. Other state goes in `extra`."
             )
-    return list(given)
+    return given
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """The frameworks' wrappers hold the prepared optimizer as `optimizer`."""
+    is_wrapper = not isinstance(optimizer, PreparedOptimizer) and isinstance(optimizer, torch.optim.Optimizer)
+    return _unwrapped(optimizer.optimizer) if is_wrapper and hasattr(optimizer, "optimizer") else optimizer  # type: ignore[attr-defined]

@@ -6,15 +6,34 @@ import argparse
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from zeroshard import configfile
+from zeroshard.cli import settings
 from zeroshard.cli.launch_job import GRACE, Job, run_job
 from zeroshard.comm.addresses import LOOPBACK
 from zeroshard.errors import ZeroshardError
 
 _SHARED_PORT = 29500  # torchrun's
+# The options of other launchers, with ours for each.
+_OTHERS = {
+    **dict.fromkeys(("nproc_per_node", "num_processes", "num_gpus"), "--ranks, which counts those of all hosts"),
+    **dict.fromkeys(("nnodes", "num_machines", "num_nodes"), "--hosts"),
+    **dict.fromkeys(("node_rank", "machine_rank"), "--host-rank"),
+    **dict.fromkeys(("master_addr", "main_process_ip"), "--address"),
+    **dict.fromkeys(("master_port", "main_process_port"), "--port"),
+    "config_file": "--config",
+}
+
+
+class _OfAnotherLauncher(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        raise ZeroshardError(
+            f"{option} is another launcher's option. Use {_OTHERS[self.dest]}, or keep that launcher: "
+            "zeroshard run torchrun ..."
+        )
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -26,7 +45,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         allow_abbrev=False,  # Otherwise an argument of the script could be refused as an ambiguous one of ours.
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="ranks over all hosts (default: one an accelerator)")
-    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file, handed on to prepare")
+    settings.add_arguments(parser, ", handed on to prepare")
     parser.add_argument(
         "--drop-in", action="store_true", help="shard a script for stock Trainer, Accelerate or DeepSpeed, unchanged"
     )
@@ -42,6 +61,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="the ranks' time to save and exit after SIGTERM or Ctrl-C (default: %(default)s)",
     )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    for name in _OTHERS:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+        parser.add_argument(*spellings, action=_OfAnotherLauncher, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(run=run)
 
@@ -56,20 +78,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.grace < 1e8:
         raise ZeroshardError(f"--grace {arguments.grace:g} is no time to wait. Give a number of seconds from 0 up.")
 
-    launch = configfile.Launch()
-    file = configfile.handed_on() if arguments.config is None else configfile.read(arguments.config)
-    if file is not None:
-        file.account.check()  # Once here, and not once on each rank.
-        launch = file.launch
-        os.environ.update(configfile.hand_on(file))
+    file = settings.hand_on(arguments)
+    launch = configfile.Launch() if file is None else file.launch
     if launch.cpu or launch.devices is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if launch.cpu else str(launch.devices)
     given = {name: getattr(arguments, name) for name in ("ranks", "hosts", "host_rank", "address", "port")}
     launch = dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
-    config = str(file.path) if file is not None and file.value("stage") != 0 else ""
-    return run_job(
-        place(launch), command, module=arguments.module, grace=arguments.grace, drop_in=arguments.drop_in, config=config
-    )
+    return run_job(place(launch), command, module=arguments.module, grace=arguments.grace, drop_in=arguments.drop_in)
 
 
 def place(launch: configfile.Launch) -> Job:

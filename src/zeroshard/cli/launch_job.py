@@ -23,6 +23,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from zeroshard.cli import launch_failures, launch_rank
 from zeroshard.comm import addresses, store
 from zeroshard.errors import ZeroshardError
+from zeroshard.integrations.startup import zeroshard_drop_in
 
 GRACE = 600  # seconds
 _TIME_TO_MEET = datetime.timedelta(minutes=10)  # torchrun's
@@ -79,14 +80,22 @@ class _Stopping:
 
 
 def run_job(
-    job: Job, command: Sequence[str], *, module: bool, grace: float = GRACE, drop_in: bool = False, config: str = ""
+    job: Job,
+    command: Sequence[str],
+    *,
+    module: bool,
+    grace: float = GRACE,
+    drop_in: bool = False,
+    local_rank: str = "default",
 ) -> int:
     """Run the ranks to their end, and return the status that the shell should see.
 
-    `config` is the path of a file that the job is expected to shard by.
+    With `drop_in`, `local_rank` says how a script gets --local_rank: as its "default", as an "argument", or "never".
     """
     if job.local_ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # As torchrun does: each rank would otherwise take every core.
+    if drop_in:
+        os.environ.update(zeroshard_drop_in.environment())
     if "LOGLEVEL" not in os.environ:  # torchrun's own switch. Unasked, its log would bury the rank's error.
         logging.disable(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="zeroshard-launch-") as name:
@@ -98,7 +107,7 @@ def run_job(
             signal.signal(stop, stopping.begin)
         # By its path and not with -m, which would import torch before the script could set its environment.
         kind = "module" if module else "script"
-        arguments = ["-u", launch_rank.__file__, name, kind, "drop-in" * drop_in, config, *command]
+        arguments = ["-u", launch_rank.__file__, name, kind, local_rank if drop_in else "never", *command]
         try:
             with _meeting(job) as met:
                 # Otherwise gloo would listen on the address of the host's name, and NCCL on anything but loopback.

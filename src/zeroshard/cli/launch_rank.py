@@ -24,24 +24,26 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    folder, kind, drop_in, config, target, *arguments = sys.argv[1:]
+    folder, kind, local_rank, target, *arguments = sys.argv[1:]
     pid = os.getpid()
     marker = Path(folder, f"{pid}{RUNNING}")
     marker.touch()
     if sys.platform == "linux":
         # Ranks have sessions of their own, so they would outlive a launcher that is killed outright.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.argv = [target, *arguments]
+    sys.argv = [target, *[f"--local_rank={os.environ['LOCAL_RANK']}"] * (local_rank == "argument"), *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(target))
-    at_the_end = _drop_in().install(bool(drop_in), config) if drop_in or config else None
+    drop_in = _drop_in()
+    if local_rank == "default":
+        drop_in.give_local_rank()
     try:
         if kind == "module":
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(target), run_name="__main__")
-        if at_the_end is not None and os.getpid() == pid:
-            at_the_end()
+        if os.getpid() == pid:
+            drop_in.warn_if_unused()
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise  # A forked child of the script, or a clean exit.
@@ -52,12 +54,18 @@ def main() -> None:
 
 
 def _drop_in() -> Any:
-    """By its path too, since importing the package would import torch."""
-    path = Path(__file__).parent.parent / "integrations" / "drop_in.py"
-    spec = importlib.util.spec_from_file_location("zeroshard_drop_in", path)
+    """The module, which is loaded already if the drop-in is in force. By its path, since the package imports torch."""
+    name = "zeroshard_drop_in"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(
+        name, Path(__file__).parent.parent / "integrations" / "startup" / f"{name}.py"
+    )
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if os.environ.get(module.EXPECTED) or os.environ.get("ZEROSHARD_OPTIONS"):
+        module.watch()
     return module
 
 

@@ -13,6 +13,7 @@ from zeroshard.errors import ZeroshardError
 SUBCOMMANDS: tuple[str, ...] = (
     "demo",
     "launch",
+    "run",
     "plan",
     "export",
     "verify",
@@ -27,9 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, parser: argparse.ArgumentParser | None = None) -> int:
     try:
-        arguments = build_parser().parse_args(argv)
+        arguments = (parser or build_parser()).parse_args(argv)
         return arguments.run(arguments)
     except ZeroshardError as error:
         print(f"zeroshard: error: {error}", file=sys.stderr)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from zeroshard import configfile
-from zeroshard.cli import plan_mesh, planning
+from zeroshard.cli import plan_mesh, planning, settings
 from zeroshard.cli.plan_mesh import MeshSizes
-from zeroshard.config import Config
+from zeroshard.config import Config, from_config_file, resolve
+from zeroshard.configfile import own_keys
 from zeroshard.errors import ZeroshardError
 from zeroshard.sizes import format_bytes, parse_bytes
 
@@ -30,7 +31,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--quantised", "--quantized", type=int, choices=(4, 8), help="the bits of a base under --lora")
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device, such as 80GB: recommend")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="whose buckets and traffic to plan")
-    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed or Accelerate file: say what becomes of each key")
+    settings.add_arguments(parser, ": say what becomes of each key")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         data["config"] = file.account.as_data()
         text.append(str(file.account))
     if (arguments.params or arguments.model) and not (file and file.account.refused):
-        config = Config.from_file(arguments.config) if file else Config()
+        config = resolve(from_config_file(file), own_keys.parse(arguments.set))
         mesh = arguments.mesh or MeshSizes(tp=file.autotp_size if file else 1)
         mesh = mesh.on(arguments.ranks or (file.launch.ranks if file and not mesh.dp else None))
         ranks = mesh.ranks
@@ -61,7 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.lora:
             planning.with_adapters(model, arguments.lora, arguments.quantised)
         compress = arguments.compress_traffic or config.compress_traffic
-        options = Config(stage=3, precision=precision, compact_state=arguments.compact_state, compress_traffic=compress)
+        compact = arguments.compact_state or config.compact_state
+        options = Config(stage=3, precision=precision, compact_state=compact, compress_traffic=compress)
         buckets = planning.buckets_of(model, options, torch.device(arguments.device), experts)
         table = planning.rows(buckets, mesh.dp, arguments.shard_size or config.shard_size)
         data |= {"params": count, "ranks": ranks, "precision": precision, "stages": [row.as_data() for row in table]}

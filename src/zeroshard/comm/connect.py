@@ -8,6 +8,7 @@ import errno
 import os
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -43,8 +44,13 @@ _joined: collections.Counter[tuple[object, ...]] = collections.Counter()  # a la
 _STARTS = ("start",)  # its key for the default groups that we have started
 
 
-def start_process_group(device: torch.device, timeout: float = Config.timeout) -> None:
-    """Start the default group if the user has not: from torchrun's variables, or else as one rank."""
+def start_process_group(
+    device: torch.device, timeout: float = Config.timeout, group_timeout: timedelta | None = None
+) -> None:
+    """Start the default group if the user has not: from torchrun's variables, or else as one rank.
+
+    `timeout` is for the ranks to find each other. `group_timeout` is torch's limit for a collective.
+    """
     if dist.is_initialized():
         return
     launcher = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -59,9 +65,9 @@ def start_process_group(device: torch.device, timeout: float = Config.timeout) -
     store = dist.HashStore() if missing else _jobs_store(rank, size, is_one_host)
     if is_one_host:
         addresses.listen_on(addresses.loopback(), nccl="nccl" in backend)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, timeout=group_timeout, store=store, rank=rank, world_size=size)
     else:
-        _start_between_hosts(backend, store, rank, size, timeout)
+        _start_between_hosts(backend, store, rank, size, timeout, group_timeout)
 
 
 def _jobs_store(rank: int, size: int, is_one_host: bool) -> dist.Store:
@@ -85,13 +91,15 @@ def _jobs_store(rank: int, size: int, is_one_host: bool) -> dist.Store:
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
 
-def _start_between_hosts(backend: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+def _start_between_hosts(
+    backend: str, store: dist.Store, rank: int, size: int, timeout: float, group_timeout: timedelta | None
+) -> None:
     """The ranks may yet turn out to share one host."""
 
     def connect(interface: Interface | None) -> None:
         assert interface is not None
         addresses.listen_on(interface, nccl="nccl" in backend and joining.is_on_one_host)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend, timeout=group_timeout, store=store, rank=rank, world_size=size)
 
     _joined[_STARTS] += 1
     for_joining = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))

@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from zeroshard.configfile import deepspeed_keys, document, values
+from zeroshard.configfile import deepspeed_keys, document, own_keys, values
 from zeroshard.configfile.account import Verdict
 from zeroshard.configfile.deepspeed_keys import TUNING, parallelism, tier
 from zeroshard.configfile.document import Node
 from zeroshard.configfile.rules import NotNeeded, Reading, Rule, Section, Sets, not_needed, only
-from zeroshard.configfile.values import Invalid, choice, flag, whole
+from zeroshard.configfile.values import AUTO, Invalid, choice, flag, whole
 from zeroshard.errors import ZeroshardError
 
 # Keys that no DeepSpeed file has.
@@ -96,7 +96,7 @@ def _deepspeed_file(node: Node, reading: Reading) -> None:
         raise Invalid(str(error)) from None
     if SIGNATURE & nodes.keys():
         raise Invalid(f"{path} is an Accelerate file too, which could make a cycle. Name a DeepSpeed file")
-    reading.note(node, Verdict.APPLIED, f"{path} is read")
+    reading.set(node, "deepspeed_path", path, f"{path} is read")
     deepspeed_keys.read(nodes, path, reading)
 
 
@@ -202,6 +202,7 @@ def _only_for(kind: str, rule: Rule) -> Rule:
 KEYS = Section(
     {
         "distributed_type": _distributed_type,
+        own_keys.SECTION: own_keys.KEYS,
         "compute_environment": only(
             lambda node: values.word(node) == "local_machine",
             "zeroshard launch starts jobs on the hosts that it is run on. Write LOCAL_MACHINE",
@@ -261,5 +262,8 @@ def read(nodes: Mapping[str, Node], path: Path, reading: Reading) -> None:
 
     key, stage = _DEFAULT_STAGES.get(reading.get("kind"), ("distributed_type", 0))
     reading.default(path, key, "stage", stage, f"stage={stage}, Accelerate's default")
+    if reading.get("kind") == "DEEPSPEED":
+        key = "deepspeed_config.gradient_clipping"
+        reading.default(path, key, "max_grad_norm", AUTO, 'it is "auto": 1.0 under Accelerate, and else the script\'s')
     if reading.get("kind") == "NO":
         reading.default(path, "num_processes", "launch.ranks", 1, "one rank")

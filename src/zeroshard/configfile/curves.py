@@ -1,7 +1,7 @@
 """DeepSpeed's learning-rate schedules, as torch schedulers with DeepSpeed's names, arguments and defaults.
 
 `last_epoch` is the number of optimizer steps taken. DeepSpeed's own counter starts at -1, one behind it, which is why
-the first two steps of a warm-up share a rate.
+the first two steps of a warm-up share a rate. That counter is `last_batch_iteration`.
 """
 
 from __future__ import annotations
@@ -33,13 +33,32 @@ def _warmed(done: int, steps: int, kind: str) -> float:
 
 
 class _Curve(LRScheduler):
+    """Its state is its position alone, so a resumed run follows the settings that it is given now."""
+
+    def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
+        super().__init__(optimizer)
+        self.last_batch_iteration = last_batch_iteration
+
+    @property
+    def last_batch_iteration(self) -> int:
+        return self.last_epoch - 1
+
+    @last_batch_iteration.setter
+    def last_batch_iteration(self, position: int) -> None:
+        self.last_epoch = position + 1
+
+    def step(self, last_batch_iteration: int | None = None) -> None:
+        if last_batch_iteration is not None:
+            self.last_batch_iteration = last_batch_iteration - 1
+        super().step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_batch_iteration": self.last_batch_iteration}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It takes the state of DeepSpeed's class too."""
-        if "last_batch_iteration" not in state_dict:
-            return super().load_state_dict(state_dict)
-        self.last_epoch = state_dict["last_batch_iteration"] + 1
+        """Older checkpoints have torch's name for the position."""
+        self.last_epoch = state_dict.get("last_epoch", state_dict.get("last_batch_iteration", -1) + 1)
         self._last_lr = self.get_lr()
-        return None
 
 
 class WarmupLR(_Curve):
@@ -50,13 +69,14 @@ class WarmupLR(_Curve):
         warmup_max_lr: Rates | None = None,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
+        last_batch_iteration: int = -1,
     ) -> None:
         own = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
         self.lows = _each_group(optimizer, warmup_min_lr)
         self.highs = _each_group(optimizer, own if warmup_max_lr is None else warmup_max_lr)
         self.warmup_steps = max(warmup_num_steps, 2)
         self.warmup_type = warmup_type
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_batch_iteration)
 
     def _height(self, done: int) -> float:
         return _warmed(done, self.warmup_steps, self.warmup_type)
@@ -75,9 +95,10 @@ class WarmupDecayLR(WarmupLR):
         warmup_max_lr: Rates | None = 1e-3,
         warmup_num_steps: int = 1000,
         warmup_type: str = "log",
+        last_batch_iteration: int = -1,
     ) -> None:
         self.total_steps = total_num_steps
-        super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type)
+        super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _height(self, done: int) -> float:
         if done < self.warmup_steps:
@@ -94,13 +115,14 @@ class WarmupCosineLR(_Curve):
         warmup_num_steps: int = 1000,
         cos_min_ratio: float = 1e-4,
         warmup_type: str = "log",
+        last_batch_iteration: int = -1,
     ) -> None:
         self.total_steps = total_num_steps
         self.warmup_steps = max(warmup_num_steps, 2)
         self.warmup_type = warmup_type
         self.first_ratio = warmup_min_ratio
         self.last_ratio = cos_min_ratio
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[Any]:
         done = self.last_epoch - 1
@@ -124,12 +146,13 @@ class LRRangeTest(_Curve):
         lr_range_test_step_size: int = 2000,
         lr_range_test_step_rate: float = 1.0,
         lr_range_test_staircase: bool = False,
+        last_batch_iteration: int = -1,
     ) -> None:
         self.lows = _each_group(optimizer, lr_range_test_min_lr)
         self.interval = lr_range_test_step_size
         self.rate = lr_range_test_step_rate
         self.staircase = lr_range_test_staircase
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[Any]:
         intervals = self.last_epoch // self.interval if self.staircase else self.last_epoch / self.interval
@@ -154,6 +177,7 @@ class OneCycle(_Curve):
         cycle_min_mom: Rates = 0.8,
         cycle_max_mom: Rates = 0.9,
         decay_mom_rate: float = 0.0,
+        last_batch_iteration: int = -1,
     ) -> None:
         self.lows = _each_group(optimizer, cycle_min_lr)
         self.highs = _each_group(optimizer, cycle_max_lr)
@@ -167,7 +191,7 @@ class OneCycle(_Curve):
         self.lr_decay = decay_lr_rate
         self.beta_decay = decay_mom_rate
         self.moves_betas = cycle_momentum and "betas" in optimizer.defaults
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_batch_iteration)
 
     def _position(self) -> tuple[float, float]:
         """The height within the cycle, from 0 to 1, and the decay intervals since its end."""
@@ -185,8 +209,8 @@ class OneCycle(_Curve):
         decay = 1 + self.lr_decay * intervals
         return [(low + (high - low) * height) / decay for low, high in zip(self.lows, self.highs, strict=True)]
 
-    def step(self, epoch: int | None = None) -> None:
-        super().step(epoch)
+    def step(self, last_batch_iteration: int | None = None) -> None:
+        super().step(last_batch_iteration)
         if not self.moves_betas:
             return
         height, intervals = self._position()

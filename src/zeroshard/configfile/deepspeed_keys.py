@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from zeroshard.configfile import optimizers, schedules, values
+from zeroshard.configfile import optimizers, own_keys, schedules, values
 from zeroshard.configfile.account import Verdict
-from zeroshard.configfile.document import Node
+from zeroshard.configfile.document import Node, is_comment
 from zeroshard.configfile.rules import (
     NotNeeded,
     Reading,
@@ -81,6 +81,13 @@ def _offload(name: str) -> Section:
         ),
     }
     return Section(rules, shorthand=rules["device"])
+
+
+def _steps_per_print(node: Node, reading: Reading) -> None:
+    try:
+        reading.set(node, "steps_per_report", whole(1)(node), "the steps between two breakdowns, if any is asked for")
+    except values.Invalid:  # Accelerate writes infinity
+        reading.note(node, Verdict.NOT_NEEDED, _LOGGING)
 
 
 _DTYPE = choice(
@@ -185,6 +192,7 @@ _AUTOTP_SIZE = Sets("autotp_size", whole(0), auto=False)
 KEYS = Section(
     {
         "zero_optimization": _ZERO,
+        own_keys.SECTION: own_keys.KEYS,
         "fp16": _FP16,
         "bf16": _BF16,
         "bfloat16": _BF16,
@@ -237,7 +245,10 @@ KEYS = Section(
         "elasticity": _feature("elastic choice of the batch size"),
         "activation_checkpointing": NotNeeded("it tunes DeepSpeed's own checkpoint function; see recompute"),
         "dataloader_drop_last": NotNeeded("it is for the loader that DeepSpeed builds; yours is left as it is"),
-        "managed_gradient_accumulation": NotNeeded("gradients add up until the loop calls step()"),
+        "managed_gradient_accumulation": Sets("engine_counts_steps", flag, auto=False),
+        "wall_clock_breakdown": Sets("step_reports", flag),
+        "memory_breakdown": Sets("memory_reports", flag),
+        "steps_per_print": _steps_per_print,
         **not_needed("any optimizer works", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
         **not_needed("it changes only speed; torch.compile the model if you wish", "compile graph_harvesting"),
         **not_needed(_CHECKPOINTS, "checkpoint nebula datastates"),
@@ -253,8 +264,7 @@ KEYS = Section(
         ),
         **not_needed(
             _LOGGING,
-            """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers flops_profiler
-            comms_logger tensorboard wandb comet csv_monitor trackio""",
+            "dump_state log_level timers flops_profiler comms_logger tensorboard wandb comet csv_monitor trackio",
         ),
         # Strays that are common in published files.
         **not_needed(
@@ -269,6 +279,9 @@ KEYS = Section(
 
 def read(nodes: Mapping[str, Node], path: Path, reading: Reading) -> None:
     KEYS.walk(nodes, reading)
+    if [name for name in nodes if not is_comment(name)] == [own_keys.SECTION]:
+        reading.default(path, "zero_optimization", "kind", "ZEROSHARD", "so this is no DeepSpeed config")
+        return
     if "gradient_clipping" in nodes and nodes["gradient_clipping"].value is None:
         reading.default(path, "gradient_clipping", "max_grad_norm", 0.0, "no clipping")  # null is not absent
     reading.default(path, "zero_optimization.stage", "stage", 0, "stage=0, DeepSpeed's default")

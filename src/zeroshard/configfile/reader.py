@@ -142,4 +142,5 @@ def _settle_sharding(reading: Reading) -> None:
 
 
 def _stage(reading: Reading) -> int:
-    return 2 if reading.get("stage") is AUTO else reading.get("stage")
+    stage = reading.get("zeroshard.stage", reading.get("stage", AUTO))
+    return 2 if stage is AUTO else stage

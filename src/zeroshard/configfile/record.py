@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from zeroshard.configfile import optimizers, scaling, schedules
+from zeroshard.configfile import optimizers, own_keys, scaling, schedules
 from zeroshard.configfile.account import Account
 from zeroshard.configfile.rules import Setting
 from zeroshard.configfile.values import AUTO
-from zeroshard.errors import ZeroshardError
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.scaler import DynamicGradScaler
 
 
@@ -74,6 +75,7 @@ class ConfigFile:
     account: Account
     settings: dict[str, Setting]
     filled: bool = False
+    prevails: bool = False  # whether it wins, with a warning, over an argument that contradicts it
 
     def value(self, name: str) -> Any:
         """A setting, or None if it is absent or still "auto"."""
@@ -90,8 +92,45 @@ class ConfigFile:
         return frozenset(name for name, setting in self.settings.items() if setting.value is AUTO)
 
     @property
+    def is_deepspeeds(self) -> bool:
+        """Whether the job would otherwise run on DeepSpeed, and so must give its results."""
+        return self.value("kind") in (None, "DEEPSPEED")
+
+    def is_default(self, name: str) -> bool:
+        """Whether a setting has a value that neither the file nor an argument has stated."""
+        return self.value(name) is not None and self.settings[name].origin is None
+
+    def defaults(self, stage: int, precision: str) -> list[str]:
+        """In words, the defaults that decide a result of a job at this stage and precision."""
+        found = []
+        if self.is_default("stage") and self.value("stage") == stage:
+            found.append(f"stage {stage}")
+        if self.is_default("max_grad_norm") and self.value("max_grad_norm"):
+            found.append(f"clipping at {self.value('max_grad_norm')}")
+        if precision == "fp16" and self.is_deepspeeds and not self.section("scaling"):
+            found.append(f"a dynamic loss scale from 2**{scaling.DEFAULTS['power']}")
+        return found
+
+    def with_default(self, name: str, value: Any) -> ConfigFile:
+        """The file with a framework's own default for a setting that nobody has stated."""
+        if self.value(name) is not None and not self.is_default(name):
+            return self
+        return dataclasses.replace(self, settings=self.settings | {name: Setting(value, None)})
+
+    def only(self, *names: str) -> ConfigFile:
+        """For a framework that has taken charge of all other settings."""
+        return dataclasses.replace(
+            self, settings={name: self.settings[name] for name in names if name in self.settings}
+        )
+
+    @property
     def launch(self) -> Launch:
         return Launch(**{field.name: self.value(f"launch.{field.name}") for field in dataclasses.fields(Launch)})
+
+    @property
+    def deepspeed_path(self) -> Path | None:
+        """Of the DeepSpeed file that an Accelerate file names."""
+        return self.value("deepspeed_path")
 
     @property
     def precision(self) -> str:
@@ -141,11 +180,13 @@ class ConfigFile:
         is_sharded = options["stage"] != 0 and options["shard_size"] != 1
         if is_sharded and self.value("compress_weights") and self.value("compress_gradients"):
             options["compress_traffic"] = True
-        return {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in options.items() if value is not None}
+        own = self.section(own_keys.SECTION)
+        return options | ({"loss_scale": self.loss_scale(own["precision"])} if "precision" in own else {}) | own
 
     def loss_scale(self, precision: str) -> float | DynamicGradScaler | None:
         stated = {name: value for name, value in self.section("scaling").items() if value is not AUTO}
-        return scaling.loss_scale(stated) if precision == "fp16" else None
+        return scaling.loss_scale(stated) if precision == "fp16" and self.is_deepspeeds else None
 
     def _ranks_in_host(self) -> int | None:
         if not self.value("shard_by_host"):
@@ -172,16 +213,16 @@ class ConfigFile:
             if stated.value is AUTO or stated.origin is None:
                 settings[name] = Setting(value, given)
             elif not agree(stated.value, value) and not (argument == "warmup_steps" and max(stated.value, value) <= 1):
-                problems.append(f'{stated.origin} contradicts {given}. Make them agree, or write "auto" in the file.')
+                problem = f"{stated.origin} contradicts {given}"
+                if self.prevails and argument != "precision":
+                    warnings.warn(f"{problem}. The config wins, as under DeepSpeed.", ZeroshardWarning, stacklevel=2)
+                else:
+                    problems.append(f'{problem}. Make them agree, or write "auto" in the file.')
         if problems:
             raise ZeroshardError("\n".join(problems))
         if arguments.ranks is not None:
             settings |= _batch(settings, max(1, arguments.ranks // self.autotp_size))
         return dataclasses.replace(self, settings=settings, filled=True)
-
-    def only_autotp(self) -> ConfigFile:
-        """For a framework that has taken charge of all else."""
-        return dataclasses.replace(self, settings={"autotp_size": self.settings["autotp_size"]})
 
     def suggest(self, arguments: Arguments) -> ConfigFile:
         """Give each "auto" of the optimizer and the scheduler its argument. Stated values stand."""

@@ -216,6 +216,8 @@ def _use(name: str, value: Any) -> str:
     if name == "max_grad_norm" and not value:
         return "no clipping"
     group, _, member = name.partition(".")
+    if group == "zeroshard":
+        return f"{member}={value!r}"
     return _GROUP_USES[group] if member else f"{name}={value!r}"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from zeroshard.errors import ZeroshardError
 from zeroshard.scaler import DynamicGradScaler
 
 DEFAULTS: dict[str, Any] = {
@@ -20,14 +21,25 @@ DEFAULTS: dict[str, Any] = {
 
 
 class FileScaler(DynamicGradScaler):
-    """Compares by value, so that two readings of one file give equal Configs."""
+    """Moves as DeepSpeed's does. It compares by value, so that two readings of one file give equal Configs."""
 
     def __init__(self, *, consecutive: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.consecutive = consecutive
 
     def _advance(self, overflowed: bool) -> None:
-        super()._advance(overflowed)
+        if overflowed and self._scale <= self.min_scale and self._overflows + 1 >= self.hysteresis:
+            raise ZeroshardError(
+                f"The gradients overflow even at the smallest loss scale, {self.min_scale:g}, so no step would ever be "
+                "taken. Look for a NaN in the loss or the data, train in bf16, or lower `min_loss_scale`."
+            )
+        if not overflowed:  # DeepSpeed's first growth after an overflow, or after the start, comes one step later
+            self._clean_steps += 1
+            if self._clean_steps > self.growth_interval:
+                self._scale = min(self._scale * self.growth_factor, self.max_scale)
+                self._overflows, self._clean_steps = 0, 1
+        else:
+            super()._advance(overflowed)
         if self.consecutive and not overflowed:
             self._overflows = 0
 
@@ -40,11 +52,8 @@ class FileScaler(DynamicGradScaler):
         return hash(self.consecutive)  # Everything else changes as it runs or loads a state.
 
 
-def loss_scale(stated: Mapping[str, Any]) -> float | DynamicGradScaler | None:
-    """None stands for zeroshard's default, which is DeepSpeed's too."""
+def loss_scale(stated: Mapping[str, Any]) -> float | DynamicGradScaler:
     settings = DEFAULTS | dict(stated)
-    if settings == DEFAULTS:
-        return None
     if settings["fixed"]:
         return settings["fixed"]
     initial = 2.0 ** settings["power"]

@@ -101,6 +101,7 @@ class Backward:
     def _on_first_gradient(self, engine: Engine) -> None:
         """Of this model in this pass. Under no_sync(), where there is no pass to join, any gradient may be."""
         engine.check_parameters()
+        engine.before_backward()
         if self.before_next_pass is not None:
             self.before_next_pass()
             self.before_next_pass = None
@@ -145,6 +146,7 @@ class Backward:
     def _reach(self, engine: Engine) -> None:
         if engine.serial not in self._reached:
             self._reached[engine.serial] = engine
+            engine.before_backward()
             engine.reducer.begin(self._loss_scale)
 
     def finish(self, run_hooks: bool = True) -> None:
@@ -179,6 +181,7 @@ class Backward:
                 engines = [self._engine(serial) for serial in sorted(reports)]
                 for engine in engines:
                     if engine.serial not in reached:  # only other ranks' passes reached it, so this one sends zeros
+                        engine.before_backward()
                         engine.reducer.begin(self._loss_scale)
                     engine.reducer.second_round(reports[engine.serial])
                 for engine in engines:

@@ -26,6 +26,7 @@ from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
 from zeroshard.engine.interop.views import Intercepted, Rounded, UnshardedView, WeightSlice, as_saved, parameter_for
 from zeroshard.engine.kept import Keepers
+from zeroshard.engine.listeners import Listener
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.reducer import Reducer
@@ -65,6 +66,7 @@ class Engine:
         self.wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.ignored = plan.ignored
         self.syncing = True  # false within no_sync()
+        self.listeners: list[Listener] = []
         self.undo = contextlib.ExitStack()  # release() closes it, which takes every hook off the model
 
         self._stream_of_nodes = streams.current(context.device)  # on which autograd runs the accumulation nodes
@@ -175,6 +177,7 @@ class Engine:
             self.autocast_dtype,
             reshards=self.config.stage == 3,
             before_training=self._before_training,
+            listeners=self.listeners,
         )
         for cls in (UnshardedView, WeightSlice, Rounded, ShardedTensor):  # it looks at a parameter's `.data` too
             _patches.allow_in_compiled_code(cls)
@@ -275,10 +278,16 @@ class Engine:
 
     # Around the step
 
+    def before_backward(self) -> None:
+        for listener in self.listeners:
+            listener.before_backward()
+
     def after_backward(self) -> None:
         """A backward pass has ended, so reshard all that it used."""
         self.forward.prefetcher.end(Pass.TRAINING)
         self.cleared.after_backward()
+        for listener in self.listeners:
+            listener.after_backward()
 
     def before_step(self) -> None:
         """The step may come within forward, or after one that was interrupted. No view may be bound during it."""

@@ -21,6 +21,7 @@ from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.outputs import upcast_outputs
 from zeroshard.engine.interop.upcast import Upcaster
 from zeroshard.engine.kept import KeptBuckets
+from zeroshard.engine.listeners import Listener
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.timing import StepTimer
 from zeroshard.errors import ZeroshardError
@@ -72,6 +73,7 @@ class ForwardHooks:
         autocast_dtype: torch.dtype | None,
         reshards: bool,
         before_training: Callable[[], None],
+        listeners: Sequence[Listener],
     ) -> None:
         self.context = context
         self.views = views
@@ -81,6 +83,7 @@ class ForwardHooks:
         self.upcaster = None if autocast_dtype is None else Upcaster(context.device, autocast_dtype)
         self._timer = timer
         self._before_training = before_training
+        self._listeners = listeners
         self._thread = _ThreadState()
         self._threads_running: set[int] = set()
         self._gate = context.session.gate
@@ -150,6 +153,8 @@ class ForwardHooks:
         if session.on_the_loops_thread():
             self._timer.begin_forward()
             session.shared(HandedOut).settle()
+            for listener in self._listeners:
+                listener.before_forward(unit.module)
             self.context.transport.begin_forward(training)
             if training:
                 self._before_training()

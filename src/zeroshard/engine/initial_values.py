@@ -11,6 +11,7 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.comm.control.session import PREPARING
+from zeroshard.comm.control.votes import AnyRank
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import state_of
 from zeroshard.layout import Split
@@ -36,10 +37,18 @@ class Member(Protocol):
 def fill(bucket: Bucket, param_states: Sequence[Member]) -> None:
     """Give a new bucket the values that its parameters have on the first rank, or from `sharded_init`."""
     with _compat.no_torch_function():
-        if all(isinstance(p.param, ShardedTensor) for p in param_states):
+        # One rank may have made a staged parameter its own. Agreeing also frees earlier buckets' staged shards.
+        own = AnyRank(not all(_is_staged(p.param) for p in param_states))
+        with bucket.context.session.mutation(PREPARING, own) as has_whole_values:
+            pass
+        if not has_whole_values.value:
             _from_staging(bucket, param_states)
         else:
             _from_first_rank(bucket, param_states)
+
+
+def _is_staged(param: torch.Tensor) -> bool:
+    return isinstance(param, ShardedTensor) and param._sharded_storage.materialized is None
 
 
 def _from_first_rank(bucket: Bucket, param_states: Sequence[Member]) -> None:
@@ -56,8 +65,6 @@ def _from_first_rank(bucket: Bucket, param_states: Sequence[Member]) -> None:
 def _from_staging(bucket: Bucket, param_states: Sequence[Member]) -> None:
     """Take what this rank keeps of each parameter: by an all-gather on an accelerator, and on the CPU by reads."""
     context = bucket.context
-    with context.session.mutation(PREPARING):
-        pass  # agreeing frees the staged shards of the buckets before
     start = 0 if bucket.resident else bucket.shard_start
     numel = bucket.numel if bucket.resident else bucket.shard_numel
     flat = context.tiers.pool.take(numel, bucket.dtype).zero_()
@@ -78,7 +85,7 @@ def _can_all_gather(storage: ShardedStorage, context: ShardContext) -> bool:
     """Say whether all the ranks that hold a staged tensor are here, and have it on an accelerator."""
     staged = storage.context
     is_ours = staged.session is context.session and staged.device == context.device
-    return is_ours and not context.on_host and storage.materialized is None
+    return is_ours and not context.on_host
 
 
 def _all_gather(storage: ShardedStorage) -> torch.Tensor:

@@ -65,6 +65,7 @@ class ParamState:
         self.dtensors_node: _compat.Node = None  # the DTensor's own, which only a custom autograd function reaches
         self.node_hooks: list[dict[int, Any]] = []  # the tables of its accumulation nodes, from before `prepare` too
         self.bound_since_step = False
+        self.is_own = False  # whether this rank has whole values of its own for it, in place of the shards
         self.grad_may_be_sparse = False  # at our own request, so the user must never see that
 
     def make_view(self, unsharded: torch.Tensor) -> torch.Tensor:
@@ -133,7 +134,7 @@ class ParamState:
     def materialize_aliases(self) -> None:
         """The parameter is plain again. Have the sharded tensors that the user still holds outlive the shards."""
         if (storage := self.master.holder()) is not None and storage.materialized is None:
-            storage.materialize(self.param)
+            storage.materialize(None if self.is_own else self.param)
         if (storage := self.grad_shard.holder()) is not None and storage.materialized is None:
             storage.materialize()
 

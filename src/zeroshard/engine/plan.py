@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import dataclasses
 import itertools
 import math
 import operator
@@ -110,6 +111,7 @@ def plan_sharding(
     model: nn.Module, config: Config, device: torch.device, divisions: Mapping[Any, Division]
 ) -> ShardingPlan:
     """Every rank gets the same plan from the same model. No other rank is involved."""
+    config = _for_this_stage(model, config)
     ignored = ignored_tensors(model, config.ignore)
     for name, param in model.named_parameters():
         is_expert = param in divisions and divisions[param].expert_group and not _compat.is_dtensor(param)
@@ -148,6 +150,23 @@ def plan_sharding(
     units = [PlannedUnit(cut.node.name, modules[cut.node.name], cut.whole) for cut in cuts if cut.node.callable]
     planned = [[params[index] for index in bucket] for bucket in buckets]
     return ShardingPlan(planned, units, ignored, divisions, on_host=device.type == "cpu")
+
+
+def _for_this_stage(model: nn.Module, config: Config) -> Config:
+    """The stages of a pipeline share their options, which may name classes that only some of them have."""
+    if config.process_group is None:
+        return config
+
+    def present(entries: Sequence[Any] | None) -> Any:
+        return entries and [
+            entry
+            for entry in entries
+            if not isinstance(entry, type) or any(isinstance(module, entry) for module in model.modules())
+        ]
+
+    return dataclasses.replace(
+        config, ignore=present(config.ignore), keep_fp32=present(config.keep_fp32), units=present(config.units) or None
+    )
 
 
 def _has_shared_values(param: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ from zeroshard.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     flatten_like,
+    is_dealt_with_alone,
     is_dense,
     local_part,
     original_class,
@@ -53,6 +54,8 @@ class StagedParameter(ShardedParameter):
             if (values.shape, values.dtype) == (self.shape, self.dtype):
                 self._report_device(values.device)
                 return ShardedTensor.data.fset(self, values)  # type: ignore[attr-defined]
+            if is_dealt_with_alone(self, values):
+                return None
             staging = self._staging
             replace(self, whole(values) if isinstance(values, ShardedTensor) else values.detach())
             staging.shard(self)
@@ -102,7 +105,7 @@ class Staging:
                 self._sharded.append(weakref.ref(param))
             if type(param) is ShardedTensor:  # nn.Parameter(other.data), as weight_norm does
                 replace(param, whole(param))
-            if isinstance(param, nn.Parameter) and (_can_shard(param) or self._parts_to_shard(param)):
+            if isinstance(param, nn.Parameter) and (can_shard(param) or self._parts_to_shard(param)):
                 self._recent.append(_Recent(weakref.ref(param), weakref.ref(module), param.nbytes))
                 self._recent_bytes += param.nbytes
                 if self._recent_bytes > _WHOLE_BYTES:
@@ -121,7 +124,7 @@ class Staging:
                 # differs between them, and whether its module holds it does not.
                 if param is None or module is None or not _holds(module, param):
                     continue
-                if not _can_shard(param):
+                if not can_shard(param):
                     for part in self._parts_to_shard(param):
                         parts.become_sharded(parts.aliases_of(part, module), self._storage_of(part, part), part.device)
                         self._tidy(part.nbytes)
@@ -195,7 +198,9 @@ def unstage(param: torch.Tensor) -> None:
     """Make a parameter whole and plain again, if it is staged. One rank alone may call this, and it blocks."""
     if isinstance(param, StagedParameter):
         with _compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
+            grad = param.grad
             replace(param, whole(param))
+            param.grad = grad
 
 
 def is_building() -> bool:
@@ -212,7 +217,7 @@ def _holds(module: nn.Module, param: torch.Tensor) -> bool:
     return any(_compat.local_of(each) is param for each in module._parameters.values())
 
 
-def _can_shard(param: torch.Tensor) -> bool:
+def can_shard(param: torch.Tensor) -> bool:
     return (
         not isinstance(param, ShardedTensor)
         and not nn.parameter.is_lazy(param)

@@ -1,20 +1,13 @@
-"""What every framework needs of a prepared model, where it would have used DDP's wrapper."""
+"""What every framework needs of a prepared model: its weights for a save, and DeepSpeed's rule for unused ones."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import inspect
-import math
-import os
-import sys
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -22,75 +15,48 @@ import zeroshard
 from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat
 from zeroshard.checkpoint import saving
 from zeroshard.checkpoint.training_state import undistributed
-from zeroshard.comm.control.meetings import Meetings, Wish
-from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json, if_alike
-from zeroshard.comm.tape import Kind
-from zeroshard.engine.engine import engine_of, engines_in
-from zeroshard.engine.param import state_of
-from zeroshard.integrations import _saved_dtypes
+from zeroshard.engine.engine import engine_of
+from zeroshard.engine.interop import unaveraged
+from zeroshard.engine.param import GradState, state_of
+from zeroshard.integrations._together import all_have_come
 from zeroshard.memory.buffer import HOST
+from zeroshard.optim.state import param_states_of
 from zeroshard.tensor import parts
 
-_PATIENCE = 60.0  # seconds
-_WORTH_SAYING = (
-    "shard_size",
-    "offload_optimizer",
-    "offload_params",
-    "memory_budget",
-    "compact_state",
-    "compress_traffic",
-)
-_configs: weakref.WeakKeyDictionary[nn.Module, Config] = weakref.WeakKeyDictionary()
+
+def follows_deepspeed(config: Config) -> bool:
+    """Whether the job must give DeepSpeed's results, and not DDP's."""
+    return config.file is not None and config.file.is_deepspeeds
 
 
-def is_prepared(model: nn.Module) -> bool:
-    return len(engines_in(model)) == 1
+def give_zeros_to_the_unused(optimizer: Optimizer) -> None:
+    """DeepSpeed updates flat tensors, so a parameter that no rank has used still decays, and its momentum goes on.
 
-
-def on_device(config: Config, device: torch.device | None) -> Config:
-    """The config with the framework's device, unless it names one itself."""
-    return dataclasses.replace(config, device=device) if config.device is None else config
-
-
-def prepare_once(model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:
-    """A framework sets a model up for each run. One that the script prepared by itself keeps its own options."""
-    if is_prepared(model):
-        if _configs.get(model, config) == config:
-            return
-        zeroshard.release(model)
-    zeroshard.prepare(model, optimizer, config)
-    _configs[model] = config
-    _saved_dtypes.install(model, host_state)
-    if dist.get_rank() == 0:
-        print(f"zeroshard: {_describe(model)}", file=sys.stderr, flush=True)
-
-
-def _describe(model: nn.Module) -> str:
-    engine = engine_of(model, "prepare")
-    config = engine.config
-    mesh = engine.context.mesh
-    params = list(model.parameters())
-    counts = sum(param.numel() for param in params), sum(param.numel() for param in params if param.requires_grad)
-    how = [f"stage {config.stage} on {mesh.size} rank{'s' * (mesh.size > 1)}", config.precision]
-    how += [f"{name}={getattr(config, name)}" for name in _WORTH_SAYING if getattr(config, name)]
-    return f"{type(model).__name__}, {counts[0]:,} parameters of which {counts[1]:,} train: {', '.join(how)}"
-
-
-def all_have_come(session: Session, operation: str, token: Json = None) -> bool:
-    """For a call that one rank alone may make: whether all are making it now, with the same token.
-
-    It blocks until they are, or until one is seen to wait elsewhere. A main process, which is the one that scripts
-    let act alone, waits a minute at most. All get the same answer.
+    Every rank calls this before a step.
     """
-    if not isinstance(session, TreeSession):
-        return True
-    with session.uninterrupted(operation):
-        session.finish_failed_backward()
-        patience = _PATIENCE if os.environ.get("LOCAL_RANK", "0") == "0" else math.inf
-        wish = Wish(operation, max(Kind) + 1, patience)
-        return session.shared(Meetings).meet(wish, [operation, token], if_alike) is not None
+    with _compat.no_torch_function(), torch.no_grad():
+        trained = [p for _, p in param_states_of(optimizer) if p.param.requires_grad]
+        unaveraged.average(trained)
+        unused = [p for p in trained if p.grad_state() is GradState.NONE]
+        if not unused:
+            return
+        with unused[0].bucket.context.session.mutation("optimizer.step()"):
+            for p in unused:
+                p.bucket.grad_buffer.allocate()
+                p.grad_shard.write(torch.zeros(p.grad_shard.numel, dtype=p.bucket.dtype, device=p.param.device))
+                p.param.grad = p.new_grad()
+
+
+def load_schedule(scheduler: Any, state: dict[str, Any], optimizer: Optimizer) -> None:
+    """DeepSpeed drops empty parameter groups, so a scheduler that it saved may have too few values."""
+    is_filled = [bool(group["params"]) for group in optimizer.param_groups]
+
+    def spread(values: Any) -> Any:
+        if not isinstance(values, list) or not 0 < len(values) == sum(is_filled):
+            return values
+        return [values[max(sum(is_filled[: number + 1]) - 1, 0)] for number in range(len(is_filled))]
+
+    scheduler.load_state_dict({key: spread(value) if "lr" in key else value for key, value in state.items()})
 
 
 def can_save_sharded(model: nn.Module, optimizers: Sequence[Optimizer], otherwise: str) -> bool:
@@ -103,33 +69,6 @@ def can_save_sharded(model: nn.Module, optimizers: Sequence[Optimizer], otherwis
 
 def parameters_of(optimizer: Optimizer) -> set[nn.Parameter]:
     return {param for group in optimizer.param_groups for param in group["params"]}
-
-
-def accumulating(model: nn.Module, config: Config) -> contextlib.AbstractContextManager[Any]:
-    """For a backward pass that no step follows. `no_sync` keeps whole gradients, which stages 2 and 3 must not."""
-    no_sync = getattr(model, "no_sync", None)
-    return no_sync() if no_sync is not None and config.stage < 2 else contextlib.nullcontext()
-
-
-def share_buffers(model: nn.Module) -> None:
-    """Give every rank rank 0's buffers, after a step.
-
-    DDP does so before the next forward pass, to the same effect. There it would stop one rank from evaluating alone.
-    """
-    session = engine_of(model, "a step").context.session
-    if session.size == 1:
-        return
-    kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-    for buffer in model.buffers():
-        if buffer.numel() and buffer.layout == torch.strided:
-            # Through `data`, since the graph of another optimizer's loss may still hold the buffer.
-            kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
-    for buffers in kinds.values():
-        flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        dist.broadcast(flat.view(torch.uint8), group=session.group, group_src=0)
-        if session.rank != 0:
-            for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
-                buffer.copy_(values.view(buffer.shape))
 
 
 def sharded_state(model: nn.Module) -> dict[str, Any]:

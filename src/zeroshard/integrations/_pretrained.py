@@ -1,10 +1,9 @@
-"""Under `--drop-in` at stage 3, `from_pretrained` shards a model as it loads it."""
+"""Under the drop-in at stage 3, `from_pretrained` and `from_config` shard a model as they build it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,40 +12,48 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
-from zeroshard import Config, configfile, hardware, startup
+from zeroshard import Config, _patches, hardware, startup
 from zeroshard.comm.connect import Connection
-from zeroshard.config import resolve
+from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.engine import attachments, staging
-from zeroshard.integrations import _models
+from zeroshard.integrations import _own_weights, _settings, _together
 
-is_active = False  # whether `from_pretrained` has been taken over, or will be
-_loads = itertools.count()
 _scripts_config: Config | None = None
+_scripts_plugin: Any = None
+_has_connected = False
 
 
-def expect(config: Config | None) -> None:
+def expect(config: Config | None, plugin: Any = None) -> None:
     """The script has said how to shard, or with None has left that to the launcher. Every rank calls this.
 
     The ranks connect now, since one of them alone may be the next to load a model.
     """
-    global _scripts_config
+    global _scripts_config, _scripts_plugin
     _scripts_config = config or _scripts_config
-    if is_active and dist.is_initialized() and (config := _config()) is not None:
+    _scripts_plugin = plugin or _scripts_plugin
+    if dist.is_initialized() and (config := _config()) is not None:
         _connect(config)
 
 
 def _config() -> Config | None:
-    """None unless models are to be sharded as they load."""
-    if _scripts_config is None and configfile.handed_on() is None:
+    """None unless this process is to shard models as they load."""
+    if _settings.drop_in is None or is_left_to_defaults(_scripts_config) or _settings.drop_in.is_a_worker():
+        return None
+    if _has_connected and not dist.is_initialized():  # the job has ended
         return None
     config = _scripts_config or resolve(None, {})
     is_refused = config.file is not None and config.file.value("sharded_init") is False
+    is_refused |= (
+        _scripts_plugin is not None and _scripts_plugin.zero_stage == 3 and not _scripts_plugin.zero3_init_flag
+    )
     return config if config.stage == 3 and not is_refused else None
 
 
 def _connect(config: Config) -> Connection:
+    global _has_connected
     if not dist.is_initialized():
         _excuse_next_init()
+    _has_connected = True
     return startup.join(config, {}, hardware.local_device())
 
 
@@ -62,21 +69,35 @@ def _excuse_next_init() -> None:
     dist.init_process_group = init_unless_started
 
 
-def load(from_pretrained: Callable[[], Any], name: object) -> Any:
-    """Sharded if all ranks load the same model now. A rank that is alone gets it whole."""
-    config = None if staging.is_building() else _config()
-    if config is None:
-        return from_pretrained()
-    session = _connect(config).session
-    if not _models.all_have_come(session, "from_pretrained()", [next(_loads), str(name)]):
-        return from_pretrained()
+def load(build: Callable[[], Any], identity: str) -> Any:
+    """Sharded if all ranks build the same model now. A rank that is alone gets it whole."""
+    config = None if staging.is_building() or torch.get_default_device().type == "meta" else _config()
+    if config is None or not _together.all_have_come(_connect(config).session, "from_pretrained()", identity):
+        return build()
     with zeroshard.sharded_init(config):
-        loaded = from_pretrained()
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    undo = contextlib.ExitStack()
-    hook = attachments.hook(torch.compiler.disable(functools.partial(_before_call, undo)))
-    undo.enter_context(model.register_forward_pre_hook(hook, prepend=True))
-    return loaded
+        built = build()
+    model = built[0] if isinstance(built, tuple) else built
+    if (found := staging.staging_of(model)) is not None:
+        found.context.lone_edits = _own_weights.LoadedWeights(found.context)
+        _patches.wrap_ddp_constructor(_whole_for_ddp)
+        undo = contextlib.ExitStack()
+        hook = attachments.hook(torch.compiler.disable(functools.partial(_before_call, undo)))
+        undo.enter_context(model.register_forward_pre_hook(hook, prepend=True))
+    return built
+
+
+def _make_whole(model: nn.Module) -> None:
+    for param in model.parameters():
+        if isinstance(param, staging.StagedParameter) and param._staging.context.lone_edits is not None:
+            staging.unstage(param)
+
+
+def _whole_for_ddp(
+    construct: Callable[..., None], wrapper: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> None:
+    """The script trains this model in a DDP of its own, which must hook the parameters that forward will use."""
+    _make_whole(module)
+    construct(wrapper, module, *args, **kwargs)
 
 
 def _before_call(undo: contextlib.ExitStack, model: nn.Module, args: object) -> None:
@@ -87,5 +108,4 @@ def _before_call(undo: contextlib.ExitStack, model: nn.Module, args: object) -> 
     found = staging.staging_of(model)
     if found is None or found.context.session.steps:
         undo.close()
-        for param in model.parameters():
-            staging.unstage(param)
+        _make_whole(model)

@@ -16,10 +16,8 @@ _TORCH_DEFAULTS = {"init_scale": 2.0**16, "growth_factor": 2.0, "backoff_factor"
 
 def with_scaler(config: Config, settings: Mapping[str, Any] | None = None) -> Config:
     """Give fp16 one scaler for all models. `settings` are those of the `GradScaler` that the framework would use."""
-    if config.precision != "fp16" or config.loss_scale is not None:
+    if config.precision != "fp16" or config.loss_scale is not None:  # as a DeepSpeed config gives it
         return config
-    if config.file is not None and not settings:
-        return dataclasses.replace(config, loss_scale=DynamicGradScaler())
     wanted: dict[str, Any] = _TORCH_DEFAULTS | dict(settings or {})
     if not wanted.pop("enabled", True):
         return dataclasses.replace(config, loss_scale=1.0)

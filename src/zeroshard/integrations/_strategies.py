@@ -8,7 +8,7 @@ from typing import Any
 
 from zeroshard import Config, ZeroshardError, autotp
 from zeroshard.config import resolve
-from zeroshard.integrations import _settings
+from zeroshard.integrations import _models, _settings
 
 PRECISIONS = {"32-true": None, "bf16-mixed": "bf16", "16-mixed": "fp16"}
 _DDP_OPTIONS = (
@@ -28,6 +28,11 @@ def take_ddp_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def stated(config: _settings.Source | Mapping[str, Any], options: dict[str, Any]) -> Config:
     return resolve(_settings.from_deepspeed(config, "config") if isinstance(config, Mapping) else config, options)
+
+
+def shares_buffers(config: Config, wanted: bool) -> bool:
+    """DeepSpeed never broadcasts them."""
+    return wanted and not _models.follows_deepspeed(config)
 
 
 def scaler_settings(plugin: Any) -> dict[str, Any] | None:

@@ -1,18 +1,15 @@
-"""An `Accelerator` that shards where Accelerate's would wrap in DDP."""
+"""An `Accelerator` that shards where Accelerate's would wrap in DDP, or start DeepSpeed."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-import enum
 import functools
 import inspect
+import math
 import os
-import shutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,84 +17,100 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-import zeroshard
 from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, autotp, configfile
-from zeroshard.config import resolve
+from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.engine.engine import engines_in
 from zeroshard.engine.staging import staging_of
-from zeroshard.integrations import _extras, _models, _pretrained, _scaling, _settings
+from zeroshard.integrations import _extras, _models, _preparing, _pretrained, _scaling, _settings, _wrapping
+from zeroshard.integrations._settings import temporarily
+from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine
+from zeroshard.integrations.deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
 from zeroshard.optim.adoption import adopt
+from zeroshard.tensor.sharded import original_class
 
 _OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
 _HOOKS = [f"Accelerator.{name}" for name in (*_OVERRIDDEN.split(), "load_state", "register_load_state_pre_hook")]
 _extras.require("accelerate", "accelerate", [*_HOOKS, "optimizer.AcceleratedOptimizer.step_was_skipped"])
 _extras.require("accelerate.utils.deepspeed", "accelerate", ["DummyOptim", "DummyScheduler"])
 
-import accelerate  # noqa: E402
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
 from accelerate.utils import GradScalerKwargs, recursively_apply  # noqa: E402
-from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
+from accelerate.utils.deepspeed import DeepSpeedEngineWrapper, DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler  # noqa: E402
+
+from zeroshard.integrations import _accelerate_optimizers as _optimizers  # noqa: E402
+from zeroshard.integrations import _plugins  # noqa: E402
+from zeroshard.integrations._accelerate_state import WithShardedState  # noqa: E402
 
 # `accelerate.utils` offers the two dummies only where DeepSpeed is installed.
 __all__ = ["Accelerator", "DummyOptim", "DummyScheduler"]
 
-_RIVAL_ARGUMENTS = ("deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
-_RIVAL_VARIABLES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
-_SCHEDULER = "scheduler.bin"
-_WORTH_A_WARNING = 1 << 28  # bytes of weights
+_RIVAL_ARGUMENTS = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
+_RIVAL_VARIABLES = ("ACCELERATE_USE_MEGATRON_LM", "ACCELERATE_USE_PARALLELISM_CONFIG")
+# Before version 1.8, Accelerate leaves it to DeepSpeed's engine to count the micro-batches.
+_SETS_THE_BOUNDARY = "sync_gradients" in inspect.signature(DeepSpeedEngineWrapper.backward).parameters
 
 
-class Accelerator(accelerate.Accelerator):
+class Accelerator(WithShardedState):
     """Takes Accelerate's arguments, and `zero`: a `Config`, or the path of a DeepSpeed or Accelerate file.
 
-    Without `zero` it uses a `deepspeed_plugin`'s settings, the file of `zeroshard launch`, or zeroshard's defaults.
+    Without `zero` it uses a `deepspeed_plugin`'s settings, those of the launcher, or zeroshard's defaults. With a
+    DeepSpeed config the loop is DeepSpeed's: `backward` clips, steps and clears.
     """
+
+    _optimizers: list[Any]
+    _is_trainers = False  # whose loop, clipping and accumulation are the Trainer's own
 
     def __init__(self, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
         given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
-        plugin = given.pop("deepspeed_plugin", None)
-        config = _source(zero, plugin)
         _refuse_rivals(given)
-        self._is_unstated = plugin is None and _settings.is_unstated(zero)
+        plugin = _plugin(given, zero)
+        config = resolve(zero, {}) if plugin is None else _plugins.read(plugin)
+        self._is_unstated = plugin is None and is_left_to_defaults(zero)
+        self._is_unchanged_script = zero is None and (plugin is not None or _settings.drop_in is not None)
+        self._plugin = plugin or (_plugins.for_file(config) if zero is None else None)
         self._arguments = Arguments(precision=_precision(given), accumulation_steps=_accumulation_steps(given))
-        handler = next(
-            (each for each in given.get("kwargs_handlers") or () if isinstance(each, GradScalerKwargs)), None
-        )
-        self._scaler_settings = handler and handler.to_kwargs()
-        config = _settings.settle(config, self._arguments)
+        handlers = [each for each in given.get("kwargs_handlers") or () if isinstance(each, GradScalerKwargs)]
+        self._scaler_settings = handlers[0].to_kwargs() if handlers else None
+        self.zero = self._settled(config)
 
-        given["mixed_precision"] = "no" if config.precision == "fp32" else config.precision
+        given["mixed_precision"] = "no" if self.zero.precision == "fp32" else self.zero.precision
         given["cpu"] = given.get("cpu") or _settings.ranks_share_cpus()
-        super().__init__(**given)
+        _plugins.stop_starting_deepspeed()
+        with _settings.deepspeed_hidden():
+            super().__init__(**given)
         if self.num_processes != _settings.launched_ranks():
             raise ZeroshardError(
                 f"The job has {_settings.launched_ranks()} ranks, but Accelerate was set up earlier for "
                 f"{self.num_processes}. Create this Accelerator first, or pass cpu=True to the earlier PartialState."
             )
-        self._saving: _Saving | None = None
-        self._trained: list[nn.Module] = []  # the models that DDP would wrap
+        self._engines: dict[Any, DeepSpeedEngine] = {}  # by their models, and by their optimizers
         self._has_checked_saving = False
-        self._plugins_config = plugin and copy.deepcopy(plugin.deepspeed_config)
-        if plugin is not None:
-            self.state.__class__ = _StateWithPlugin
-            self.state.scripts_plugin = plugin
-        self._configure(config)
-        _pretrained.expect(plugin and config)
+        self._follow_settings()
+        if not self._is_trainers:
+            _plugins.show(self._plugin or _plugins.shown())
+            _pretrained.expect(plugin and self.zero, self._plugin)
 
-    def _configure(self, config: Config) -> None:
-        self.zero = _scaling.with_scaler(_settings.settle(config, self._arguments), self._scaler_settings)
+    # Settings
+
+    def _settled(self, config: Config) -> Config:
+        if config.file is not None and _models.follows_deepspeed(config) and not self._is_trainers:
+            config = _settings.with_file(config, dataclasses.replace(config.file, prevails=self._is_unchanged_script))
+            config = _settings.with_default_clipping(config, 1.0)
+        return _scaling.with_scaler(_settings.settle(config, self._arguments), self._scaler_settings)
+
+    def _follow_settings(self) -> None:
         self.native_amp = self.zero.precision != "fp32"  # on the CPU, Accelerate would leave fp16 off
         self.scaler = _scaling.ScalerView.of(self.zero)
         self._fill(Arguments(ranks=self.num_processes))
+        if self._plugin is not None:
+            self._plugin.set_mixed_precision(self.mixed_precision)
+            _plugins.mark_as_read(self._plugin)
 
-    def _follow_plugin(self) -> None:
-        """Scripts fill in their plug-in's config, as with the batch size, before they prepare."""
-        if self._plugins_config is not None and self.state.scripts_plugin.deepspeed_config != self._plugins_config:
-            self._plugins_config = copy.deepcopy(self.state.scripts_plugin.deepspeed_config)
-            self._configure(_source(None, self.state.scripts_plugin))
+    def _configure(self, config: Config) -> None:
+        self.zero = self._settled(config)
+        self._follow_settings()
 
     def _fill(self, arguments: Arguments) -> ConfigFile | None:
         if self.zero.file is None:
@@ -107,27 +120,46 @@ class Accelerator(accelerate.Accelerator):
             self.gradient_accumulation_steps = file.accumulation_steps
         return file
 
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        if self.state.deepspeed_plugin is None:
+            raise _extras.AbsentError("accelerator.deepspeed_config needs a DeepSpeedPlugin, and this job has none.")
+        return self.state.deepspeed_plugin.deepspeed_config
+
+    # Preparing
+
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
-        self._follow_plugin()
+        if _plugins.is_unread(self._plugin):  # scripts fill in their plug-in's config, as with the batch size
+            self._configure(_plugins.read(self._plugin))
         file = self._fill(Arguments(micro_batch_size=self._micro_batch_size(args), ranks=self.num_processes))
-        built = {id(item): _build_optimizer(file, item) for item in args if isinstance(item, DummyOptim)}
-        items = [built.get(id(item), item) for item in args]
+        built = {item: _optimizers.build_optimizer(file, item) for item in args if isinstance(item, DummyOptim)}
+        items = [built[item] if isinstance(item, DummyOptim) else _unwrapped(item) for item in args]
         optimizers = [item for item in items if isinstance(item, Optimizer)]
+        places = device_placement or [None] * len(items)
+        models = {item: place for item, place in zip(items, places, strict=False) if isinstance(item, nn.Module)}
+
         # Models go first, each with its optimizer, which `zeroshard.prepare` then checks across the ranks.
-        for item, place in zip(items, device_placement or [None] * len(items), strict=False):
-            if isinstance(item, nn.Module):
-                self._shard(item, place, next(iter(_optimizers_of(item, optimizers)), None))
-        scheduled = {id(item.optimizer) for item in args if isinstance(item, DummyScheduler)}
+        for model, place in models.items():
+            own = _optimizers.optimizers_of(model, optimizers)
+            is_deepspeeds = _models.follows_deepspeed(self.zero) and not self._is_trainers
+            if file is not None and is_deepspeeds and len(models) == len(own) == len(optimizers) == 1:
+                self._start_engine(model, place, own[0], file)
+            else:
+                self._shard(model, place, [*optimizers, *self._optimizers])
+        schedules: list[Any] = [
+            item for item in args if isinstance(item, DummyScheduler) or _is_deepspeeds_schedule(item)
+        ]
         for old, item in zip(args, items, strict=True):
             if file and isinstance(item, Optimizer) and not isinstance(item, AcceleratedOptimizer):
-                configfile.follow(file, item, compare=old is item, schedule=id(old) not in scheduled)
+                has_schedule = any(schedule.optimizer is old for schedule in schedules)
+                configfile.follow(file, item, compare=old is item, schedule=not has_schedule)
 
-        prepared = super().prepare(*items, device_placement=device_placement)
+        ours = [None if any(item is schedule for schedule in schedules) else item for item in items]
+        prepared = super().prepare(*ours, device_placement=device_placement)
         results = list(prepared) if len(items) > 1 else [prepared]
-        wrappers = {id(old): new for old, new in zip(args, results, strict=True)}
-        for at, item in enumerate(results):
-            if isinstance(item, DummyScheduler):
-                results[at] = self._build_scheduler(file, item, wrappers.get(id(item.optimizer)))
+        for at, given in enumerate(args):
+            if ours[at] is not items[at]:
+                results[at] = self._prepare_schedule(file, given, built.get(given.optimizer, given.optimizer))
         return tuple(results) if len(items) > 1 else results[0]
 
     def _micro_batch_size(self, items: Sequence[Any]) -> int | None:
@@ -138,81 +170,167 @@ class Accelerator(accelerate.Accelerator):
         sizes = [item.batch_size // parts for item in items if isinstance(item, DataLoader) and item.batch_size]
         return self.zero.file.micro_batch_size if self.zero.file.micro_batch_size in sizes else min(sizes, default=None)
 
-    def _build_scheduler(self, file: ConfigFile | None, dummy: DummyScheduler, optimizer: Any) -> AcceleratedScheduler:
-        if not isinstance(optimizer, AcceleratedOptimizer):
-            raise ZeroshardError("A DummyScheduler needs its optimizer. Pass both in one call of prepare().")
-        if file is not None and file.has_scheduler:
-            known = Arguments(warmup_steps=dummy.warmup_num_steps or None, total_steps=dummy.total_num_steps)
-            rest = Arguments(lr=optimizer.param_groups[0]["lr"], warmup_steps=dummy.warmup_num_steps)
-            scheduler = file.fill(known).suggest(rest).build_scheduler(optimizer.optimizer)
-        elif dummy.lr_scheduler_callable is not None:
-            scheduler = dummy.lr_scheduler_callable(optimizer.optimizer)
-        else:
+    def _prepare_schedule(self, file: ConfigFile | None, schedule: Any, optimizer: Any) -> AcceleratedScheduler:
+        """A dummy's, or one of DeepSpeed's classes. Both count optimizer steps, and an engine steps them itself."""
+        optimizer = _optimizers.inner(optimizer)
+        wrapper = next((each for each in self._optimizers if _optimizers.inner(each) is optimizer), None)
+        if wrapper is None:
             raise ZeroshardError(
-                "A DummyScheduler stands for a config file's `scheduler` section, and there is none. "
-                "Pass such a file as `zero=`, or use a real scheduler."
+                f"A {type(schedule).__name__} needs its optimizer. Pass both in one call of prepare()."
             )
-        # Its counts are in optimizer steps. Without split_batches, Accelerate would step it once for each rank.
-        self._schedulers.append(AcceleratedScheduler(scheduler, optimizer, split_batches=True))
+        if isinstance(schedule, DummyScheduler):
+            ranks = 1 if self.split_batches else self.num_processes
+            schedule = _optimizers.build_scheduler(file, schedule, optimizer, ranks)
+        if optimizer in self._engines:
+            self._engines[optimizer].lr_scheduler = schedule
+            self._schedulers.append(DeepSpeedSchedulerWrapper(schedule, wrapper))
+        else:  # without split_batches, Accelerate would step it once for each rank
+            self._schedulers.append(AcceleratedScheduler(schedule, wrapper, split_batches=True))
         return self._schedulers[-1]
 
-    def _shard(self, model: nn.Module, device_placement: bool | None, optimizer: Optimizer | None) -> None:
-        params = list(model.parameters())
-        if not params:
-            return
-        self._follow_stagings_options(model)
-        places = self.device_placement if device_placement is None else device_placement
-        if places and self.zero.device is None and any(type(param) is not nn.Parameter for param in params):
-            model.to(self.device)  # bitsandbytes quantises as it moves. Other models move bucket by bucket
-        _models.prepare_once(model, optimizer, _models.on_device(self.zero, self.device if places else None))
-        for wrapper in self._optimizers:
-            adopt(wrapper.optimizer)
-
-    def _follow_stagings_options(self, model: nn.Module) -> None:
+    def _placed(self, model: nn.Module, device_placement: bool | None) -> Config:
+        """The model's options, with the device where it is to train."""
         if self._is_unstated and (staging := staging_of(model)) is not None:
             self._is_unstated = False
             self._configure(staging.config)
+        places = self.device_placement if device_placement is None else device_placement
+        has_subclasses = any(not _is_ordinary(param) for param in model.parameters())
+        if places and self.zero.device is None and has_subclasses:
+            model.to(self.device)  # bitsandbytes quantises as it moves. Other models move bucket by bucket
+        return _preparing.on_device(self.zero, self.device if places else None)
+
+    def _shard(
+        self, model: nn.Module, device_placement: bool | None, optimizers: Sequence[Optimizer], trains: bool = False
+    ) -> None:
+        """A model that none of the optimizers trains gets no masters, until one that does is prepared."""
+        params = set(model.parameters())
+        if not params or model in self._engines:
+            return
+        own = next(iter(_optimizers.optimizers_of(model, optimizers)), None)
+        trains = trains or any(not params.isdisjoint(_models.parameters_of(optimizer)) for optimizer in optimizers)
+        _preparing.prepare_once(model, own, self._placed(model, device_placement), trains)
+        for wrapper in self._optimizers:
+            adopt(_optimizers.inner(wrapper))
+
+    def _start_engine(self, model: nn.Module, place: bool | None, optimizer: Optimizer, file: ConfigFile) -> None:
+        steps = self.gradient_accumulation_steps
+        config = _settings.with_file(self._placed(model, place), file.with_default("accumulation_steps", steps))
+        engine = self._engines[model] = self._engines[optimizer] = DeepSpeedEngine(model, config, optimizer)
+        earlier = self.deepspeed_engine_wrapped
+        if (
+            earlier is None
+            or not _preparing.is_current(earlier.engine.held_gradients.engine)
+            or earlier.engine.module is model
+        ):
+            self.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
+        if self._plugin is not None:
+            settled = {
+                "gradient_accumulation_steps": steps,
+                "gradient_clipping": engine.gradient_clipping(),
+                "train_micro_batch_size_per_gpu": file.micro_batch_size,
+                "train_batch_size": file.micro_batch_size and engine.train_batch_size(),
+            }
+            _plugins.fill_in(self._plugin, settled)
+            engine.config = self._plugin.deepspeed_config
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        self._follow_stagings_options(model)
-        if evaluation_mode and self.zero.stage < 3 and not _models.is_prepared(model):  # there is nothing to shard
+        model = _unwrapped(model)
+        is_whole = self.zero.stage < 3 and not (self._is_unstated and staging_of(model))
+        if evaluation_mode and is_whole and not _preparing.is_prepared(model):  # there is nothing to shard
             return super().prepare_model(model, device_placement, evaluation_mode=True)
-        self._shard(model, device_placement, None)
-        if not (evaluation_mode or model in self._trained) and any(p.requires_grad for p in model.parameters()):
-            self._trained.append(model)
+        if not _preparing.is_prepared(model):
+            self._shard(model, device_placement, [] if evaluation_mode else self._optimizers)
+        wrapper = model if evaluation_mode or not _preparing.is_prepared(model) else self._wrap(model)
         # Accelerate still lists and compiles it. It must add no DDP, and no autocast, which the model now has.
-        with _set(self, "native_amp", self.native_amp and not _models.is_prepared(model)):
-            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        listed = [] if model in self._models else [model]
+        with (
+            temporarily(self, "native_amp", self.native_amp and not _preparing.is_prepared(model)),
+            temporarily(self, "_models", []),
+        ):
+            prepared = super().prepare_model(wrapper, device_placement and wrapper is model, evaluation_mode=True)
+        self._models += listed
+        return prepared
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        """A script that knows nothing of zeroshard expects the wrapper that DDP or DeepSpeed would give it."""
+        is_deepspeeds = _models.follows_deepspeed(self.zero)
+        trains = any(param.requires_grad for param in model.parameters())
+        shares_buffers = trains and not is_deepspeeds and getattr(self.ddp_handler, "broadcast_buffers", True)
+        if not (self._is_unchanged_script or self._is_trainers):
+            if shares_buffers:
+                _wrapping.share_buffers_at_each_call(model)
+            return model
+        if model in self._engines:
+            return self._engines[model]
+        is_wrapped_by_ddp = self.num_processes > 1 and (trains or self.device.type == "cpu")
+        return _wrapping.Replicated(model, shares_buffers) if is_deepspeeds or is_wrapped_by_ddp else model
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return _unwrapped(super().unwrap_model(model, *args, **kwargs))
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
-        wrapper = optimizer if isinstance(optimizer, _Optimizer) else _Optimizer(_inner(optimizer))
-        wrapper.after_step = self._after_step
-        adopt(wrapper.optimizer)
-        if wrapper not in self._optimizers:
-            self._optimizers.append(wrapper)
+        own = _optimizers.inner(optimizer)
+        for model in self._models:
+            if _preparing.lacks_masters(model):
+                self._shard(model, None, [own])
+        if own in self._engines:
+            wrapper = _optimizers.OfEngine(self._engines[own])
+        else:
+            wrapper = optimizer if type(optimizer) is _optimizers.Stepped else _optimizers.Stepped(own)
+            wrapper.updates_the_unused = _models.follows_deepspeed(self.zero)
+            wrapper.after_step = self._after_step
+        adopt(own)
+        self._optimizers = [*(each for each in self._optimizers if _optimizers.inner(each) is not own), wrapper]
         return wrapper
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._engines = {}
+        self._has_checked_saving = False
+        return super().free_memory(*objects)
+
+    # The loop
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if self.deepspeed_engine_wrapped is not None:
+            boundary = {"sync_gradients": self.sync_gradients} if _SETS_THE_BOUNDARY else {}
+            self.deepspeed_engine_wrapped.backward(loss, **boundary, **kwargs)
+        else:
+            optimizers = map(_optimizers.inner, self._optimizers)
+            share = loss / self.gradient_accumulation_steps if kwargs.pop("scale_wrt_gas", True) else loss
+            _scaling.backward(optimizers, share, **kwargs)
 
     def _after_step(self) -> None:
         if not self._has_checked_saving:  # the optimizer's state exists only now
             self._has_checked_saving = True
             self._shardable_pairs()
-        if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
-            for model in self._trained:
-                _models.share_buffers(model)
 
-    def free_memory(self, *objects: Any) -> Any:
-        self._trained = []
-        self._has_checked_saving = False
-        return super().free_memory(*objects)
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        """An engine has clipped and stepped by now, as its config says. Then this only returns the norm."""
+        if self.deepspeed_engine_wrapped is None:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        engine = self.deepspeed_engine_wrapped.engine
+        if not math.isclose(max_norm, engine.gradient_clipping() or math.inf) and max_norm != math.inf:
+            warnings.warn(
+                f"clip_grad_norm_({max_norm}) has no effect, as under DeepSpeed: the config's gradient_clipping "
+                f"applies, which is {engine.gradient_clipping()}. Change that, or replace the config by `--set stage=3`.",
+                ZeroshardWarning,
+                stacklevel=2,
+            )
+        return engine.zero_optimizer._global_grad_norm
 
-    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        _scaling.backward(map(_inner, self._optimizers), loss / self.gradient_accumulation_steps, **kwargs)
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        if self.deepspeed_engine_wrapped is not None:
+            raise ZeroshardError(
+                "With a DeepSpeed config, backward() has stepped before clip_grad_value_ could clip. Use the config's "
+                "gradient_clipping, or replace the config by `--set stage=3`."
+            )
+        super().clip_grad_value_(parameters, clip_value)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with _models.accumulating(model, self.zero):
+        with _wrapping.accumulating(self.unwrap_model(model, keep_torch_compile=False)):
             yield
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -237,7 +355,7 @@ class Accelerator(accelerate.Accelerator):
 
         is_objects = use_gather_object or not all(map(torch.is_tensor, _compat.tree_leaves(input_data)))
         own = [] if is_objects and self.process_index % self._tp_size else input_data
-        with _set(self, "gather", functools.partial(recursively_apply, once)):
+        with temporarily(self, "gather", functools.partial(recursively_apply, once)):
             return super().gather_for_metrics(own, is_objects)
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
@@ -246,202 +364,51 @@ class Accelerator(accelerate.Accelerator):
             "batches, as prepared loaders do with even_batches=True."
         )
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole weights in host memory. One rank may call this alone, unless the config has `autotp_size`."""
-        exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
-        if self._tp_size > 1 and _models.is_prepared(model):
-            return _models.joined_state(self.unwrap_model(model), self._writes, exact)
-        if self._saving is not None and not self._writes:  # save_state asks on every rank
-            return {}
-        return _models.host_state(self.unwrap_model(model) if unwrap else model, exact=exact)
 
-    @property
-    def _writes(self) -> bool:
-        return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
-
-    def save_state(
-        self, output_dir: str | None = None, safe_serialization: bool = True, *, sharded: bool = True, **kwargs: Any
-    ) -> Path:
-        """Accelerate's folder, with a sharded checkpoint of each model in place of `optimizer.bin`.
-
-        With `sharded=False`, or if the main process calls this alone, the folder is Accelerate's own.
-        """
-        may_shard = sharded and not self.project_configuration.save_on_each_node
-        pairs = self._shardable_pairs() if may_shard and self._all_are_saving() else {}
-        whole = self._optimizers if self._writes and not pairs else []
-        with _set(self, "_optimizers", whole), _set(self, "_saving", _Saving.SHARDED if pairs else _Saving.WHOLE):
-            folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
-        for index in range(len(self._models)):
-            if index in pairs:
-                zeroshard.save(_shards(folder, index), *pairs[index])
-            elif self._writes and _shards(folder, index).is_dir():  # left by an earlier save, and would be preferred
-                shutil.rmtree(_shards(folder, index))
-        return folder
-
-    def _all_are_saving(self) -> bool:
-        """Scripts for DDP save on the main process alone, and those for DeepSpeed on all."""
-        engines = [engine for model in self._models for engine in engines_in(model)]
-        if not engines or _models.all_have_come(engines[0].context.sessions[-1], "save_state()"):
-            return True
-        if self._writes and sum(engine.nbytes for engine in engines) > _WORTH_A_WARNING:
-            warnings.warn(
-                "save_state() was called on the main process alone, which therefore gathers the optimizer's whole "
-                "state in its host's memory. Call it on every rank, and each writes only its shards.",
-                ZeroshardWarning,
-                stacklevel=3,
-            )
-        return False
-
-    def _shardable_pairs(self) -> dict[int, tuple[nn.Module, list[Optimizer]]]:
-        """As `_pairs`, and empty too if a sharded checkpoint cannot hold them. Every rank calls this."""
-        pairs = self._pairs()
-        otherwise = "Checkpoints will be pickles, for which the main process gathers the optimizer's whole state."
-        return pairs if all(_models.can_save_sharded(*pair, otherwise) for pair in pairs.values()) else {}
-
-    def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
-        """Load a folder of this class's `save_state`, or of Accelerate's own under DDP or DeepSpeed."""
-        pairs = self._pairs()
-        optimizers = list(self._optimizers)
-        schedulers = list(self._schedulers)
-
-        def load_shards(models: list[nn.Module], folder: str) -> None:
-            found = {index: shards for index in pairs if (shards := _saved_shards(Path(folder), index))}
-            if pairs and len(found) == len(pairs):
-                for index, pair in pairs.items():
-                    extra = zeroshard.load(found[index], *pair, random_state=False)
-                    # DeepSpeed keeps a scheduler of its own in its checkpoint.
-                    if extra and extra.get("lr_scheduler") and not Path(folder, _SCHEDULER).exists() and schedulers:
-                        schedulers.pop(0).load_state_dict(extra["lr_scheduler"])
-                # Accelerate loads whatever is left in these lists.
-                paired = [self._models[index] for index in pairs]
-                models[:] = [model for model in models if model not in paired]
-                optimizers.clear()
-
-        self.wait_for_everyone()  # the main process may still be writing
-        with (
-            self.register_load_state_pre_hook(load_shards),
-            _set(self, "_optimizers", optimizers),
-            _set(self, "_schedulers", schedulers),
-        ):
-            super().load_state(input_dir, load_kwargs, **kwargs)
-
-    def _pairs(self) -> dict[int, tuple[nn.Module, list[Optimizer]]]:
-        """Each trained model, by its index, with its optimizers. Empty if an optimizer spans several models."""
-        models = [self.unwrap_model(model, keep_torch_compile=False) for model in self._models]
-        found = {index: (model, _optimizers_of(model, self._optimizers)) for index, model in enumerate(models)}
-        placed = sum(len(own) for _, own in found.values()) == len(self._optimizers)
-        return {index: pair for index, pair in found.items() if pair[1] and placed}
+def _unwrapped(item: Any) -> Any:
+    return item.module if isinstance(item, _wrapping.Replicated | DeepSpeedEngine) else item
 
 
-class _Saving(enum.Enum):
-    """What `save_state` is writing."""
-
-    SHARDED = enum.auto()
-    WHOLE = enum.auto()
+def _is_ordinary(param: nn.Parameter) -> bool:
+    return original_class(param) is nn.Parameter
 
 
-class _StateWithPlugin(AcceleratorState):
-    """Scripts read their DeepSpeedPlugin back from `accelerator.state`. Accelerate goes by `distributed_type`."""
-
-    @property
-    def deepspeed_plugin(self) -> Any:
-        return self.scripts_plugin
+def _is_deepspeeds_schedule(item: Any) -> bool:
+    return type(item).__name__ in VALID_LR_SCHEDULES
 
 
-class _Optimizer(AcceleratedOptimizer):
-    """Accelerate's wrapper, without its scaler and its round trip of the whole state through `state_dict`."""
-
-    after_step: Callable[[], None] | None = None
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer, device_placement=False)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
-        super().step(closure)
-        if self.gradient_state.sync_gradients and self.after_step is not None:
-            self.after_step()
-
-    @property
-    def step_was_skipped(self) -> bool:
-        return getattr(self.optimizer, "step_was_skipped", False)
-
-    @property
-    def loss_scale(self) -> float:
-        return getattr(self.optimizer, "loss_scale", 1.0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"after_step": None}
-
-
-def _inner(optimizer: Optimizer) -> Optimizer:
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-
-
-def _optimizers_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    own = set(model.parameters())
-    return [_inner(optimizer) for optimizer in optimizers if _models.parameters_of(optimizer) <= own]
-
-
-def _shards(folder: Path, index: int) -> Path:
-    return folder / ("zeroshard" if index == 0 else f"zeroshard_{index}")
-
-
-def _saved_shards(folder: Path, index: int) -> Path | None:
-    """Those of `save_state`, or DeepSpeed's."""
-    candidates = _shards(folder, index), folder / ("pytorch_model" if index == 0 else f"pytorch_model_{index}")
-    return next((each for each in candidates if each.is_dir()), None)
-
-
-@contextlib.contextmanager
-def _set(owner: object, name: str, value: Any) -> Iterator[None]:
-    earlier = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier)
-
-
-def _build_optimizer(file: ConfigFile | None, dummy: DummyOptim) -> Optimizer:
-    if file is None:
+def _plugin(given: dict[str, Any], zero: _settings.Source) -> Any:
+    """Take the script's plug-in out of its arguments. Without one, an earlier Accelerator's or the environment's."""
+    plugins = [given.pop(name) for name in ("deepspeed_plugin", "deepspeed_plugins") if name in given]
+    plugins = [each for each in plugins if each is not None]
+    if len(plugins) > (zero is None) or any(not hasattr(each, "deepspeed_config") for each in plugins):
         raise ZeroshardError(
-            "A DummyOptim stands for a config file's `optimizer` section, and there is no file. "
-            "Pass one as `zero=`, or use a real optimizer."
+            "Pass either `zero` or one DeepSpeedPlugin. For a second model with a config of its own, call "
+            "deepspeed.initialize()."
         )
-    values = Arguments(lr=dummy.lr, weight_decay=dummy.weight_decay, **_only(dummy.kwargs, "betas", "eps"))
-    # The dummy's own defaults fill an "auto", but contradict nothing.
-    blank = DummyOptim(())
-    unstated: dict[str, Any] = {key: None for key in ("lr", "weight_decay") if vars(dummy)[key] == vars(blank)[key]}
-    return file.fill(dataclasses.replace(values, **unstated)).suggest(values).build_optimizer(dummy.params)
-
-
-def _only(values: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: values[name] for name in names if name in values}
-
-
-def _source(zero: _settings.Source, plugin: Any) -> Config:
-    if plugin is None:
-        return resolve(zero, {})
-    if zero is not None or not hasattr(plugin, "deepspeed_config"):
-        raise ZeroshardError("Pass either `zero` or one DeepSpeedPlugin as `deepspeed_plugin`.")
-    return _settings.from_deepspeed(plugin.deepspeed_config, "deepspeed_plugin")
+    if plugins or zero is not None:
+        return next(iter(plugins), None)
+    return _plugins.shown() or _plugins.from_the_environment()
 
 
 def _refuse_rivals(given: dict[str, Any]) -> None:
+    if (plugin := given.get("fsdp_plugin")) is not None:
+        strategy = getattr(plugin, "sharding_strategy", None) or getattr(plugin, "reshard_after_forward", None)
+        _settings.refuse_fsdp("`fsdp_plugin`", strategy)
+    _settings.refuse_fsdps_variable()
     for name in _RIVAL_ARGUMENTS:
         if given.get(name) is not None:
-            raise ZeroshardError(f"`{name}` cannot be combined with zeroshard. Drop it, and pass zero=Config(stage=3).")
-    for name in _RIVAL_VARIABLES:
-        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
-            raise ZeroshardError(
-                f"ACCELERATE_USE_{name} is set, as `accelerate launch` does for such a file, so two libraries would "
-                "shard one model. Start the job with: zeroshard launch --drop-in --config FILE script.py"
-            )
+            raise ZeroshardError(f"`{name}` cannot be combined with zeroshard. Drop it.")
+    for name in filter(_settings.is_set, _RIVAL_VARIABLES):
+        raise ZeroshardError(
+            f"{name} is set, for a kind of parallelism that zeroshard cannot be combined with. Unset it."
+        )
 
 
 def _precision(given: dict[str, Any]) -> str | None:
     stated = given.get("mixed_precision")
-    name = str(stated or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
+    earlier = AcceleratorState._shared_state.get("_mixed_precision")
+    name = str(stated or earlier or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
     if name == "no":
         return "fp32" if stated else None  # `accelerate launch` sets the variable whether it was asked to or not
     if name not in ("bf16", "fp16"):

@@ -16,7 +16,7 @@ import zeroshard
 from zeroshard import ZeroshardError, configfile
 from zeroshard.configfile import Arguments
 from zeroshard.engine.engine import engine_of
-from zeroshard.integrations import _extras, _models, _scaling, _settings, _strategies
+from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _strategies, _wrapping
 from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = (
@@ -50,7 +50,7 @@ class ZeroStrategy(DDPStrategy):
         arguments = Arguments(precision=_strategies.PRECISIONS.get(plugin.precision, "fp32"), ranks=self.world_size)
         _strategies.refuse_autotp(self.zero)
         config = _settings.settle(self.zero, arguments)
-        self.zero = _scaling.with_scaler(config, None if config.file else _strategies.scaler_settings(plugin))
+        self.zero = _scaling.with_scaler(config, _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" and type(plugin) not in (Precision, MixedPrecision):
             raise ZeroshardError(
                 f"zeroshard handles {self.zero.precision} and the loss scale itself, so {type(plugin).__name__} would "
@@ -62,13 +62,15 @@ class ZeroStrategy(DDPStrategy):
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """For `fabric.init_module()`."""
-        config = _models.on_device(self.zero, self.root_device)
+        config = _preparing.on_device(self.zero, self.root_device)
         with zeroshard.sharded_init(config) if config.stage == 3 else contextlib.nullcontext():  # noqa: SIM117
             with super().module_init_context(empty_init):
                 yield
 
     def setup_module(self, module: nn.Module) -> Any:
-        _models.prepare_once(module, None, _models.on_device(self.zero, self.root_device))
+        _preparing.prepare_once(module, None, _preparing.on_device(self.zero, self.root_device))
+        if _strategies.shares_buffers(self.zero, self._broadcast_buffers):
+            _wrapping.share_buffers_at_each_call(module)
         self._models.append(weakref.ref(module))
         return module
 
@@ -80,20 +82,19 @@ class ZeroStrategy(DDPStrategy):
 
     def _prepared(self) -> list[nn.Module]:
         models = (reference() for reference in self._models)
-        return [model for model in models if model is not None and _models.is_prepared(model)]
+        return [model for model in models if model is not None and _preparing.is_prepared(model)]
 
     def backward(self, tensor: torch.Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         optimizers = [each for model in self._prepared() for each in engine_of(model, "backward").optimizers]
         _scaling.backward(optimizers, tensor, **inspect.signature(tensor.backward).bind(*args, **kwargs).arguments)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-        return _models.accumulating(module, self.zero) if enabled else contextlib.nullcontext()
+        return _wrapping.accumulating(module) if enabled else contextlib.nullcontext()
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, **kwargs)
-        for engine in getattr(optimizer, "_engines", ()) if self._broadcast_buffers else ():
-            _models.share_buffers(engine.model)
-        return result
+        if _models.follows_deepspeed(self.zero):
+            _models.give_zeros_to_the_unused(optimizer)
+        return super().optimizer_step(optimizer, **kwargs)
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Fabric's own single file. Only the rank that writes it gathers anything."""

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 import zeroshard
 from zeroshard import Config, ZeroshardError, configfile
 from zeroshard.configfile import Arguments
-from zeroshard.integrations import _extras, _models, _scaling, _settings, _strategies
+from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _strategies, _wrapping
 from zeroshard.optim.adoption import adopt
 
 _OVERRIDDEN = (
@@ -84,8 +84,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             ranks=self.world_size,
         )
         _strategies.refuse_autotp(self._stated)
-        config = _settings.settle(self._stated, arguments)
-        self.zero = _scaling.with_scaler(config, None if config.file else _strategies.scaler_settings(plugin))
+        config = _settings.settle(_settings.with_default_clipping(self._stated, 0), arguments)
+        self.zero = _scaling.with_scaler(config, _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" or self.zero.loss_scale is not None:
             if type(plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision):
                 raise ZeroshardError(
@@ -114,8 +114,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         """Around `configure_model`."""
-        builds = self.zero.stage == 3 and not _models.is_prepared(self._module)
-        config = _models.on_device(self.zero, self.root_device)
+        builds = self.zero.stage == 3 and not _preparing.is_prepared(self._module)
+        config = _preparing.on_device(self.zero, self.root_device)
         with zeroshard.sharded_init(config) if builds else contextlib.nullcontext():
             yield
 
@@ -124,13 +124,13 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         self.accelerator.setup(trainer)
         module = self._module
         fitting = trainer.state.fn == "fit"
-        if not _models.is_prepared(module):
+        if not _preparing.is_prepared(module):
             if fitting and self._layer_sync:
                 self._layer_sync.apply(module)
             self.precision_plugin.convert_module(module)
             if self.zero.device is None and not any(param.is_meta for param in module.parameters()):
                 self.model_to_device()
-        _models.prepare_once(module, None, _models.on_device(self.zero, self.root_device))
+        _preparing.prepare_once(module, None, _preparing.on_device(self.zero, self.root_device))
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -154,11 +154,13 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             configfile.follow(file, optimizer, compare=bool(own))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._share_buffers()
         if not self._module.automatic_optimization:  # it steps, so its weights cannot be gathered for the whole call
             return super().training_step(*args, **kwargs)
         return self._as_forward(super().training_step, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._share_buffers()
         return self._as_forward(super().validation_step, *args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +168,10 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_forward(super().predict_step, *args, **kwargs)
+
+    def _share_buffers(self) -> None:
+        if self._module.trainer.state.fn == "fit" and _strategies.shares_buffers(self.zero, self._broadcast_buffers):
+            _wrapping.SharedBuffers.of(self._module).before_forward()
 
     def _as_forward(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a step as the module's forward pass, as DDP does, so that its weights are gathered ahead of time."""
@@ -189,14 +195,17 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with _models.accumulating(self._module, self.zero):
+        with _wrapping.accumulating(self._module):
             yield
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)
-        if self._broadcast_buffers:
-            _models.share_buffers(self._module)
-        return result
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        def closure_with_zeros() -> Any:
+            result = closure()
+            _models.give_zeros_to_the_unused(optimizer)
+            return result
+
+        chosen = closure_with_zeros if _models.follows_deepspeed(self.zero) else closure
+        return super().optimizer_step(optimizer, chosen, *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return _models.checkpoint_state(self._module, self.is_global_zero)

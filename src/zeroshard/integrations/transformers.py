@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, autotp, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, autotp, breakdowns, configfile
 from zeroshard.checkpoint import opening
-from zeroshard.config import resolve
+from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
 from zeroshard.engine.staging import staging_of
-from zeroshard.integrations import _extras, _models, _scaling, _settings
+from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _wrapping
 
 _OVERRIDDEN = (
-    "create_accelerator_and_postprocess _build_accelerator_args create_optimizer create_scheduler _save "
+    "create_accelerator_and_postprocess _inner_training_loop create_optimizer create_scheduler _save "
     "_save_optimizer_and_scheduler _load_optimizer_and_scheduler _load_from_checkpoint _load_best_model "
     "_save_checkpoint"
 )
@@ -33,11 +35,17 @@ _extras.require("transformers", "transformers", _HOOKS)
 import transformers  # noqa: E402
 from transformers.trainer import SCHEDULER_NAME  # noqa: E402
 
+from zeroshard.integrations import _plugins, _training_arguments  # noqa: E402
 from zeroshard.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Trainer", "TrainingArguments"]
 
-_SHARDS = "zeroshard"  # within a checkpoint's folder
+# What the Accelerator must still know of the config file. The Trainer has taken charge of the rest.
+_ACCELERATORS_SETTINGS = ("kind", "autotp_size", "stage", "max_grad_norm", "scaling.power", *breakdowns.SETTINGS)
+
+
+class _TrainersAccelerator(Accelerator):
+    _is_trainers = True
 
 
 class TrainingArguments(transformers.TrainingArguments):
@@ -47,7 +55,7 @@ class TrainingArguments(transformers.TrainingArguments):
     """
 
     def __post_init__(self) -> None:
-        _settings.init_without_deepspeed(self, super().__post_init__)
+        _training_arguments.post_init(self, super().__post_init__)
 
 
 class Trainer(transformers.Trainer):
@@ -59,6 +67,7 @@ class Trainer(transformers.Trainer):
 
     optimizer: Any
     lr_scheduler: Any
+    model_wrapped: Any
     is_distributed_loading_by_transformers: bool
     _zero_source: _settings.Source = None
     _saves_masters = False  # while it writes a checkpoint that has no shards
@@ -88,44 +97,78 @@ class Trainer(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         _check(self.args)
+        _plugins.stop_starting_deepspeed()
         if _settings.ranks_share_cpus() and not self.args.use_cpu:
             self.args.use_cpu = True
             vars(self.args).pop("_setup_devices", None)  # cached, with this rank as the only one
             _ = self.args.device
-        # Trainer names Accelerate's class outright, so ours is built from the same arguments and takes its place.
-        token = _settings.wants_stock_accelerator.set(True)
-        try:
+        # Trainer names Accelerate's class outright, and must not find a plug-in, by which it would start DeepSpeed.
+        _plugins.show(None)
+        with _settings.temporarily(transformers.trainer, "Accelerator", self._new_accelerator):
             super().create_accelerator_and_postprocess()
-        finally:
-            _settings.wants_stock_accelerator.reset(token)
-        configfile.note_use(self.zero.file)
-        file = self.zero.file.only_autotp() if self.zero.file and self.zero.file.autotp_size > 1 else None
-        self.accelerator = Accelerator(**self._accelerator_args, zero=dataclasses.replace(self.zero, file=file))
-        keywords = getattr(self.gather_function, "keywords", {})  # type: ignore[has-type]
-        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, **keywords)
+        if (
+            _settings.drop_in is not None and self._zero_source is None
+        ):  # then libraries that see it can import deepspeed
+            _plugins.show(self.args.deepspeed_plugin)
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        args = self.args
-        config = _settings.settle(
-            _source(self._zero_source, args, self.model),
-            Arguments(
-                precision=None if args.mixed_precision == "no" else args.mixed_precision,
-                max_grad_norm=args.max_grad_norm or 0,
-                accumulation_steps=args.gradient_accumulation_steps,
-                micro_batch_size=args.per_device_train_batch_size,
-                ranks=args.world_size,
-            ),
-        )
-        self.zero = _scaling.with_scaler(config)
-        if config.precision != "fp32":
-            args.mixed_precision = config.precision
-        self._accelerator_args = super()._build_accelerator_args(**kwargs)
+    def _new_accelerator(self, **arguments: Any) -> Accelerator:
+        config = self._settle()
+        arguments |= {
+            "deepspeed_plugin": None,
+            "mixed_precision": "no" if config.precision == "fp32" else config.precision,
+        }
         if autotp.size_in(config) > 1:  # an earlier Trainer may have split the model
-            self._accelerator_args.pop("parallelism_config", None)
-        return self._accelerator_args
+            arguments.pop("parallelism_config", None)
+        return _TrainersAccelerator(**arguments, zero=config)
+
+    def _settle(self) -> Config:
+        """Set `zero`, and return the Accelerator's part of it."""
+        args = self.args
+        config = _source(self._zero_source, args, self.model)
+        _follow_default_clipping(args, config)
+        known = Arguments(
+            precision=_training_arguments.precision(args),
+            max_grad_norm=args.max_grad_norm or 0,
+            accumulation_steps=args.gradient_accumulation_steps,
+            micro_batch_size=args.per_device_train_batch_size,
+            ranks=args.world_size,
+        )
+        self.zero = _scaling.with_scaler(_settings.settle(config, known))
+        if self.zero.precision != "fp32" and hasattr(args, "mixed_precision"):
+            args.mixed_precision = self.zero.precision
+        configfile.note_use(self.zero.file)
+        file = config.file and dataclasses.replace(config.file.only(*_ACCELERATORS_SETTINGS), filled=True)
+        return dataclasses.replace(self.zero, file=file)
 
     def get_tp_size(self) -> int:
         return max(autotp.size_in(self.zero), super().get_tp_size())
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if _plugins.is_unread(self.args.deepspeed_plugin):
+            self.accelerator._configure(self._settle())
+        if any(isinstance(module, _wrapping.Replicated) for module in self.model_wrapped.modules()):
+            self.model_wrapped = self.model  # so that it is prepared again, in case it has changed
+        with self._files_sections_first():
+            return super()._inner_training_loop(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _files_sections_first(self) -> Iterator[None]:
+        """Under DeepSpeed, a subclass's own way to make the optimizer or the scheduler gives way to the config's."""
+        file = self.zero.file
+        with contextlib.ExitStack() as undo:
+            for kind, is_stated in (
+                ("optimizer", file and file.has_optimizer),
+                ("scheduler", file and file.has_scheduler),
+            ):
+                name = f"create_{kind}"
+                if file and is_stated and getattr(type(self), name) is not getattr(Trainer, name):
+                    message = (
+                        f"{file.path}: Its {kind} is used, as under DeepSpeed, and not {type(self).__name__}.{name}'s."
+                    )
+                    warnings.warn(message, ZeroshardWarning, stacklevel=2)
+                    vars(self)[name] = functools.partial(getattr(Trainer, name), self)
+                    undo.callback(vars(self).pop, name)
+            yield
 
     def _filled(self, **more: Any) -> ConfigFile:
         """The arguments may change between runs, as in a search, so each run fills the file afresh."""
@@ -159,7 +202,7 @@ class Trainer(transformers.Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict is None and autotp.size_in(self.zero) > 1 and _models.is_prepared(self._model):
+        if state_dict is None and autotp.size_in(self.zero) > 1 and _preparing.is_prepared(self._model):
             state_dict = _models.joined_state(self._model, self.args.should_save, exact=self._saves_masters)
             earlier, self.is_distributed_loading_by_transformers = self.is_distributed_loading_by_transformers, True
             try:  # every rank must then call save_pretrained
@@ -186,14 +229,19 @@ class Trainer(transformers.Trainer):
         if not self._saves_shards():
             return super()._save_optimizer_and_scheduler(output_dir)
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        zeroshard.save(Path(output_dir, _SHARDS), self._model, self.optimizer.optimizer)
+        zeroshard.save(Path(output_dir, opening.SHARDS), self._model, self.optimizer)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         return None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not (self.is_in_train and _shards_in(resume_from_checkpoint)):  # else the weights come with the optimizer
+        shards = _shards_in(resume_from_checkpoint) if self.is_in_train else None
+        if shards is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif getattr(self._load_optimizer_and_scheduler, "__func__", None) is not Trainer._load_optimizer_and_scheduler:
+            # The weights would come with the optimizer, which this subclass may not load.
+            self.accelerator._shard(self._model, None, [], trains=True)
+            zeroshard.load(shards, self._model, random_state=False)
 
     def _load_best_model(self) -> None:
         """The weights in transformers' own files may be rounded, or have other names than the model's."""
@@ -207,16 +255,16 @@ class Trainer(transformers.Trainer):
         shards = checkpoint and _shards_in(checkpoint)
         if not checkpoint or not shards:
             return super()._load_optimizer_and_scheduler(checkpoint)
-        extra = zeroshard.load(shards, self._model, self.optimizer.optimizer, random_state=False)
+        extra = zeroshard.load(shards, self._model, self.optimizer, random_state=False)
         own_file = Path(checkpoint, SCHEDULER_NAME)
         state = torch.load(own_file, weights_only=True) if own_file.is_file() else extra["lr_scheduler"]
-        return self.lr_scheduler.load_state_dict(state)
+        return _models.load_schedule(self.lr_scheduler, state, self.optimizer)
 
 
 def _shards_in(checkpoint: str) -> Path | None:
     """Ours, or DeepSpeed's."""
-    if Path(checkpoint, _SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file():
-        return Path(checkpoint, _SHARDS)
+    if Path(checkpoint, opening.SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file():
+        return Path(checkpoint, opening.SHARDS)
     return Path(checkpoint) if Path(checkpoint, opening.LATEST).is_file() else None
 
 
@@ -231,22 +279,37 @@ def _adapter_filter(model: Any) -> Any:
 
 
 def _source(zero: _settings.Source, args: Any, model: nn.Module | None) -> Config:
-    if not args.deepspeed:
-        staging = staging_of(model) if isinstance(model, nn.Module) and _settings.is_unstated(zero) else None
-        return resolve(zero, {}) if staging is None else staging.config
-    if zero is not None:
+    if zero is not None and args.deepspeed:
         raise ZeroshardError("The Trainer is given `zero`, and its arguments have `deepspeed`. Drop one.")
-    return _settings.from_deepspeed(args.deepspeed, "deepspeed")
+    if zero is None and (stated := _training_arguments.stated(args)) is not None:
+        return stated
+    staging = staging_of(model) if isinstance(model, nn.Module) and is_left_to_defaults(zero) else None
+    return resolve(zero, {}) if staging is None else staging.config
+
+
+def _follow_default_clipping(args: Any, config: Config) -> None:
+    """Without the key, DeepSpeed clips at its own default, whatever the arguments say."""
+    if config.file is None or not config.file.is_default("max_grad_norm"):
+        return
+    default = config.file.value("max_grad_norm")
+    if config.max_grad_norm == (default or None) and (args.max_grad_norm or 0) != default:
+        warnings.warn(
+            f"{config.file.path} states no gradient_clipping, so it is {default}, as under DeepSpeed, and not "
+            f'max_grad_norm={args.max_grad_norm}. For that, write "gradient_clipping": "auto".',
+            ZeroshardWarning,
+            stacklevel=2,
+        )
+        args.max_grad_norm = default
 
 
 def _check(args: Any) -> None:
-    if args.deepspeed_plugin is not None:
+    if transformers.integrations.deepspeed.deepspeed_config() is not None and args.deepspeed_plugin is not None:
         raise ZeroshardError(
             "These TrainingArguments have started DeepSpeed. Import them from zeroshard.integrations.transformers, "
-            "or start the job with `zeroshard launch --drop-in`."
+            "or start the job with `zeroshard run`."
         )
     if args.fsdp:
-        raise ZeroshardError("`fsdp` cannot be combined with zeroshard. Drop it, and pass zero=Config(stage=3).")
+        _settings.refuse_fsdp("`fsdp`", args.fsdp)
     if args.n_gpu > 1:
         raise ZeroshardError(
             f"This process would drive {args.n_gpu} GPUs through DataParallel. Start one for each: "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
 
 
@@ -42,7 +43,7 @@ def free(device: torch.device, ranks: int) -> int:
 
 
 def _usable(device: torch.device) -> int:
-    free, total = torch.accelerator.get_memory_info(device)
+    free, total = _compat.free_and_total_memory(device)
     usable = free + torch.accelerator.memory_reserved(device)
     if device.type == "cuda":
         usable = min(usable, int(total * torch.cuda.get_per_process_memory_fraction(device)))
@@ -52,7 +53,7 @@ def _usable(device: torch.device) -> int:
 def capacity(device: torch.device) -> int:
     """What this rank may use: most of its accelerator, or its share of the host's free memory."""
     if device.type != "cpu":
-        free, _ = torch.accelerator.get_memory_info(device)
+        free, _ = _compat.free_and_total_memory(device)
         return int(0.9 * (free + torch.accelerator.memory_reserved(device)))
     return int(0.8 * min(_host_memory())) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

@@ -118,6 +118,9 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
 
     def _step_all_ranks(self, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.step_was_skipped  # noqa: B018 (settles the last step)
+        for engine in self._engines:
+            for listener in engine.listeners:
+                listener.before_step()
         step = Step(self, closure, args, kwargs)
         if any(engine.autocast_dtype is not None for engine in step.engines):
             refusals.refuse_without_masters(step.groups)

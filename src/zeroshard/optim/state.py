@@ -123,6 +123,24 @@ def make_whole(state: Any) -> None:
             _compat.swap_dtensors(tensor, tensor.unsharded())
 
 
+def shard_anew_at_next_step(optimizer: Optimizer) -> None:
+    """Its model is being prepared again, with other buckets. An optimizer that never steps again costs nothing."""
+
+    def shard_anew(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not is_due:
+            return
+        is_due.clear()  # torch cannot remove a hook while it runs them
+        with _compat.no_torch_function(), torch.no_grad():
+            for _, p in param_states_of(optimizer):
+                state = optimizer.state.get(p.outer)
+                make_whole(state)
+                with p.bucket.context.session.mutation("the first step of a model that was prepared again"):
+                    _shard_within(state, p)
+
+    is_due = [True]
+    optimizer.register_step_pre_hook(shard_anew)
+
+
 def move_whole_state(optimizer: Optimizer) -> None:
     """The model has moved to another device. State that is not sharded follows it, by torch's rule for a load."""
     for group, p in param_states_of(optimizer):

@@ -13,7 +13,7 @@ import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -37,6 +37,16 @@ class Publishable(Protocol):
 class Refreshable(Protocol):
     def refresh_all(self, is_an_update: bool = False) -> None:
         """Any master of the bucket may have changed. Every rank calls this."""
+
+
+class LoneEdits(Protocol):
+    """Lets one rank alone edit or convert a weight, by giving that rank whole values of its own first."""
+
+    def before_edit(self, call: Any) -> None:
+        """A `Call` is about to write to sharded tensors. This may materialise their storages."""
+
+    def takes_data(self, tensor: Any, values: torch.Tensor) -> bool:
+        """Say whether this has dealt with `tensor.data = values`."""
 
 
 @dataclass(eq=False)
@@ -83,6 +93,7 @@ class ShardContext:
         self.server = transport.connection.server
         self.mesh = transport.mesh
         self.device = tiers.device
+        self.lone_edits: LoneEdits | None = None  # without it, every rank must make each edit alike
         self.on_host = self.device.type == "cpu"
         self._current = self.session.shared(_CurrentRegion)
         counts_apart = experts is not None or self.mesh.shard_size == 1

@@ -43,6 +43,8 @@ def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             )
         storage.unsynced = None
     if call.storages_written:
+        for lone_edits in filter(None, {storage.context.lone_edits: None for storage in call.storages_written}):
+            lone_edits.before_edit(call)
         return _rule(op)(call)
     with call.sharded[0]._sharded_storage.context.session.reading():
         return _rule(op)(call)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -67,7 +68,7 @@ class ShardedTensor(torch.Tensor):
         with _compat.no_torch_function(), torch.no_grad():
             if type(self) is ShardedTensor and self._whole_copy is not None:  # only this alias takes the new values
                 _compat.swap(self, values.data)
-            else:
+            elif not is_dealt_with_alone(self, values):
                 _rebind(self, values)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +98,7 @@ class ShardedTensor(torch.Tensor):
         if isinstance(self, ShardedParameter) or self.requires_grad:
             return super().untyped_storage()
         if self._whole_copy is None:
-            self._whole_copy = WholeCopy(self._sharded_storage, self.device)
+            self._whole_copy = WholeCopy.shared(self._sharded_storage, self.device)
         return self._in_memory().untyped_storage()
 
     def _in_memory(self) -> torch.Tensor:
@@ -109,11 +110,15 @@ class ShardedTensor(torch.Tensor):
     def data_ptr(self) -> int:
         """Equal for tied tensors and distinct for others, which is what libraries ask it for.
 
-        It is no address, unless the tensor's storage has been asked for.
+        It is no address, unless the tensor's storage has been asked for, or within `with_addresses`.
         """
         if self._whole_copy is not None:
             return self._in_memory().data_ptr()
+        storage = self._sharded_storage
         with _compat.no_torch_function():
+            if storage.copies_in_use is not None:
+                storage.copies_in_use.append(copy := WholeCopy.shared(storage, self.device))
+                return view_of(self, copy.refreshed(storage), 0).data_ptr()
             return _NO_ADDRESS + (id(self._sharded_storage) << 8) + int(self.storage_offset()) * self.element_size()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
@@ -194,6 +199,29 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
     def _unsharded(self) -> torch.Tensor:
         return plain_parameter(self, whole(self))
+
+
+@contextlib.contextmanager
+def with_addresses(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within it, `data_ptr` of these tensors and their views is an address to read. Each is gathered when asked."""
+    storages = {tensor._sharded_storage for tensor in tensors if isinstance(tensor, ShardedTensor)}
+    storages = {storage for storage in storages if storage.copies_in_use is None}
+    for storage in storages:
+        storage.copies_in_use = []
+    try:
+        yield
+    finally:
+        for storage in storages:
+            storage.copies_in_use = None
+
+
+def is_dealt_with_alone(tensor: ShardedTensor, values: torch.Tensor) -> bool:
+    """Offer `tensor.data = values` to the model's `LoneEdits`, and say whether that has taken it."""
+    storage = tensor._sharded_storage
+    is_itself = isinstance(values, ShardedTensor) and values._sharded_storage is storage
+    if storage.context.lone_edits is None or (is_itself and values.shape == tensor.shape):
+        return False
+    return storage.context.lone_edits.takes_data(tensor, values)
 
 
 def plain_parameter(param: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

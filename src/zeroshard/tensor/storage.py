@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -65,7 +65,10 @@ class _Owner:
 class ShardedStorage:
     """The memory of one whole flat tensor, as torch's storage is. Views of the tensor share it."""
 
-    __slots__ = ("__weakref__", "bucket", "context", "edits", "materialized", "name", "owner", "shard", "unsynced")
+    __slots__ = (
+        *("__weakref__", "bucket", "context", "edits", "materialized", "name", "owner", "shard", "unsynced"),
+        *("copies_in_use", "latest_copy"),
+    )
 
     def __init__(
         self, context: ShardContext, shard: Shard, name: str, bucket: MastersBucket | None = None, owner: object = None
@@ -78,6 +81,8 @@ class ShardedStorage:
         self.edits = 0
         self.materialized: torch.Tensor | None = None  # whole values, once the shard is no longer ours
         self.unsynced: torch.Tensor | None = None  # what backward passes under no_sync() add, on this rank only
+        self.latest_copy: weakref.ref[Any] | None = None  # a WholeCopy, which tied tensors must share
+        self.copies_in_use: list[Any] | None = None  # while `data_ptr` must be an address: the copies behind those
         shard.holder = weakref.ref(self)
 
     @classmethod

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 
 from zeroshard.tensor.joint import JointRead
@@ -20,6 +22,15 @@ class WholeCopy:
             flat = storage.gather(0, storage.numel, copy=True, device=device, joint=joint)
         self._dtype = flat.dtype
         self.memory = flat.untyped_storage()
+
+    @classmethod
+    def shared(cls, storage: ShardedStorage, device: torch.device) -> WholeCopy:
+        """Return the copy that the storage's other tensors have on this device, or else a new one."""
+        copy = None if storage.latest_copy is None else storage.latest_copy()
+        if copy is None or copy.memory.device != device:
+            copy = cls(storage, device)
+            storage.latest_copy = weakref.ref(copy)
+        return copy
 
     def flat(self) -> torch.Tensor:
         """Return the values as they are in memory."""

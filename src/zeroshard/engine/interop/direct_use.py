@@ -87,9 +87,19 @@ def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwar
 
     computing = [p for p in used if p.engine.forward.computing(p)]
     if not computing:
-        return func(*args, **kwargs)
+        with _autocast_for_16_bit_operands(used, tensors):
+            return func(*args, **kwargs)
     forward = computing[0].engine.forward
     return _call_with_views(forward, [p for p in computing if p.engine.forward is forward], func, args, kwargs)
+
+
+def _autocast_for_16_bit_operands(used: Sequence[ParamState], tensors: Sequence[torch.Tensor]) -> Any:
+    """Outside forward, a master would not multiply with the 16-bit tensors that its weight was meant for."""
+    for p in used:
+        dtype = p.engine.autocast_dtype
+        if p.param.dtype != dtype and any(tensor.dtype == dtype for tensor in tensors):
+            return torch.autocast(p.param.device.type, dtype, cache_enabled=False)
+    return contextlib.nullcontext()
 
 
 def _call_with_views(

@@ -53,7 +53,8 @@ class StateDicts:
 
     def _agree_to_load(self, *_: object) -> None:
         """Each copy takes an agreement too, but torch would bury an error from one of those in an error of its own."""
-        self._context.session.agree("model.load_state_dict()")
+        if self._context.lone_edits is None:
+            self._context.session.agree("model.load_state_dict()")
 
     def _gather_own(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         self._gather(state, [prefix + name for name in module._parameters])

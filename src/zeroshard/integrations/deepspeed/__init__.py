@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import argparse
-import os
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from zeroshard import configfile
-from zeroshard.config import resolve
-from zeroshard.configfile import document
+from zeroshard import Config, configfile, hardware
+from zeroshard.config import fill, resolve
+from zeroshard.engine.plan import COMPUTE_DTYPES
 from zeroshard.errors import ZeroshardError
-from zeroshard.integrations import _settings
-from zeroshard.integrations.deepspeed import _absent, comm, ops, utils, zero
+from zeroshard.integrations import _preparing, _settings
+from zeroshard.integrations.deepspeed import _absent, checkpointing, comm, ops, runtime, utils, zero
 from zeroshard.integrations.deepspeed.accelerator import get_accelerator
 from zeroshard.integrations.deepspeed.comm import init_distributed
 from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine
-from zeroshard.integrations.deepspeed.utils import logger
+from zeroshard.integrations.deepspeed.utils import log_dist, logger
+from zeroshard.integrations.startup.zeroshard_drop_in import DEEPSPEED_VERSION
 
 __all__ = [
+    "DEEPSPEED_ENVIRONMENT_NAME",
     "DeepSpeedEngine",
     "__version__",
     "add_config_arguments",
+    "checkpointing",
     "comm",
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "log_dist",
     "logger",
     "ops",
+    "runtime",
     "utils",
+    "version",
     "zero",
 ]
-__version__ = "0.20.3"  # of DeepSpeed, whose behaviour this has
+__version__ = version = DEEPSPEED_VERSION
+DEEPSPEED_ENVIRONMENT_NAME = ".deepspeed_env"  # `accelerate launch` imports it
 __getattr__ = _absent.module_getattr(__name__)
 
 
@@ -68,23 +75,48 @@ def initialize(
         raise ZeroshardError(
             "deepspeed.initialize() has no config. Pass `config=`, or use `zeroshard launch --config`."
         )
-    init_distributed()
+    init_distributed(distributed_port=distributed_port)
     if hasattr(args, "local_rank"):
         args.local_rank = comm.get_local_rank()
     resolved = _settings.from_deepspeed(given[0], "config") if given else resolve(None, {})
-    engine = DeepSpeedEngine(model, resolved, optimizer, model_parameters, lr_scheduler, collate_fn)
-    engine.config = _as_dict(given[0] if given else engine.file.path)
+    resolved = _preparing.on_device(fill(resolved, configfile.Arguments()), hardware.local_device())
+    file = resolved.file
+    assert file is not None
+    optimizer = _optimizer(file, model, optimizer, model_parameters)
+    if optimizer is None and not _preparing.is_prepared(model):
+        _cast(model, resolved)
+    engine = DeepSpeedEngine(model, resolved, optimizer)
+    engine.config = _settings.as_dict(given[0] if given else file.path)
+    engine.collate_fn = collate_fn
+    engine.lr_scheduler = _scheduler(file, optimizer, lr_scheduler)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
-def _as_dict(config: Any) -> dict[str, Any]:
-    if not isinstance(config, str | os.PathLike):
-        return config
-    is_text = isinstance(config, str) and config.lstrip().startswith("{")
-    nodes = document.parse_text(str(config), Path("config")) if is_text else document.parse(Path(config).expanduser())
-    return {name: node.plain() for name, node in nodes.items()}
+def _optimizer(file: configfile.ConfigFile, model: nn.Module, given: Any, parameters: Any) -> Optimizer | None:
+    """The script's optimizer, or the one that its function makes, comes before the file's."""
+    if isinstance(given, Optimizer):
+        configfile.follow(file, given, schedule=False)
+        return given
+    parameters = list(model.parameters() if parameters is None else parameters)
+    if given is not None:
+        return given(parameters)
+    return file.build_optimizer(parameters) if file.has_optimizer else None
+
+
+def _scheduler(file: configfile.ConfigFile, optimizer: Optimizer | None, given: Any) -> Any:
+    if given is not None:
+        return given(optimizer) if callable(given) else given
+    return file.build_scheduler(optimizer) if file.has_scheduler and optimizer is not None else None
+
+
+def _cast(model: nn.Module, config: Config) -> None:
+    """A model that has no optimizer is held in 16 bits alone, as DeepSpeed holds it."""
+    dtype = COMPUTE_DTYPES[config.precision]
+    for param in model.parameters():
+        if dtype is not None and param.dtype == torch.float32 and param.ndim > 1:
+            param.data = param.data.to(dtype)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

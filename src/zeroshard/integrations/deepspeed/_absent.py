@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
-from zeroshard.errors import ZeroshardError
-
-
-class AbsentError(ZeroshardError, AttributeError):
-    """An AttributeError too, so that `hasattr` gives its usual answer."""
+from zeroshard.integrations._extras import AbsentError
 
 
 def refuse(name: str) -> NoReturn:

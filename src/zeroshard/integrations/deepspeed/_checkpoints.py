@@ -13,13 +13,19 @@ from torch import nn
 
 import zeroshard
 from zeroshard import Config, ZeroshardWarning, autotp
-from zeroshard.checkpoint import files, opening
+from zeroshard.checkpoint import files, loading, opening
 from zeroshard.comm import model_parallel
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.plan import COMPUTE_DTYPES
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed import _absent
 
+_CONVERTER = '''"""Write a checkpoint's whole weights: python zero_to_fp32.py CHECKPOINT_DIR OUTPUT_DIR"""
+
+from zeroshard.integrations.deepspeed.utils.zero_to_fp32 import main
+
+main()
+'''
 _COUNTS = ("global_steps", "global_samples", "skipped_steps")
 _NAMESPACES = "argparse.Namespace"  # a key of `extra`, for the values of client_state that are such
 
@@ -29,6 +35,7 @@ class Checkpoints:
 
     module: nn.Module
     optimizer: Any
+    basic_optimizer: Any
     lr_scheduler: Any
     zero: Config
     global_steps: int
@@ -39,7 +46,14 @@ class Checkpoints:
         """After the first update, which makes the optimizer's state."""
         if not self._has_checked_saving:
             self._has_checked_saving = True
-            _models.can_save_sharded(self.module, [self.optimizer], "engine.save_checkpoint() will fail.")
+            _models.can_save_sharded(self.module, [self.basic_optimizer], "engine.save_checkpoint() will fail.")
+
+    def counts(self) -> dict[str, int]:
+        return {count: getattr(self, count) for count in _COUNTS}
+
+    def load_counts(self, saved: dict[str, Any]) -> None:
+        for count in _COUNTS:
+            setattr(self, count, saved.get(count, 0))
 
     def save_checkpoint(
         self,
@@ -49,15 +63,18 @@ class Checkpoints:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Frozen parameters are always saved."""
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        extra = {count: getattr(self, count) for count in _COUNTS}
+        extra: dict[str, Any] = self.counts()
         extra["lr_scheduler"] = None if self.lr_scheduler is None else self.lr_scheduler.state_dict()
         extra |= client_state or {}
         namespaces = [key for key, value in extra.items() if isinstance(value, argparse.Namespace)]
         extra[_NAMESPACES] = {key: vars(extra.pop(key)) for key in namespaces}
-        zeroshard.save(Path(save_dir, name), self.module, self.optimizer, extra)
+        zeroshard.save(
+            Path(save_dir, name), self.module, self.basic_optimizer, extra, frozen=not exclude_frozen_parameters
+        )
         with self._together("engine.save_checkpoint()"):
+            if self.global_rank == 0:
+                Path(save_dir, "zero_to_fp32.py").write_text(_CONVERTER)
             if save_latest and self.global_rank == 0:
                 draft = Path(save_dir, f"{opening.LATEST}.partial")
                 draft.unlink(missing_ok=True)
@@ -83,15 +100,14 @@ class Checkpoints:
         if folder == Path(load_dir):
             warnings.warn(f"{load_dir} has no `latest` file, so nothing is loaded.", ZeroshardWarning, stacklevel=2)
             return None, None
-        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        extra = zeroshard.load(folder, self.module, optimizer, random_state=False) or {}
+        optimizer = self.basic_optimizer if load_optimizer_states and not load_module_only else None
+        extra = loading.load_as(folder, self.module, optimizer, random_state=False, strict=load_module_strict) or {}
         extra |= {key: argparse.Namespace(**values) for key, values in extra.pop(_NAMESPACES, {}).items()}
         if load_module_only:
             return str(folder), extra
-        for count in _COUNTS:
-            setattr(self, count, extra.get(count, 0))
+        self.load_counts(extra)
         if load_lr_scheduler_states and self.lr_scheduler is not None and extra.get("lr_scheduler") is not None:
-            self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+            _models.load_schedule(self.lr_scheduler, extra["lr_scheduler"], self.basic_optimizer)
         return str(folder), {
             key: extra[key] for key in extra if key not in ("global_steps", "skipped_steps", "lr_scheduler")
         }
@@ -118,6 +134,8 @@ class Checkpoints:
             return None
         state = self.module_state_dict(exclude_frozen_parameters)
         return state if self.global_rank == 0 else None
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def save_16bit_model(
         self, save_dir: files.StrPath, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False

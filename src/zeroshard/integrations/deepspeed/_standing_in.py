@@ -1,4 +1,4 @@
-"""Under `--drop-in`, the modules that `import deepspeed` gives.
+"""Under the drop-in, the modules that `import deepspeed` gives.
 
 Scripts import names that they use only with some option, so a name that zeroshard lacks raises when it is used.
 """
@@ -14,12 +14,15 @@ from zeroshard.integrations.deepspeed._absent import refuse
 _OURS = "zeroshard.integrations.deepspeed"
 # Which of our modules has the names of each of DeepSpeed's.
 _HOMES = {
-    **{name: f".{name}" for name in ("accelerator", "comm", "ops", "ops.adam", "utils", "zero")},
+    **{name: f".{name}" for name in ("accelerator", "checkpointing", "comm", "ops", "ops.adam", "utils", "zero")},
+    **{name: f".{name}" for name in ("runtime.lr_schedules", "utils.zero_to_fp32")},
     **dict.fromkeys(("ops.adam.cpu_adam", "ops.adam.fused_adam"), ".ops.adam"),
     **dict.fromkeys(("runtime.zero", "runtime.zero.partition_parameters"), ".zero"),
-    **dict.fromkeys(("runtime.utils", "runtime.dataloader", "utils.logging", "compression.helper"), ".utils"),
-    "": "",
-    "runtime": None,
+    **dict.fromkeys(("runtime.utils", "runtime.dataloader", "utils.logging", "utils.tensor_fragment"), ".utils"),
+    **dict.fromkeys(("checkpoint.utils", "compression.helper"), ".utils"),
+    **dict.fromkeys(("", "git_version_info", "launcher.runner"), ""),
+    **dict.fromkeys(("checkpoint", "launcher", "runtime", "runtime.activation_checkpointing")),
+    "runtime.activation_checkpointing.checkpointing": ".checkpointing",
     "runtime.engine": ".engine",
 }
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,30 +13,35 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from zeroshard import Config, ZeroshardError, _compat, autotp, hardware
+from zeroshard import Config, ZeroshardError, _compat, autotp, hardware, scaler
 from zeroshard.config import fill
-from zeroshard.configfile import Arguments, ConfigFile, follow
+from zeroshard.configfile import Arguments
 from zeroshard.engine.engine import engine_of
-from zeroshard.engine.param import GradState
-from zeroshard.integrations import _models
+from zeroshard.engine.forward import autocast_if_off
+from zeroshard.engine.kept import Keepers
+from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.integrations import _preparing, _scaling, _wrapping
 from zeroshard.integrations.deepspeed import _absent, comm
 from zeroshard.integrations.deepspeed._checkpoints import Checkpoints
-from zeroshard.optim.params import prepared_params
+from zeroshard.integrations.deepspeed.optimizer import HeldGradients, ZeroOptimizer
+from zeroshard.optim.adoption import adopt
 
 __all__ = ["DeepSpeedEngine"]
+_ENGINES_PASS = -1
+_divided_pass: int | None = None  # the backward pass whose loss is divided by the accumulation steps already
 
 
 class DeepSpeedEngine(Checkpoints, nn.Module):
     """`initialize` makes it. Attributes that it lacks are looked up on the model."""
 
-    def __init__(
-        self, model: nn.Module, config: Config, optimizer: Any, parameters: Any, scheduler: Any, collate_fn: Any
-    ) -> None:
+    def __init__(self, model: nn.Module, config: Config, optimizer: Optimizer | None) -> None:
         super().__init__()
         self.module = model
         self.config: dict[str, Any] = {}
-        self.collate_fn = collate_fn
+        self.collate_fn: Any = None
+        self.lr_scheduler = None
         self.training_dataloader: DataLoader[Any] | None = None
+        self.mpu = None
         self.global_rank = dist.get_rank()
         self.local_rank = comm.get_local_rank()
         self.world_size = dist.get_world_size()
@@ -54,16 +57,22 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         whole_batch = self.file.value("global_batch_size") or self.dp_world_size
         self._micro_batch_size = self.file.micro_batch_size or whole_batch // self.dp_world_size
         self._max_norm = config.max_grad_norm or 0.0
+        self._counts_steps = self.file.value("engine_counts_steps") is not False
         self._boundary: bool | None = None  # once the script decides it
-        self._has_divided = False  # whether `backward` has run since the last update
-        self._has_local_grads = False
+        self._passes = 0  # of `backward`, since the last update
         self._step_was_applied = False
-        self._grad_norm: torch.Tensor | None = None
 
-        self.optimizer = self.basic_optimizer = _optimizer(self.file, model, optimizer, parameters)
-        self.zero = dataclasses.replace(_models.on_device(config, self.device), max_grad_norm=None)
-        _models.prepare_once(model, self.optimizer, self.zero)
-        self.lr_scheduler = _scheduler(self.file, self.optimizer, scheduler)
+        self.zero = dataclasses.replace(config, max_grad_norm=None)
+        _preparing.prepare_once(model, optimizer, self.zero, trains=optimizer is not None)
+        self.data_parallel_group = engine_of(model, "initialize").context.session.group
+        self.basic_optimizer = optimizer
+        self.optimizer = self.zero_optimizer = None
+        if optimizer is not None:
+            adopt(optimizer)
+            self.held_gradients = HeldGradients(engine_of(model, "initialize"), self._has_reduced)
+            self.zero_optimizer = ZeroOptimizer(optimizer, self.held_gradients, self._max_norm, self.zero.stage)
+            is_plain = self.zero.stage == 0 and self.zero.precision == "fp32"  # then DeepSpeed wraps it in nothing
+            self.optimizer = optimizer if is_plain else self.zero_optimizer
 
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
@@ -75,86 +84,139 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
     # The loop
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        """In 16 bits, the outputs keep the dtype that they were computed in."""
+        dtype = COMPUTE_DTYPES[self.zero.precision]
+        with (dtype and autocast_if_off(self.device, dtype)) or contextlib.nullcontext():
+            outputs = self.module(*args, **kwargs)
+        if self._accumulation_steps > 1 and self.optimizer is not None:
+            self._divide_a_plain_backward(outputs)
+        return outputs
 
-    def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
+    @torch.compiler.disable
+    def _divide_a_plain_backward(self, outputs: Any) -> None:
+        """`loss.backward()` is divided by the accumulation steps too: once, whichever outputs it comes through."""
+
+        def divide(grad: torch.Tensor) -> None:
+            global _divided_pass
+            if _divided_pass not in (_ENGINES_PASS, _compat.graph_task()):
+                _divided_pass = _compat.graph_task()
+                scaler.scale_this_pass(self._accumulation_steps)
+
+        for output in _compat.tree_leaves(outputs):
+            if isinstance(output, torch.Tensor) and output.grad_fn is not None:
+                output.register_hook(divide)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, **kwargs: Any
+    ) -> torch.Tensor:
         """Returns the loss, divided by the number of accumulation steps as its gradients are."""
+        global _divided_pass
         optimizer = self._require_optimizer("backward")
-        self._has_divided = True
         share = loss / self._accumulation_steps if scale_wrt_gas else loss
-        is_last = self.is_gradient_accumulation_boundary()
-        self._has_local_grads = not is_last and self.zero.stage < 2
-        with contextlib.nullcontext() if is_last else _models.accumulating(self.module, self.zero):
-            optimizer.backward(share, retain_graph=retain_graph)
+        self._passes += 1
+        _divided_pass = _ENGINES_PASS
+        try:
+            with contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync():
+                _scaling.backward([optimizer], share, retain_graph=retain_graph or None, **kwargs)
+        finally:
+            _divided_pass = None
         return share
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the loss scale, for a script that calls its `backward` itself."""
+        optimizer = self._require_optimizer("scale")
+        factor = optimizer.loss_scale
+        if factor == 1:
+            return loss
+        optimizer.optimizer._has_scaled_a_loss = True
+        scaled = loss.float() * factor
+        scaled.register_hook(lambda grad: scaler.scale_this_pass(factor))
+        return scaled
+
+    def _has_reduced(self) -> bool:
+        """Whether DeepSpeed would have reduced the gradients in the pass that has just ended."""
+        return self.zero.stage >= 2 or (self.zero.stage == 1 and self.is_gradient_accumulation_boundary())
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Call it after each backward pass. At a boundary it clips, updates, clears, and steps the scheduler."""
         optimizer = self._require_optimizer("step")
         self._step_was_applied = False
-        if self.is_gradient_accumulation_boundary():
+        if self.is_gradient_accumulation_boundary() or not self._counts_steps:
             self._update(optimizer, lr_kwargs or {})
         self.micro_steps += 1
 
-    def _update(self, optimizer: Any, lr_kwargs: dict[str, Any]) -> None:
-        if self._has_local_grads:  # the script has set the boundary only after its last backward pass
-            engine = engine_of(self.module, "step")
-            engine.backward.average_local([engine])
-        _give_zeros_to_the_unused(optimizer)
-        if not self._has_divided and self._accumulation_steps > 1:  # after plain loss.backward(), as DeepSpeed does
-            torch._foreach_div_(
-                [p.param.grad for p in prepared_params(optimizer) if p.param.requires_grad], self._accumulation_steps
-            )
-        self._has_divided = self._has_local_grads = False
-        self._grad_norm = optimizer.clip_grad_norm(self._max_norm or math.inf)
+    def _update(self, optimizer: ZeroOptimizer, lr_kwargs: dict[str, Any]) -> None:
         optimizer.step()
         self.zero_grad()
-        self._step_was_applied = not optimizer.step_was_skipped
+        self._step_was_applied = not optimizer.overflow
         if not self._step_was_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self.global_steps += 1
-        self.global_samples += self.train_batch_size()
+        passes = self._accumulation_steps if self._counts_steps else self._passes
+        self.global_samples += passes * self._micro_batch_size * self.dp_world_size
+        self._passes = 0
         self._check_saving_once()
 
-    def _require_optimizer(self, call: str) -> Any:
-        if self.optimizer is None:
+    def _require_optimizer(self, call: str) -> ZeroOptimizer:
+        if self.zero_optimizer is None:
             raise ZeroshardError(
                 f"engine.{call}() needs an optimizer. Pass one, or add the config's `optimizer` section."
             )
-        return self.optimizer
+        return self.zero_optimizer
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self.optimizer is not None:
-            self.optimizer.zero_grad()
+        """Gradients that have been reduced stay, until the step."""
         self.module.zero_grad()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
-        return (self.micro_steps + 1) % self._accumulation_steps == 0 if self._boundary is None else self._boundary
+        if self._boundary is not None:
+            return self._boundary
+        return self._counts_steps and (self.micro_steps + 1) % self._accumulation_steps == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         self._boundary = is_boundary
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        with _models.accumulating(self.module, self.zero):
-            yield
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return _wrapping.accumulating(self.module)
 
     def deepspeed_io(
-        self, dataset: Any, batch_size: int | None = None, *, data_sampler: Any = None, collate_fn: Any = None
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
     ) -> DataLoader[Any]:
-        """Each rank's share, shuffled in one order for all epochs."""
-        replica = self.global_rank // self.file.autotp_size
-        return DataLoader(
+        """Each rank's share. For training it is shuffled, in one order until `data_sampler.set_epoch`."""
+        if data_sampler is None:
+            replica = self.global_rank // self.file.autotp_size
+            shuffles = route not in ("eval", "predict")
+            data_sampler = DistributedSampler(dataset, self.dp_world_size, replica, shuffle=shuffles)
+        loader: Any = DataLoader(
             dataset,
             batch_size or self._micro_batch_size,
-            sampler=data_sampler or DistributedSampler(dataset, self.dp_world_size, replica),
+            sampler=data_sampler,
+            num_workers=num_local_io_workers or 0,
             collate_fn=collate_fn or self.collate_fn,
-            pin_memory=hardware.is_accelerator(self.device),
+            pin_memory=pin_memory and hardware.is_accelerator(self.device),
             drop_last=bool(self.config.get("dataloader_drop_last")),
         )
+        loader.data_sampler = data_sampler
+        return loader
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
+        self.module.compile(backend=backend, **compile_kwargs or {})
+
+    def empty_partition_cache(self) -> None:
+        """Free the weights that stayed unsharded after a pass without gradients, and the allocator's spare memory."""
+        engine_of(self.module, "empty_partition_cache").context.session.shared(Keepers).release()
+        if hardware.is_accelerator(self.device):
+            torch.accelerator.empty_cache()
 
     # What it can be asked
 
@@ -163,7 +225,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last update, before clipping."""
-        return None if self._grad_norm is None else self._grad_norm.item()
+        norm = self.zero_optimizer and self.zero_optimizer._global_grad_norm
+        return None if norm is None else norm.item()
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._require_optimizer("get_lr").param_groups]
@@ -184,6 +247,9 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             raise ZeroshardError(f"A batch of {train_batch_size} is no whole number of micro-batches on each rank.")
         self._accumulation_steps = steps
 
+    def managed_gradient_accumulation(self) -> bool:
+        return self._counts_steps
+
     def gradient_clipping(self) -> float:
         return self._max_norm
 
@@ -199,6 +265,9 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
     def zero_optimization_partition_weights(self) -> bool:
         return self.zero.stage == 3
 
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return True
+
     def fp16_enabled(self) -> bool:
         return self.zero.precision == "fp16"
 
@@ -207,33 +276,3 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def destroy(self) -> None:
         """The shards go when the model is dropped."""
-
-
-def _optimizer(file: ConfigFile, model: nn.Module, given: Any, parameters: Any) -> Optimizer | None:
-    """The script's optimizer, or the one that its function makes, comes before the file's."""
-    if isinstance(given, Optimizer):
-        follow(file, given, schedule=False)
-        return given
-    parameters = list(model.parameters() if parameters is None else parameters)
-    if given is not None:
-        return given(parameters)
-    return file.build_optimizer(parameters) if file.has_optimizer else None
-
-
-def _scheduler(file: ConfigFile, optimizer: Optimizer | None, given: Any) -> Any:
-    if given is not None:
-        return given(optimizer) if callable(given) else given
-    return file.build_scheduler(optimizer) if file.has_scheduler and optimizer is not None else None
-
-
-def _give_zeros_to_the_unused(optimizer: Optimizer) -> None:
-    """DeepSpeed updates flat tensors, so a parameter that no rank has used still decays, and its momentum goes on."""
-    with _compat.no_torch_function():
-        unused = [p for p in prepared_params(optimizer) if p.param.requires_grad and p.grad_state() is GradState.NONE]
-        if not unused:
-            return
-        with unused[0].bucket.context.session.mutation("engine.step()"):
-            for p in unused:
-                p.bucket.grad_buffer.allocate()
-                p.grad_shard.write(torch.zeros(p.grad_shard.numel, dtype=p.bucket.dtype, device=p.param.device))
-                p.param.grad = p.new_grad()

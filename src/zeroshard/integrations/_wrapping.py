@@ -1,0 +1,148 @@
+"""What DDP's wrapper does besides averaging: it shares buffers, holds the model as `module`, and has `no_sync`."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from zeroshard import _compat
+from zeroshard.engine import attachments
+from zeroshard.engine.engine import engine_of, engines_in
+from zeroshard.integrations import _together
+from zeroshard.integrations._extras import AbsentError
+
+_shared: weakref.WeakKeyDictionary[nn.Module, SharedBuffers] = weakref.WeakKeyDictionary()
+
+
+class SharedBuffers:
+    """DDP's rule: a forward pass begins with rank 0's buffers, if the one before it had gradients and averaged them.
+
+    A rank that runs forward alone keeps its own.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._is_due = True
+        self.is_accumulating = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> SharedBuffers:
+        return _shared.setdefault(model, cls(model))
+
+    @torch.compiler.disable
+    def before_forward(self, *_: object) -> None:
+        model = self._model()
+        assert model is not None
+        engines = engines_in(model)
+        if len(engines) != 1 or _compat.in_backward() or not engines[0].context.session.on_the_loops_thread():
+            return
+        engine = engines[0]
+        session = engine.context.session
+        is_due, self._is_due = self._is_due, torch.is_grad_enabled() and engine.syncing and not self.is_accumulating
+        if not is_due or session.size == 1:
+            return
+        left_alone = _compat.ddp_ignore_list(model)
+        buffers = [
+            buffer.data  # since the graph of another loss may still hold the buffer
+            for name, buffer in model.named_buffers()
+            if buffer.numel()
+            and buffer.layout == torch.strided
+            and name not in left_alone
+            and buffer not in engine.ignored
+        ]
+        sizes = [[buffer.numel(), buffer.itemsize] for buffer in buffers]
+        patience = {"seconds": _together.WHILE_TRAINING} if model.training else {}
+        if buffers and _together.all_have_come(session, "the broadcast of buffers", sizes, **patience):
+            _broadcast(buffers, session.group, is_source=session.rank == 0)
+
+
+def _broadcast(buffers: list[torch.Tensor], group: dist.ProcessGroup, is_source: bool) -> None:
+    kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for buffer in buffers:
+        kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer)
+    for alike in kinds.values():
+        flat = torch.cat([buffer.reshape(-1) for buffer in alike])
+        dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+        if not is_source:
+            for buffer, values in zip(alike, flat.split([buffer.numel() for buffer in alike]), strict=True):
+                buffer.copy_(values.view(buffer.shape))
+
+
+def share_buffers_at_each_call(model: nn.Module) -> None:
+    """For a model that is called without a wrapper. It lasts until the model is released."""
+    if model not in _shared:
+        undo = engine_of(model, "prepare").undo
+        hook = attachments.hook(SharedBuffers.of(model).before_forward)
+        undo.enter_context(model.register_forward_pre_hook(hook, prepend=True))
+        undo.callback(_shared.pop, model, None)
+
+
+@contextlib.contextmanager
+def accumulating(model: nn.Module) -> Iterator[None]:
+    """For a backward pass that no step follows. `no_sync` keeps whole gradients, which stages 2 and 3 must not."""
+    with contextlib.ExitStack() as stack:
+        for engine in engines_in(model):
+            if engine.config.stage < 2:
+                stack.enter_context(engine.no_sync())
+            for shared in filter(None, map(_shared.get, {model, engine.model})):
+                stack.callback(setattr, shared, "is_accumulating", shared.is_accumulating)
+                shared.is_accumulating = True
+        yield
+
+
+class Replicated(DistributedDataParallel):
+    """Stands where DDP's wrapper would. It is one to `isinstance`, by which scripts and libraries know to unwrap it.
+
+    Attributes that it lacks are looked up on the model.
+    """
+
+    def __init__(self, module: nn.Module, broadcast_buffers: bool) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        self.training = module.training
+        self.broadcast_buffers = broadcast_buffers
+        self.process_group = engine_of(module, "prepare").context.session.group
+        self.require_backward_grad_sync = True
+
+    def __getattr__(self, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            return super().__getattr__(name)
+        with contextlib.suppress(AttributeError):
+            return getattr(super().__getattr__("module"), name)
+        raise AbsentError(
+            f"The prepared model has no attribute `{name}`. It stands for DDP's wrapper, with `module` and `no_sync`, "
+            "and not for DeepSpeed's engine. Use the framework's own call, such as trainer.save_model()."
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.broadcast_buffers:
+            SharedBuffers.of(self.module).before_forward()
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> Any:
+        return accumulating(self.module)
+
+    def train(self, mode: bool = True) -> Replicated:
+        return nn.Module.train(self, mode)
+
+    def join(self, *args: Any, **kwargs: Any) -> Any:
+        raise AbsentError("join() needs DDP itself. Give the ranks equally many batches.")
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        raise AbsentError("zeroshard averages the gradients, so DDP's hook would never run. Use `compress_traffic`.")
+
+    def _set_static_graph(self) -> None:
+        """It only tunes DDP's reductions."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"process_group": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
