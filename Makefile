@@ -6,7 +6,10 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # Two more builds of torch, each in an environment of its own: one with CUDA's code, and the oldest that we accept.
 CUDA_TORCH ?= torch==2.14.1
-OLDEST_TORCH ?= torch==2.11.0
+OLDEST_TORCH ?= torch==2.9.1
+# The oldest libraries that we accept, which go with that torch. And the DeepSpeed that the drop-in is held to.
+OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1
+DEEPSPEED ?= deepspeed==0.20.4
 ARGS ?=
 # The shares of the tests that run, which a seed picks. See docs/testing.md.
 CASES ?= 0.4
@@ -35,6 +38,7 @@ TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
 	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
+	test-unchanged test-unchanged-oldest \
 	test-all soak short-soak combinations short-combinations lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
@@ -47,7 +51,7 @@ train-sim: $(INSTALLED)-sim
 	@$(BUILD_SIMULATOR)
 	$(SIMULATED) $(BIN)/zeroshard demo --ranks 2 $(ARGS)
 
-install-all: $(INSTALLED)-libraries $(VENV)-oldest/.installed
+install-all: $(INSTALLED)-libraries $(VENV)/deepspeed $(VENV)-oldest/.installed
 	if $(PYTHON) tests/nullcuda/obstacle.py; then $(MAKE) $(NULL_RUNTIME); fi
 
 test: $(INSTALLED)-dev
@@ -79,9 +83,18 @@ test-oldest: $(VENV)-oldest/.installed
 test-libraries: $(INSTALLED)-libraries
 	$(BIN)/python -m pytest tests/libraries $(ARGS)
 
+test-unchanged: $(VENV)/deepspeed
+	$(BIN)/python -m pytest tests/unchanged --sample $(SAMPLE) $(ARGS)
+
+# The integrations with the oldest transformers and accelerate.
+test-unchanged-oldest: $(VENV)-oldest/.installed
+	$(VENV)-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile tests/unchanged \
+		$(addprefix tests/integrations/,test_accelerate.py test_transformers.py) --sample $(SAMPLE) $(ARGS)
+
 # Every test, and none sampled but those that run again on another torch. It goes on past a failure.
 test-all:
-	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries gpu-sim short-soak short-combinations \
+	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries test-unchanged test-unchanged-oldest \
+		gpu-sim short-soak short-combinations \
 		CASES=1 SAMPLE=1 SAMPLE_ON_SIM=0.01 SAMPLE_ON_OTHER_TORCH=0.2 NULL_TESTS=
 
 short-soak:
@@ -143,20 +156,24 @@ $(INSTALLED)-core: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e .
 	touch $@
 
-$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
+$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries $(INSTALLED)-unchanged: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e ".[$*]"
 	touch $@ $(INSTALLED)-core
 
 $(INSTALLED)-libraries: $(INSTALLED)-dev
+$(INSTALLED)-unchanged: $(INSTALLED)-libraries
+
+$(VENV)/deepspeed: | $(INSTALLED)-unchanged
+	DS_BUILD_OPS=0 $(PIP) --no-build-isolation --no-deps --target $@ "$(DEEPSPEED)"
 
 # Without compiling every module ahead, which takes longer than the rest of these installs. Python then keeps the code of
 # those that are imported, as it must: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 $(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH)
-$(VENV)-oldest/.installed: OTHER_TORCH = $(OLDEST_TORCH)
+$(VENV)-oldest/.installed: OTHER_TORCH = $(OLDEST_TORCH) $(OLDEST_LIBRARIES)
 $(VENV)-cuda/.installed $(VENV)-oldest/.installed: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --disable-pip-version-check --no-compile "$(OTHER_TORCH)" -e ".[test,transformers]"
+	$(@D)/bin/python -m pip install --disable-pip-version-check --no-compile $(OTHER_TORCH) -e ".[test,transformers]"
 	touch $@
 
 $(NULL_RUNTIME): $(VENV)-cuda/.installed tests/nullcuda/build.sh $(wildcard tests/nullcuda/native/*)

@@ -27,7 +27,7 @@ def under_ddp(tmp_path_factory):
 
 @pytest.mark.long
 def test_a_config_that_the_script_never_uses_is_named_once(under_ddp):
-    assert under_ddp[2].count("zero3.json has not been used. Nothing is sharded. Add --drop-in") == 1
+    assert under_ddp[2].count("zero3.json has not been used. It has sharded nothing. Add --drop-in") == 1
 
 
 @pytest.mark.parametrize("source", ["the launcher's", "the script's"])
@@ -49,7 +49,7 @@ def test_stock_trainer_and_accelerator_shard_and_give_ddps_weights(tmp_path, und
 def test_with_nothing_to_take_over_it_says_so_and_imports_nothing(tmp_path):
     (tmp_path / "plain.py").write_text("import sys\nassert 'torch' not in sys.modules\n")
 
-    assert "--drop-in has found nothing to take over" in launch("--drop-in", "plain.py", folder=tmp_path, ranks=1)
+    assert "the drop-in has found nothing to take over" in launch("--drop-in", "plain.py", folder=tmp_path, ranks=1)
 
 
 def test_what_deepspeed_has_beyond_that_imports_and_raises_by_name_when_it_is_used(tmp_path):

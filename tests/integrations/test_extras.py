@@ -21,7 +21,7 @@ def import_afresh(monkeypatch, name):
 def test_importing_zeroshard_imports_no_framework():
     code = "import sys, zeroshard, zeroshard.integrations; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120)
-    assert not {"deepspeed", *_extras.TESTED} & {*modules.stdout.split()}
+    assert not {"deepspeed", *_extras.VERSIONS} & {*modules.stdout.split()}
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,22 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, extra, absent):
 )
 def test_a_version_whose_hook_has_moved_names_it_and_the_version_to_install(monkeypatch, extra, module, owner, hook):
     monkeypatch.delattr(getattr(importlib.import_module(module), owner), hook)
-    with pytest.raises(ZeroshardError, match=rf'has no .*{hook}.* pip install "{extra}=={_extras.TESTED[extra]}\.\*"'):
+    with pytest.raises(ZeroshardError, match=rf'has no .*{hook}.* pip install "{extra}>={_extras.VERSIONS[extra][0]},'):
         import_afresh(monkeypatch, extra)
 
 
+@pytest.mark.parametrize(("name", "version"), [("accelerate", "1.5.2"), ("transformers", "4.37.2")])
+def test_a_version_that_is_too_old_gets_one_message(monkeypatch, name, version):
+    monkeypatch.setattr(importlib.import_module(name), "__version__", version)
+    with pytest.raises(
+        ZeroshardError, match=rf"^zeroshard supports {name} \S+ to \S+, and this is {version}\. Install"
+    ):
+        import_afresh(monkeypatch, name)
+
+
 @pytest.mark.parametrize("name", ["accelerate", "transformers", "lightning"])
-def test_the_extra_and_the_manual_state_the_tested_version(name):
+def test_the_extra_and_the_manual_state_the_supported_versions(name):
+    oldest, newest = _extras.VERSIONS[name]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert f"{name}>={_extras.TESTED[name]}" in extras[name]
-    assert f"{name} {_extras.TESTED[name]}" in (ROOT / "docs/integrations.md").read_text()
+    assert f"{name}>={oldest}" in extras[name]
+    assert f"{name} {' to '.join(dict.fromkeys([oldest, newest]))}" in (ROOT / "docs/integrations.md").read_text()

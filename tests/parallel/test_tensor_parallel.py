@@ -51,6 +51,7 @@ def test_weights_and_norms_are_the_unsplit_models(stage, sequence):
         ({"stage": 3, "offload_optimizer": "cpu", "offload_params": "cpu"}, 1e-5),
         ({"stage": 3, "compact_state": True}, 0.01),
         ({"stage": 3, "recompute": True, "units": [meshes.Block]}, 1e-5),
+        ({"stage": 3, "recompute": "offload", "units": [meshes.Block]}, 1e-5),
         ({"stage": 2, "shard_size": 1}, 1e-5),
     ],
     ids=str,

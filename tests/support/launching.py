@@ -18,9 +18,13 @@ def stage_3(folder, **more):
 
 def launch(*arguments, folder, ranks=2, seconds=150, check=True):
     """Returns all that the job printed."""
+    return zeroshard_command("launch", "--ranks", ranks, *arguments, folder=folder, seconds=seconds, check=check)
+
+
+def zeroshard_command(*arguments, folder, seconds=150, check=True, **variables):
     folder.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "zeroshard", "launch", "--ranks", str(ranks), *map(str, arguments)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "zeroshard", *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"} | variables
     job = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     try:
         printed = job.communicate(timeout=seconds)[0].decode()

@@ -314,7 +314,7 @@ class Accelerator(WithShardedState):
         if not math.isclose(max_norm, engine.gradient_clipping() or math.inf) and max_norm != math.inf:
             warnings.warn(
                 f"clip_grad_norm_({max_norm}) has no effect, as under DeepSpeed: the config's gradient_clipping "
-                f"applies, which is {engine.gradient_clipping()}. Change that, or replace the config by `--set stage=3`.",
+                f"applies, which is {engine.gradient_clipping()}. Change that, or use `--set stage=3` and no config.",
                 ZeroshardWarning,
                 stacklevel=2,
             )

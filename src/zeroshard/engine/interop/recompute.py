@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -107,6 +108,22 @@ class _Inputs(torch.autograd.Function):
         return anchor.detach()
 
 
+def _on_the_host(device: torch.device) -> saved_tensors_hooks:
+    """torch's `save_on_cpu`, which cannot take a DTensor. Of one, the local tensor goes to the host."""
+    hooks = save_on_cpu(pin_memory=True, device_type=device.type)
+
+    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if not _compat.is_dtensor(tensor):
+            return functools.partial(hooks.unpack_hook, hooks.pack_hook(tensor))
+        if not tensor.is_contiguous():  # its layout would not describe the copy
+            return tensor.detach
+        local = pack(_compat.local_of(tensor))
+        layout = _compat.layout_of(tensor)
+        return lambda: _compat.new_dtensor(local(), layout)
+
+    return saved_tensors_hooks(pack, operator.call)
+
+
 class _HasSavedAll(Exception):
     """Ends a replay, whose further operations backward does not need."""
 
@@ -170,7 +187,7 @@ class _Call:
         versions = list(map(_compat.version_of, inputs))
         keeping: Any = contextlib.nullcontext()
         if self._block.offload and not all(tensor.is_cpu for tensor in inputs):
-            keeping = save_on_cpu(pin_memory=True, device_type=self._device.type)
+            keeping = _on_the_host(self._device)
         with keeping:
             self._inputs: Any = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), inputs)
 

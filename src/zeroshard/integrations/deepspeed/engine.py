@@ -36,6 +36,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def __init__(self, model: nn.Module, config: Config, optimizer: Optimizer | None) -> None:
         super().__init__()
+        comm.init_distributed()
         self.module = model
         self.config: dict[str, Any] = {}
         self.collate_fn: Any = None
