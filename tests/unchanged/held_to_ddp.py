@@ -310,6 +310,8 @@ def all_ranks_cast_to_evaluate_and_cast_back(job):
         for param in model.parameters():
             param.mul_(0.9)
     model.float()
+    if job.side == "ddp":  # a cast takes DDP's hooks off the parameters, and the oracle would be wrong
+        model = nn.parallel.DistributedDataParallel(model.module)
     steps(job, own, model, optimizer)
     return seen | weights(model)
 

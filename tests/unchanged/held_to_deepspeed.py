@@ -280,7 +280,7 @@ def script_builds_deepspeeds_schedules_and_moves_them(job):
 def gradients_weights_and_moments_are_read_and_set(job):
     from deepspeed import utils
 
-    model = mlp()
+    model = nn.Sequential(nn.Linear(7, 8), nn.Linear(8, 3))  # DeepSpeed sets only what the ranks divide evenly
     engine = job.engine(model, torch.optim.Adam(model.parameters(), 0.01, eps=0.01))
     engine_steps(job, engine, count=1)
     engine.backward(regression(job, engine))

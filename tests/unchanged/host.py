@@ -89,6 +89,12 @@ def warm_up(side):
         importlib.import_module(name)
     if side == "zeroshard":
         importlib.import_module("zeroshard.kernels").load()
+    if side == "deepspeed":
+        deepspeed = sys.modules["deepspeed"]
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes a minute to build, and gloo will do
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it is only slow
+        cpuinfo = importlib.import_module("cpuinfo")
+        cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().copy  # each call takes a second
     gc.freeze()
 
 

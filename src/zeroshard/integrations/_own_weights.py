@@ -165,12 +165,8 @@ class OwnWeights(Listener):
                 storage.materialize()
 
     def takes_data(self, tensor: Any, values: torch.Tensor) -> bool:
-        if not self._may_take():
-            return False
         p = state_of(tensor)
-        if p is None:  # `Module.to` converts a parameter's gradient too, which stays with the shards
-            return any(own.sharded is not None and own.sharded.grad is tensor for own in self._own.values())
-        if p.master not in self._by_shard:
+        if p is None or p.master not in self._by_shard or not self._may_take():
             return False
         if p not in self._own:
             if _fits(values, tensor) and self._edits.data_is_alike(tensor, values):
@@ -190,8 +186,9 @@ class OwnWeights(Listener):
         self._engine.forward.invalidate(p.param)
         with _compat.no_torch_function(), torch.inference_mode(False):
             own.sharded = plain_parameter(p.param, values)
-            if _fits(values, p.param):
-                own.sharded.grad, p.param.grad = p.param.grad, None
+            grad, p.param.grad = p.param.grad, None
+            if grad is not None and grad.shape == values.shape:
+                own.sharded.grad = grad if _fits(values, p.param) else _plain(grad).to(values)
         _compat.swap(p.param, own.sharded)
         own.guard = _compat.accumulation_node(p.param).register_prehook(functools.partial(_refuse_backward, p.name))
 
@@ -244,9 +241,8 @@ class OwnWeights(Listener):
         self._edits.is_alone = False
 
     def _could_go_back(self, p: ParamState) -> bool:
-        """Not if it was cast while it had a gradient, which the script may have meant to clear since."""
         sharded = self._own[p].sharded
-        return sharded is None or (_fits(p.param, sharded) and sharded.grad is None)
+        return sharded is None or _fits(p.param, sharded)
 
     def _in_shards(self, p: ParamState) -> torch.Tensor:
         storage = self._own[p].storage

@@ -33,7 +33,8 @@ def post_init(args: Any, stock_post_init: Callable[[], None]) -> None:
         plugin = _plugins.for_file(resolve(None, {}), _holder)
     if plugin is not None:
         plugin.set_mixed_precision(precision(args) or "no")
-        plugin.hf_ds_config.trainer_config_process(args)
+        if isinstance(plugin.hf_ds_config, HfTrainerDeepSpeedConfig):
+            plugin.hf_ds_config.trainer_config_process(args)
         _plugins.mark_as_read(plugin)
         args.deepspeed_plugin = plugin
         args.hf_deepspeed_config = plugin.hf_ds_config
@@ -57,8 +58,10 @@ def precision(args: Any) -> str | None:
     return None if name == "no" else name
 
 
-def _holder(content: dict[str, Any]) -> HfTrainerDeepSpeedConfig:
+def _holder(content: dict[str, Any]) -> HfDeepSpeedConfig:
     """Its own constructor would ask for DeepSpeed, and have transformers load models by DeepSpeed's means."""
+    if not issubclass(HfTrainerDeepSpeedConfig, HfDeepSpeedConfig):  # as where neither DeepSpeed nor the drop-in is
+        return HfDeepSpeedConfig(dict(content))
     holder = object.__new__(HfTrainerDeepSpeedConfig)
     HfDeepSpeedConfig.__init__(holder, dict(content))
     holder._dtype = None

@@ -31,10 +31,13 @@ class SharedBuffers:
         self._model = weakref.ref(model)
         self._is_due = True
         self.is_accumulating = False
+        self.is_hooked = False
 
     @classmethod
     def of(cls, model: nn.Module) -> SharedBuffers:
-        return _shared.setdefault(model, cls(model))
+        if model not in _shared:
+            _shared[model] = cls(model)
+        return _shared[model]
 
     @torch.compiler.disable
     def before_forward(self, *_: object) -> None:
@@ -77,9 +80,11 @@ def _broadcast(buffers: list[torch.Tensor], group: dist.ProcessGroup, is_source:
 
 def share_buffers_at_each_call(model: nn.Module) -> None:
     """For a model that is called without a wrapper. It lasts until the model is released."""
-    if model not in _shared:
+    shared = SharedBuffers.of(model)
+    if not shared.is_hooked:
+        shared.is_hooked = True
         undo = engine_of(model, "prepare").undo
-        hook = attachments.hook(SharedBuffers.of(model).before_forward)
+        hook = attachments.hook(shared.before_forward)
         undo.enter_context(model.register_forward_pre_hook(hook, prepend=True))
         undo.callback(_shared.pop, model, None)
 
@@ -91,9 +96,9 @@ def accumulating(model: nn.Module) -> Iterator[None]:
         for engine in engines_in(model):
             if engine.config.stage < 2:
                 stack.enter_context(engine.no_sync())
-            for shared in filter(None, map(_shared.get, {model, engine.model})):
-                stack.callback(setattr, shared, "is_accumulating", shared.is_accumulating)
-                shared.is_accumulating = True
+            shared = SharedBuffers.of(model)
+            stack.callback(setattr, shared, "is_accumulating", shared.is_accumulating)
+            shared.is_accumulating = True
         yield
 
 

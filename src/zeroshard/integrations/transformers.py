@@ -131,7 +131,7 @@ class Trainer(transformers.Trainer):
             max_grad_norm=args.max_grad_norm or 0,
             accumulation_steps=args.gradient_accumulation_steps,
             micro_batch_size=args.per_device_train_batch_size,
-            ranks=args.world_size,
+            ranks=_settings.launched_ranks(),
         )
         self.zero = _scaling.with_scaler(_settings.settle(config, known))
         if self.zero.precision != "fp32" and hasattr(args, "mixed_precision"):
