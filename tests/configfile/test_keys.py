@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from zeroshard import Config, ZeroshardError, configfile
-from zeroshard.configfile import accelerate_keys, deepspeed_keys
+from zeroshard.configfile import accelerate_keys, deepspeed_keys, scaling
 from zeroshard.configfile.rules import Section
 
 
@@ -63,7 +63,10 @@ def test_deepspeed_keys_become_options(write, content, options):
     [
         ("distributed_type: MULTI_GPU\nmixed_precision: fp16", {"stage": 0, "precision": "fp16"}),
         ("distributed_type: NO\nmixed_precision: no\ndeepspeed_config: {zero_stage: 3}", {"stage": 0}),
-        ("distributed_type: DEEPSPEED\nfp16: true\nfsdp_config: {}", {"stage": 2, "precision": "fp16"}),
+        (
+            "distributed_type: DEEPSPEED\nfp16: true\nfsdp_config: {}",
+            {"stage": 2, "precision": "fp16", "loss_scale": scaling.loss_scale({})},
+        ),
         ("deepspeed_config: {zero_stage: 1, offload_optimizer_device: none}", {"stage": 1}),
         (fsdp(sharding_strategy=2), {"stage": 2}),
         (fsdp(sharding_strategy="NO_SHARD", reshard_after_forward=True), {"stage": 0}),
@@ -133,7 +136,10 @@ def test_any_value_of_any_key_is_in_the_account_and_gives_a_config_or_a_refusal(
                 content = {name: content}
             file = configfile.read(write(base | content))
             assert any(entry.key.startswith(names[0]) for entry in file.account.entries)
-            assert file.account.refused or Config(**file.options()).stage in (0, 1, 2, 3)
+            try:
+                assert file.account.refused or Config(**file.options()).stage in (0, 1, 2, 3)
+            except ZeroshardError as error:  # these are `prepare`'s own options, which Config checks
+                assert names[0] == "zeroshard" and names[1] in str(error)
 
 
 def test_the_account_of_a_refused_file_lists_every_key(write):
@@ -173,7 +179,7 @@ def test_a_path_that_fits_two_files_is_refused(write):
 
 
 @pytest.mark.parametrize(
-    ("consecutive", "scales"), [(False, [16, 16, 8, 4, 4, 4, 4, 8]), (True, [16, 16, 16, 8, 8, 8, 8, 16])]
+    ("consecutive", "scales"), [(False, [16, 16, 8, 4, 4, 4, 4, 4, 8]), (True, [16, 16, 16, 8, 8, 8, 8, 8, 16])]
 )
 def test_the_loss_scale_moves_as_the_fp16_section_says(write, consecutive, scales):
     keys = {"initial_scale_power": 4, "loss_scale_window": 4, "hysteresis": 2, "consecutive_hysteresis": consecutive}
@@ -181,7 +187,7 @@ def test_the_loss_scale_moves_as_the_fp16_section_says(write, consecutive, scale
     assert Config.from_file(path) == Config.from_file(path)
     scaler, weight, seen = Config.from_file(path).loss_scale, torch.zeros(1, requires_grad=True), []
     optimizer = torch.optim.SGD([weight], lr=0.1)
-    for gradient in [torch.inf, 1, torch.inf, torch.inf, 1, 1, 1, 1]:
+    for gradient in [torch.inf, 1, torch.inf, torch.inf, 1, 1, 1, 1, 1]:
         optimizer.zero_grad()
         scaler.scale(weight.sum() * gradient).backward()
         scaler.step(optimizer)

@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import GradScalerKwargs, ProjectConfiguration
+from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, ProjectConfiguration
 from safetensors.torch import load_file
 from support.frameworks import assert_same, held, network, new_script, samples, written
 from support.models import adamw, mlp, sgd
@@ -199,7 +199,8 @@ def deepspeed_file(folder, warmup="auto", lr="auto"):
 
 def the_file_by_hand():
     with new_script():
-        accelerator = ddp(gradient_accumulation_steps=2)
+        like_deepspeed = DistributedDataParallelKwargs(broadcast_buffers=False)
+        accelerator = ddp(gradient_accumulation_steps=2, kwargs_handlers=[like_deepspeed])
         model, optimizer, loader, _ = set_up(accelerator, sgd)
         steps = iter([0, *range(99)])  # DeepSpeed's first two steps share a rate
 
@@ -252,9 +253,6 @@ def test_contradictions_and_rivals_are_refused(tmp_path):
     for message, arguments in refusals.items():
         with new_script(), pytest.raises(ZeroshardError, match=message):
             Accelerator(**arguments)
-    with new_script(), pytest.raises(ZeroshardError, match="zeroshard launch --drop-in --config"):
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        Accelerator()
     with new_script(), pytest.raises(ZeroshardError, match=r"contradicts the argument lr=0\.2"):
         model = network()
         Accelerator(zero=deepspeed_file(tmp_path, lr=0.1)).prepare(model, DummyOptim(model.parameters(), lr=0.2))

@@ -113,12 +113,12 @@ def test_an_overflow_skips_the_update_and_the_scheduler(tmp_path):
     schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}
     engine, _, _, scheduler = engine_for(fp16={"enabled": True}, gradient_accumulation_steps=1, scheduler=schedule)
     for factor in (torch.inf, 1e-4):
-        engine.backward(engine(torch.ones(2, 5).half()).sum() * factor)
+        engine.backward(engine(torch.ones(2, 5).half()).float().sum() * factor)
         engine.step()
     engine.save_16bit_model(tmp_path)
     dist.barrier()
 
-    assert (engine.global_steps, engine.skipped_steps, scheduler.last_epoch) == (2, 1, 1)
+    assert (engine.global_steps, engine.skipped_steps, scheduler.last_batch_iteration) == (2, 1, 0)
     assert {value.dtype for value in torch.load(tmp_path / "pytorch_model.bin").values()} == {torch.float16}
 
 

@@ -185,7 +185,7 @@ def test_a_subclass_such_as_seq2seq_trains_and_generates_as_under_ddp(tmp_path):
 
     sizes = {"vocab_size": 29, "d_model": 10, "d_kv": 5, "d_ff": 11, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
-    sharded = Sharded, Arguments, {"deepspeed": {"zero_optimization": {"stage": 3}}}
+    sharded = Sharded, Arguments, {"deepspeed": {"zero_optimization": {"stage": 3}, "gradient_clipping": "auto"}}
     results = []
     for cls, args_cls, more in (sharded, (transformers.Seq2SeqTrainer, transformers.Seq2SeqTrainingArguments, {})):
         with new_script():

@@ -50,8 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     if file is not None:
         data["config"] = file.account.as_data()
         text.append(str(file.account))
-    if (arguments.params or arguments.model) and not (file and file.account.refused):
-        config = resolve(from_config_file(file), own_keys.parse(arguments.set))
+    config = None if file and file.account.refused else resolve(from_config_file(file), own_keys.parse(arguments.set))
+    if config and (arguments.params or arguments.model):
         mesh = arguments.mesh or MeshSizes(tp=file.autotp_size if file else 1)
         mesh = mesh.on(arguments.ranks or (file.launch.ranks if file and not mesh.dp else None))
         ranks = mesh.ranks

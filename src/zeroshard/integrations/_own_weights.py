@@ -42,7 +42,7 @@ from zeroshard.tensor.storage import ShardedStorage, editing
 class _Edits:
     """Asks whether all ranks make an edit alike. Once they have not all come, it stops, since asking takes time."""
 
-    def __init__(self, session: Session, **patience: float) -> None:
+    def __init__(self, session: Session, **patience: Any) -> None:
         self._session = session
         self._patience = patience
         self.is_alone = False

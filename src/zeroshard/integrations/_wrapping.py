@@ -24,12 +24,13 @@ _shared: weakref.WeakKeyDictionary[nn.Module, SharedBuffers] = weakref.WeakKeyDi
 class SharedBuffers:
     """DDP's rule: a forward pass begins with rank 0's buffers, if the one before it had gradients and averaged them.
 
-    A rank that runs forward alone keeps its own.
+    A rank that evaluates alone keeps its own, until it trains with the others again.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._is_due = True
+        self._was_missed = False
         self.is_accumulating = False
         self.is_hooked = False
 
@@ -47,23 +48,29 @@ class SharedBuffers:
         if len(engines) != 1 or _compat.in_backward() or not engines[0].context.session.on_the_loops_thread():
             return
         engine = engines[0]
-        session = engine.context.session
         is_due, self._is_due = self._is_due, torch.is_grad_enabled() and engine.syncing and not self.is_accumulating
-        if not is_due or session.size == 1:
-            return
-        left_alone = _compat.ddp_ignore_list(model)
-        buffers = [
-            buffer.data  # since the graph of another loss may still hold the buffer
-            for name, buffer in model.named_buffers()
-            if buffer.numel()
-            and buffer.layout == torch.strided
-            and name not in left_alone
-            and buffer not in engine.ignored
-        ]
-        sizes = [[buffer.numel(), buffer.itemsize] for buffer in buffers]
-        patience = {"seconds": _together.WHILE_TRAINING} if model.training else {}
-        if buffers and _together.all_have_come(session, "the broadcast of buffers", sizes, **patience):
-            _broadcast(buffers, session.group, is_source=session.rank == 0)
+        if is_due or (self._was_missed and model.training):
+            manner = {"seconds": _together.WHILE_TRAINING, "insists": True} if model.training else {}
+            self._was_missed = not share_buffers(model, **manner) and not model.training
+
+
+def share_buffers(model: nn.Module, **manner: Any) -> bool:
+    """Give every rank rank 0's buffers. Returns False if some rank does not come."""
+    engine = engine_of(model, "the broadcast of buffers")
+    session = engine.context.session
+    left_alone = _compat.ddp_ignore_list(model)
+    buffers = [
+        buffer.data  # since the graph of another loss may still hold the buffer
+        for name, buffer in model.named_buffers()
+        if buffer.numel() and buffer.layout == torch.strided and name not in left_alone and buffer not in engine.ignored
+    ]
+    if not buffers or session.size == 1:
+        return True
+    sizes = [[buffer.numel(), buffer.itemsize] for buffer in buffers]
+    if not _together.all_have_come(session, "the broadcast of buffers", sizes, **manner):
+        return False
+    _broadcast(buffers, session.group, is_source=session.rank == 0)
+    return True
 
 
 def _broadcast(buffers: list[torch.Tensor], group: dist.ProcessGroup, is_source: bool) -> None:

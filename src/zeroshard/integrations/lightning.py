@@ -133,6 +133,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         _preparing.prepare_once(module, None, _preparing.on_device(self.zero, self.root_device))
         if fitting:
             self.setup_optimizers(trainer)
+        elif _strategies.shares_buffers(self.zero, True):  # as DDPStrategy does, whatever `broadcast_buffers` says
+            _wrapping.share_buffers(module)
         self.setup_precision_plugin()
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:

@@ -294,7 +294,7 @@ def _follow_default_clipping(args: Any, config: Config) -> None:
     default = config.file.value("max_grad_norm")
     if config.max_grad_norm == (default or None) and (args.max_grad_norm or 0) != default:
         warnings.warn(
-            f"{config.file.path} states no gradient_clipping, so it is {default}, as under DeepSpeed, and not "
+            f"The DeepSpeed config states no gradient_clipping, so it is {default}, as under DeepSpeed, and not "
             f'max_grad_norm={args.max_grad_norm}. For that, write "gradient_clipping": "auto".',
             ZeroshardWarning,
             stacklevel=2,
