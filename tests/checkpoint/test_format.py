@@ -57,6 +57,19 @@ def test_version_2_loads():
     torch.testing.assert_close(seen, expected, rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.ranks(1, 3)
+def test_version_4_loads():
+    """It was saved on two ranks without the frozen weight, after a step that made the bias -1 from 0."""
+    model = torch.nn.Linear(5, 3).to(DEVICE)
+    model.weight.requires_grad_(False).copy_(WEIGHT)
+    model, optimizer = zeroshard.prepare(model, torch.optim.SGD([model.bias]), stage=3)
+
+    zeroshard.load(VERSION_1.with_name("version-4"), model, optimizer, random_state=False)
+
+    assert_same(dict(model.state_dict()), {"weight": WEIGHT, "bias": torch.full([3], -1.0)})
+    assert_same(optimizer.state_dict()["state"][0], {"momentum_buffer": torch.full([3], 2.0)})
+
+
 def test_the_safetensors_library_reads_the_shards():
     first, second = map(load_file, rank_files(VERSION_1))
 
@@ -127,7 +140,7 @@ def claim_a_petabyte(content):
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (lambda content: content.update(version=4), "version 4.*Upgrade zeroshard"),
+        (lambda content: content.update(version=5), "version 5.*Upgrade zeroshard"),
         (lambda content: content.update(format="other"), "not a zeroshard manifest"),
         (lambda content: first_file(content).update(name="../outside.safetensors"), "no file of this save"),
         (lambda content: first_file(content).update(name=str(rank_files(VERSION_1)[0])), "no file of this save"),

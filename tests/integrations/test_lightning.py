@@ -274,6 +274,20 @@ def test_a_file_gives_the_optimizer_the_schedule_the_clipping_and_the_accumulati
     assert_same(*results)
 
 
+def test_a_file_that_names_no_clipping_does_not_clip(tmp_path):
+    class Steep(Regression):
+        def training_step(self, batch, index):
+            return 5 * super().training_step(batch, index)
+
+    results = []
+    for strategy in (ZeroStrategy(written(tmp_path / "ds.json", zero_optimization={"stage": 2})), DDPStrategy()):
+        with new_script():
+            module = Steep(sgd)
+            trainer_for(strategy, max_steps=2).fit(module, loader())
+            results.append(weights(module))
+    assert_same(*results)
+
+
 def test_contradictions_are_refused():
     cases = [
         ("argument accumulation_steps=2", {"gradient_accumulation_steps": 4}, {"accumulate_grad_batches": 2}),

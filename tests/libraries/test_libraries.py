@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.frameworks import assert_same
-from support.launching import launch, stage_3
+from support.launching import launch
 
 import zeroshard
 
@@ -22,9 +22,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("libraries")
     runpy.run_path(str(SCRIPT))["make_models"](folder)
     launch(SCRIPT, folder, *CASES, folder=folder / "ddp", seconds=300)
-    printed = launch(
-        "--drop-in", "--config", stage_3(folder), SCRIPT, folder, *CASES, folder=folder / "ours", seconds=300
-    )
+    printed = launch("--drop-in", "--set", "stage=3", SCRIPT, folder, *CASES, folder=folder / "ours", seconds=300)
     assert printed.count("stage 3 on 2 ranks") == len(CASES) + 2  # DPO and GRPO have a reference model too
     return folder
 

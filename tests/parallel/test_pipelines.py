@@ -57,6 +57,14 @@ def test_weights_and_norms_are_the_unsplit_models(schedule, stage):
         assert_weights(model, weights)
 
 
+def test_options_may_name_a_class_that_only_another_stage_has():
+    mesh = mesh_of(pp=2, dp=2)
+    classes = {"keep_fp32": [nn.Embedding], "units": [nn.LayerNorm]}
+    model, optimizer = prepared(stage_of(mesh), process_group=mesh["dp"], stage=3, **classes)
+    train(model, optimizer, mesh)
+    assert_weights(model, oracle(network(), sgd)[0])
+
+
 @pytest.mark.parametrize("how", ["no_sync", "no_sync and our clip", "ddp before", "ddp after"])
 def test_it_reduces_once_a_step_when_asked(how):
     mesh = mesh_of(pp=2, dp=2)

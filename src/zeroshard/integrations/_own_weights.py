@@ -126,6 +126,7 @@ class _Own:
     """What is needed to go back to the shards."""
 
     storage: ShardedStorage
+    is_lone: bool  # the other ranks are known not to have made the edit
     sharded: Any = None  # once the parameter object is plain: the prepared parameter that it was
     guard: RemovableHandle | None = None
 
@@ -178,7 +179,7 @@ class OwnWeights(Listener):
     def _take(self, storage: ShardedStorage) -> None:
         p = self._by_shard[storage.shard]
         p.is_own = True
-        self._own[p] = _Own(storage)
+        self._own[p] = _Own(storage, self._edits.is_alone)
 
     def _make_plain(self, p: ParamState, values: torch.Tensor) -> None:
         """Forward would use the shards of a prepared parameter, so the object itself must become a plain one."""
@@ -190,7 +191,7 @@ class OwnWeights(Listener):
             if grad is not None and grad.shape == values.shape:
                 own.sharded.grad = grad if _fits(values, p.param) else _plain(grad).to(values)
         _compat.swap(p.param, own.sharded)
-        own.guard = _compat.accumulation_node(p.param).register_prehook(functools.partial(_refuse_backward, p.name))
+        own.guard = _compat.accumulation_node(p.param).register_prehook(functools.partial(self._refuse, p))
 
     # Giving it back
 
@@ -211,7 +212,15 @@ class OwnWeights(Listener):
         self._give_back(param_states)
         for p in param_states:
             if p.is_own:
-                _refuse(p.name)
+                self._refuse(p)
+
+    def _refuse(self, p: ParamState, *grads: object) -> None:
+        message = (
+            f"{p.name} was cast, resized, or edited on one rank otherwise than on the others, so its shards no longer "
+            "hold it. To go on training, make the same edit on every rank, undo the cast, or prepare the model again, "
+            "as a new Trainer or accelerator.prepare() does."
+        )
+        raise self._engine.context.session.fail(message) if self._own[p].is_lone else ZeroshardError(message)
 
     def _values(self, p: ParamState) -> torch.Tensor:
         own = self._own[p]
@@ -272,15 +281,3 @@ def _fits(values: torch.Tensor, param: torch.Tensor) -> bool:
 
 def _plain(values: torch.Tensor) -> torch.Tensor:
     return whole(values) if isinstance(values, ShardedTensor) else values.detach()
-
-
-def _refuse_backward(name: str, grads: object) -> None:
-    _refuse(name)
-
-
-def _refuse(name: str) -> None:
-    raise ZeroshardError(
-        f"{name} was cast, resized, or edited on this rank otherwise than on the others, so its shards no longer hold "
-        "it. To go on training, make the same edit on every rank, undo the cast, or prepare the model again, as a new "
-        "Trainer or accelerator.prepare() does."
-    )
