@@ -13,6 +13,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import zeroshard
 from zeroshard import Config, ZeroshardError, ZeroshardWarning
+from zeroshard.cli.main import main
 from zeroshard.integrations.transformers import Trainer, TrainingArguments
 
 pytestmark = pytest.mark.ranks(2, seconds=120)
@@ -124,6 +125,21 @@ def test_a_resumed_run_ends_as_the_whole_one_and_checkpoints_rotate(tmp_path, sa
         trainer = trainer_for(loader, gpt2(dropout=0.2), arguments(tmp_path / "resumed"))
         trainer.train(resume_from_checkpoint=True)
         assert_same(outcome(trainer), expected)
+
+
+def test_a_run_goes_on_under_ddp_once_its_optimizer_is_exported(tmp_path):
+    checkpoint = tmp_path / "checkpoint-2"
+    with new_script():
+        trainer_for(3, gpt2(), arguments(tmp_path, save_strategy="steps", save_steps=2)).train()
+        if dist.get_rank() == 0:
+            assert main(["export", str(checkpoint), str(checkpoint / "optimizer.pt"), "--optimizer"]) == 0
+    results = []
+    for start in (str(checkpoint), None):
+        with new_script():
+            trainer = trainer_for(None, gpt2(), arguments(tmp_path))
+            trainer.train(start)
+            results.append(dict(trainer.model.state_dict()))
+    assert_same(*results)
 
 
 @pytest.mark.parametrize("make_model", [gpt2, lora])

@@ -154,7 +154,8 @@ def warn_if_unused(*_: object) -> None:
         fix = "The script has settings of its own, and those apply. Remove them, or drop the launcher's."
     elif _is_in_force:
         fix = (
-            "It has sharded nothing. Without Trainer, Accelerate or DeepSpeed, a script must call zeroshard.prepare()."
+            "It has sharded nothing. Without Trainer, Accelerate or DeepSpeed, a script must call zeroshard.prepare(), "
+            "in place of any DDP, FSDP or fully_shard."
         )
     else:
         fix = "It has sharded nothing. Add --drop-in for a script that uses Trainer, Accelerate or DeepSpeed."
