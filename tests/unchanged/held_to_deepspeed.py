@@ -16,12 +16,15 @@ from unchanged.jobs import (
     case,
     engine_steps,
     engine_weights,
+    llama,
+    load,
     mlp,
     outputs,
     plugin,
     regression,
     sgd,
     steps,
+    trained,
     weights,
 )
 
@@ -359,3 +362,60 @@ def trainer_takes_deepspeeds_clipping_and_decays_an_unused_layer(job):
     stages = args.deepspeed_plugin.zero_stage, done.accelerator.state.deepspeed_plugin.zero_stage
     with deepspeed.zero.GatheredParameters(list(done.model.parameters())):
         return weights(done.model) | {"stages": torch.tensor(stages), "is 3": args.hf_deepspeed_config.is_zero3()}
+
+
+@case(oracle="deepspeed", stages="123")
+def step_with_a_nan_on_one_rank_is_skipped_in_fp32(job):
+    engine = job.engine(mlp(), scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": 0.1, "warmup_num_steps": 4}})
+    for factor in (1, 1, torch.nan if job.rank else 1, 1):
+        engine.backward(regression(job, engine) * factor)
+        engine.step()
+    return engine_weights(engine) | {"skipped": engine.skipped_steps}
+
+
+@case(oracle="deepspeed")
+def ranks_with_their_own_seeds_keep_their_buffers(job):
+    torch.manual_seed(job.rank)
+    model = nn.Sequential(nn.Linear(7, 3), nn.BatchNorm1d(3))
+    model[1].running_mean.normal_()
+    engine = job.engine(model)
+    engine_steps(job, engine)
+    return engine_weights(engine)
+
+
+@case(oracle="deepspeed", stages="2")
+def engine_loads_the_data_and_builds_from_the_scripts_functions(job):
+    import deepspeed
+
+    model = mlp()
+    config = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 3}
+    engine, _, loader, _ = deepspeed.initialize(
+        model=model,
+        optimizer=lambda params: torch.optim.SGD(params, 0.1),
+        model_parameters=model.parameters(),
+        training_data=torch.utils.data.TensorDataset(torch.randn(22, 7), torch.randn(22, 3)),
+        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+        config=config | {"zero_optimization": {"stage": job.stage}, "zero_allow_untested_optimizer": True},
+    )
+    for inputs, targets in (*loader, *loader):
+        engine.backward(nn.functional.mse_loss(engine(inputs), targets))
+        engine.step()
+    return engine_weights(engine) | {"steps": engine.global_steps}
+
+
+@case(llama, oracle="deepspeed", ranks=1, stages="3")
+def trainers_engine_makes_the_final_saves(job, path):
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    config = job.deepspeed()
+    config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    done = trained(load(path), arguments(deepspeed=config, use_cpu=False))
+    done.deepspeed.save_checkpoint("last")
+    done.model_wrapped.save_16bit_model("final")
+    states = {
+        "gathered": done.accelerator.get_state_dict(done.deepspeed),
+        "consolidated": done.model_wrapped._zero3_consolidated_16bit_state_dict(),
+        "saved": torch.load("final/pytorch_model.bin"),
+        "converted": get_fp32_state_dict_from_zero_checkpoint("last", "global_step3"),
+    }
+    return {f"{how} {name}": value for how, state in states.items() for name, value in state.items()}

@@ -66,13 +66,28 @@ def prepare_once(model: nn.Module, optimizer: Optimizer | None, config: Config, 
             return
         _release(earlier, model, config)
     with _frozen([] if trains else [param for param in model.parameters() if param.dtype.itemsize == 2]):
-        zeroshard.prepare(model, optimizer, config)
+        (_prepare_as_deepspeed if _models.follows_deepspeed(config) else zeroshard.prepare)(model, optimizer, config)
     engine = engine_of(model, "prepare")
     _configs[engine] = config
     _own_weights.OwnWeights(engine)
     _saved_dtypes.install(model, _models.host_state)
     if dist.get_rank() == 0:
         print(f"zeroshard: {_describe(engine)}", file=sys.stderr, flush=True)
+
+
+def _prepare_as_deepspeed(model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:
+    """DeepSpeed broadcasts no buffers. From stage 1 on, it skips a step with a non-finite gradient even in fp32."""
+    if config.stage > 0 and config.precision == "fp32" and config.loss_scale is None:
+        config = dataclasses.replace(config, loss_scale=1.0)
+    own = {
+        name: buffer.detach().to("cpu", copy=True)
+        for name, buffer in model.named_buffers()
+        if type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+    }
+    zeroshard.prepare(model, optimizer, config)
+    for name, buffer in model.named_buffers():
+        if name in own and not torch.equal(buffer, values := own[name].to(buffer)):
+            buffer.data = values
 
 
 def _engines_of(model: nn.Module) -> set[Engine]:

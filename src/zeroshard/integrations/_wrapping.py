@@ -130,7 +130,7 @@ class Replicated(DistributedDataParallel):
             return getattr(super().__getattr__("module"), name)
         raise AbsentError(
             f"The prepared model has no attribute `{name}`. It stands for DDP's wrapper, with `module` and `no_sync`, "
-            "and not for DeepSpeed's engine. Use the framework's own call, such as trainer.save_model()."
+            "and at most for the calls of DeepSpeed's engine that save. Use the framework's own call instead."
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ import transformers  # noqa: E402
 from transformers.trainer import SCHEDULER_NAME  # noqa: E402
 
 from zeroshard.integrations import _plugins, _training_arguments  # noqa: E402
+from zeroshard.integrations._trainers_engine import TrainersEngine  # noqa: E402
 from zeroshard.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Trainer", "TrainingArguments"]
@@ -46,6 +47,13 @@ _ACCELERATORS_SETTINGS = ("kind", "autotp_size", "stage", "max_grad_norm", "scal
 
 class _TrainersAccelerator(Accelerator):
     _is_trainers = True
+    trainer: Any = None  # while it trains
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        if self.trainer is None or model is not self.trainer._model or not _models.follows_deepspeed(self.zero):
+            return super()._wrap(model)
+        self.trainer.deepspeed = TrainersEngine(model, self.trainer)
+        return self.trainer.deepspeed
 
 
 class TrainingArguments(transformers.TrainingArguments):
@@ -148,7 +156,7 @@ class Trainer(transformers.Trainer):
             self.accelerator._configure(self._settle())
         if any(isinstance(module, _wrapping.Replicated) for module in self.model_wrapped.modules()):
             self.model_wrapped = self.model  # so that it is prepared again, in case it has changed
-        with self._files_sections_first():
+        with self._files_sections_first(), _settings.temporarily(self.accelerator, "trainer", self):
             return super()._inner_training_loop(*args, **kwargs)
 
     @contextlib.contextmanager
