@@ -9,8 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.frameworks import assert_same
-from support.launching import SCRIPTS, stage_3, zeroshard_command
+from support.launching import SCRIPTS, launch, stage_3, zeroshard_command
 
 import zeroshard
 from zeroshard import Config, ZeroshardError
@@ -55,6 +56,37 @@ def test_each_launcher_gives_the_weights_of_plain_pytorch_with_deepspeeds_clippi
     result = torch.load(tmp_path / "result.pt")
     assert_same(result["weights"], result["plain"])
     assert result["arguments"] == ["--local_rank=0"] * (launcher == "deepspeed")
+
+
+TRAINER = [
+    *(SCRIPTS / "with_parsed_arguments.py", "--output_dir=out", "--max_steps=2", "--per_device_train_batch_size=2"),
+    *("--gradient_accumulation_steps=2", "--max_grad_norm=0.1", "--learning_rate=0.05", "--adam_epsilon=0.01"),
+]
+
+
+@pytest.fixture(scope="module")
+def under_ddp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ddp")
+    launch(*TRAINER, "--use_cpu", folder=folder)
+    return load_file(folder / "out" / "model.safetensors")
+
+
+@pytest.mark.parametrize("source", ["a YAML's own keys", "a YAML's file", "flags", "the script's argument"])
+@pytest.mark.long
+def test_trainer_finds_deepspeeds_settings_wherever_its_launcher_has_them(tmp_path, under_ddp, source):
+    file = stage_3(tmp_path, gradient_accumulation_steps="auto", train_batch_size="auto")
+    (tmp_path / "keys.yaml").write_text(YAML + "mixed_precision: 'no'")
+    (tmp_path / "file.yaml").write_text(YAML.partition("{")[0] + f"{{deepspeed_config_file: {file}}}")
+    accelerate = [BIN / "accelerate", "launch", "--main_process_port=0"]
+    command = {
+        "a YAML's own keys": [*accelerate, "--config_file=keys.yaml", *TRAINER],
+        "a YAML's file": [*accelerate, "--config_file=file.yaml", *TRAINER],
+        "flags": [*accelerate, "--use_deepspeed", "--zero_stage=3", "--num_processes=2", *TRAINER],
+        "the script's argument": ["deepspeed", "--include=localhost:0,1", *TRAINER, "--deepspeed", file],
+    }[source]
+
+    assert "stage 3 on 2 ranks" in run(*command, folder=tmp_path)
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), under_ddp)
 
 
 def test_the_drop_in_reaches_spawned_processes_and_nothing_outside(tmp_path):

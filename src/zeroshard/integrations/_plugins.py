@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import patch_environment
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from zeroshard import Config, configfile
@@ -50,7 +51,8 @@ def _from_yaml(file: configfile.ConfigFile) -> dict[str, Any]:
 
 def of(holder: HfDeepSpeedConfig) -> DeepSpeedPlugin:
     holder.config.setdefault("zero_optimization", {"stage": 0})  # Accelerate insists on the section
-    plugin = DeepSpeedPlugin(hf_ds_config=holder)
+    with patch_environment(accelerate_config_ds_fields=""):  # by which it refuses a config beside a YAML's own keys
+        plugin = DeepSpeedPlugin(hf_ds_config=holder)
     mark_as_read(plugin)
     return plugin
 
