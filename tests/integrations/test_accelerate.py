@@ -4,7 +4,13 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, ProjectConfiguration
+from accelerate.utils import (
+    DistributedDataParallelKwargs,
+    GradientAccumulationPlugin,
+    GradScalerKwargs,
+    ProjectConfiguration,
+)
+from packaging.version import Version
 from safetensors.torch import load_file
 from support.frameworks import assert_same, held, network, new_script, samples, written
 from support.models import adamw, mlp, sgd
@@ -200,7 +206,9 @@ def deepspeed_file(folder, warmup="auto", lr="auto"):
 def the_file_by_hand():
     with new_script():
         like_deepspeed = DistributedDataParallelKwargs(broadcast_buffers=False)
-        accelerator = ddp(gradient_accumulation_steps=2, kwargs_handlers=[like_deepspeed])
+        # Before Accelerate 1.8, DeepSpeed's window of micro-batches runs on past the end of an epoch.
+        windows = GradientAccumulationPlugin(2, sync_with_dataloader=Version(accelerate.__version__) >= Version("1.8"))
+        accelerator = ddp(gradient_accumulation_plugin=windows, kwargs_handlers=[like_deepspeed])
         model, optimizer, loader, _ = set_up(accelerator, sgd)
         steps = iter([0, *range(99)])  # DeepSpeed's first two steps share a rate
 

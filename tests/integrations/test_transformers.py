@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+from importlib.util import find_spec
 
 import peft
 import pytest
@@ -17,6 +18,8 @@ from zeroshard.cli.main import main
 from zeroshard.integrations.transformers import Trainer, TrainingArguments
 
 pytestmark = pytest.mark.ranks(2, seconds=120)
+_FIELDS = transformers.TrainingArguments.__dataclass_fields__
+RECOMPUTING = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if name in _FIELDS)
 
 
 def gpt2(dropout=0.0):
@@ -75,7 +78,7 @@ def outcome(trainer):
     [
         (1, {"optim": "sgd"}),
         (2, {}),
-        (3, {"optim": "sgd", "activation_checkpointing": True}),
+        (3, {"optim": "sgd", RECOMPUTING: True}),
         (3, {"max_grad_norm": 0}),
         (3, {"optim": "adafactor", "learning_rate": 1e-4}),
     ],
@@ -137,6 +140,7 @@ def test_a_run_goes_on_under_ddp_once_its_optimizer_is_exported(tmp_path):
     for start in (str(checkpoint), None):
         with new_script():
             trainer = trainer_for(None, gpt2(), arguments(tmp_path))
+            trainer.args._setup_devices = torch.device("cpu")  # torch cannot load onto older Accelerate's "cpu:0"
             trainer.train(start)
             results.append(dict(trainer.model.state_dict()))
     assert_same(*results)
@@ -342,7 +346,7 @@ def test_a_model_that_came_in_bf16_is_saved_so_and_resumes_from_its_masters(tmp_
         dist.barrier()
         masters = dict(trainer.model.state_dict())
         for name in ("by the trainer", "by itself", "checkpoint-2"):
-            opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+            opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name, dtype="auto")
             assert_same(dict(opened.state_dict()), {key: value.bfloat16() for key, value in masters.items()}, 0)
         resumed = trainer_for(3, gpt2().bfloat16(), args)
         resumed.train(str(tmp_path / "checkpoint-1"))
@@ -379,6 +383,7 @@ def quantised_by_bitsandbytes():
     return {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
 
 
+@pytest.mark.skipif(not all(map(find_spec, ("torchao", "bitsandbytes"))), reason="needs torchao and bitsandbytes")
 @pytest.mark.parametrize("quantised", [quantised_by_torchao, quantised_by_bitsandbytes])
 def test_adapters_on_an_8_bit_base_are_checkpointed_and_resume(tmp_path, quantised):
     sizes = {"vocab_size": 29, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -408,6 +413,7 @@ def test_merging_adapters_on_one_rank_is_named():
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.long
+@pytest.mark.skipif(not hasattr(transformers.PreTrainedModel, "maybe_distribute_model"), reason="it is refused")
 def test_autotp_size_trains_evaluates_saves_and_resumes_as_one_process_would(stage, tmp_path):
     """Two ranks that share each batch of four, against two that take half each."""
 

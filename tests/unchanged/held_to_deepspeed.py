@@ -419,3 +419,22 @@ def trainers_engine_makes_the_final_saves(job, path):
         "converted": get_fp32_state_dict_from_zero_checkpoint("last", "global_step3"),
     }
     return {f"{how} {name}": value for how, state in states.items() for name, value in state.items()}
+
+
+@case(oracle="deepspeed", ranks=1)
+def accelerate_ends_each_epoch_with_a_short_window_and_goes_back_to_a_saved_state(job):
+    settings = {"gradient_accumulation_steps": 3, "gradient_clipping": 1.0, "train_micro_batch_size_per_gpu": "auto"}
+    own = accelerate.Accelerator(deepspeed_plugin=plugin(job, **settings))
+    model = mlp()
+    optimizer = sgd(model)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(22, 7), torch.randn(22, 3)), 3)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+    model, optimizer, loader, scheduler = own.prepare(model, optimizer, loader, scheduler)
+    for before_the_epoch in (os.mkdir, own.save_state, own.load_state):
+        before_the_epoch("state")
+        for inputs, targets in loader:
+            with own.accumulate(model):
+                own.backward(5 * nn.functional.mse_loss(model(inputs), targets))
+                optimizer.step()
+                scheduler.step()
+    return outputs(model) | {"steps": model.global_steps, "rate": scheduler.get_last_lr()[0]}

@@ -52,11 +52,14 @@ class OfEngine(Stepped):
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         super().__init__(engine.optimizer)
-        self._held = engine.held_gradients
+        self._engine = engine
+        self._micro_steps = engine.micro_steps  # as of the last call of `step`
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        has_gradients = self._held or any(param.grad is not None for param in self.param_groups[0]["params"][:1])
-        if self.gradient_state.sync_gradients and has_gradients:
+        earlier, self._micro_steps = self._micro_steps, self._engine.micro_steps
+        first = self.param_groups[0]["params"][:1]
+        has_gradients = self._engine.held_gradients or any(param.grad is not None for param in first)
+        if self.gradient_state.sync_gradients and has_gradients and earlier == self._micro_steps:
             raise ZeroshardError(
                 "With a DeepSpeed config, accelerator.backward() steps the first optimizer that was prepared, and "
                 "optimizer.step() does nothing, so these gradients would never be used. Call model.step(), or pass all "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from zeroshard.engine import attachments
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.param import state_of
+from zeroshard.integrations._settings import temporarily
 
 HostState = Callable[[nn.Module], dict[str, Any]]
 
@@ -41,6 +43,9 @@ def _save_pretrained(module: nn.Module, dtype: torch.dtype, host_state: HostStat
             own = host_state(module)
             attachments.attach(undo, module, "state_dict", lambda: own)
         undo.enter_context(_reporting(type(module), dtype))
+        utils = sys.modules.get("transformers.modeling_utils")
+        if hasattr(utils, "get_parameter_dtype"):  # which transformers 4 asks in place of the model
+            undo.enter_context(temporarily(utils, "get_parameter_dtype", lambda _: dtype))
         return save(module, *args, **kwargs)
 
 

@@ -262,7 +262,9 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         shards = checkpoint and _shards_in(checkpoint)
         if not checkpoint or not shards:
-            return super()._load_optimizer_and_scheduler(checkpoint)
+            # It would read the whole state onto `args.device`.
+            with _settings.temporarily(self.args, "_setup_devices", torch.device("cpu")):
+                return super()._load_optimizer_and_scheduler(checkpoint)
         extra = zeroshard.load(shards, self._model, self.optimizer, random_state=False)
         own_file = Path(checkpoint, SCHEDULER_NAME)
         state = torch.load(own_file, weights_only=True) if own_file.is_file() else extra["lr_scheduler"]
