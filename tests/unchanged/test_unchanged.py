@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from unchanged import host  # noqa: F401 (it fills CASES)
 from unchanged.jobs import CASES, launchers_config
@@ -66,6 +67,8 @@ def test_a_script_gives_what_it_gives_without_zeroshard(runs, name, stage):
     case = CASES[name]
     if case.oracle == "deepspeed" and not DEEPSPEED.is_dir():
         pytest.skip("`make test-unchanged` installs DeepSpeed")
+    if name.startswith("autotp") and not hasattr(transformers.PreTrainedModel, "maybe_distribute_model"):
+        pytest.skip("this version of transformers cannot split a model, and the key is refused")
     theirs = runs.folder(name, stage, case.oracle)
     ours = runs.folder(name, stage, "zeroshard")
 

@@ -57,6 +57,7 @@ class Mailbox:
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._signs_of_life: list[dist.Work] = []
+        self._unconfirmed: list[dist.Work] = []
         self._farewells: Future[None] | None = None
         self._has_had_farewell: set[int] = set()
         self._outbox = Worker("outbox")
@@ -88,7 +89,15 @@ class Mailbox:
             return
         with self._lock:
             works = self._post(peer, body)
-            self._outbox.submit(lambda: self._confirm(peer, works, _compat.FOREVER))
+            self._outbox.submit(functools.partial(self._await_delivery, peer, works))
+
+    def _await_delivery(self, peer: int, works: list[dist.Work]) -> None:
+        try:
+            self._confirm(peer, works, _compat.FOREVER)
+        except BaseException:
+            # A send that is dropped stays announced. The peer's listener would wait for it, and miss the bad news.
+            self._unconfirmed += works
+            raise
 
     def _has_pipe(self, peer: int) -> bool:
         return self._pipes is not None and peer in self._pipes.outgoing
