@@ -428,6 +428,7 @@ def test_autotp_size_trains_evaluates_saves_and_resumes_as_one_process_would(sta
         return Trainer(model, args, train_dataset=texts(32), eval_dataset=texts(7, seed=2))
 
     config = {"zero_optimization": {"stage": stage}, "tensor_parallel": {"autotp_size": 2}}
+    config["gradient_clipping"] = "auto"
     with new_script():
         plain = trainer_for(None, llama(), arguments(tmp_path / "plain"), train_dataset=texts(32))
         plain.train()

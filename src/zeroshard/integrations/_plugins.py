@@ -17,6 +17,7 @@ from zeroshard.integrations.deepspeed import zero  # noqa: F401 (it gives parame
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _AS_READ = "config_as_last_read"  # an attribute of a plug-in
+_TRAINERS = "values_from_trainer"  # another
 
 
 def from_the_environment() -> DeepSpeedPlugin | None:
@@ -69,7 +70,14 @@ def is_unread(plugin: DeepSpeedPlugin | None) -> bool:
 def read(plugin: DeepSpeedPlugin, batch: bool = True) -> Config:
     """Its settings. Without `batch`, the framework's arguments alone decide the batch."""
     content = {key: value for key, value in plugin.deepspeed_config.items() if batch or key not in _BATCH_KEYS}
+    content |= {key: "auto" for key, value in getattr(plugin, _TRAINERS, {}).items() if content.get(key) == value}
     return _settings.from_deepspeed(content, "deepspeed_plugin")
+
+
+def note_trainers_values(plugin: DeepSpeedPlugin) -> None:
+    """What a Trainer has filled in since the plug-in was read stays "auto" for the script's own loops."""
+    earlier = getattr(plugin, _AS_READ)
+    setattr(plugin, _TRAINERS, {key: plugin.deepspeed_config[key] for key in earlier if earlier[key] == "auto"})
 
 
 def fill_in(plugin: DeepSpeedPlugin, values: dict[str, Any]) -> None:

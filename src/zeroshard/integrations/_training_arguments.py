@@ -35,6 +35,8 @@ def post_init(args: Any, stock_post_init: Callable[[], None]) -> None:
         plugin.set_mixed_precision(precision(args) or "no")
         if isinstance(plugin.hf_ds_config, HfTrainerDeepSpeedConfig):
             plugin.hf_ds_config.trainer_config_process(args)
+        if scripts_own is None:  # the launcher's file is for all the job's loops
+            _plugins.note_trainers_values(plugin)
         _plugins.mark_as_read(plugin)
         args.deepspeed_plugin = plugin
         args.hf_deepspeed_config = plugin.hf_ds_config

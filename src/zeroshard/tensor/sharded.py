@@ -95,7 +95,7 @@ class ShardedTensor(torch.Tensor):
 
     def untyped_storage(self) -> Any:
         """A library that saves a detached tensor asks for this first. From then on the tensor has a copy in memory."""
-        if isinstance(self, ShardedParameter) or self.requires_grad:
+        if isinstance(self, ShardedParameter) or self.requires_grad or _compat.in_compiler():
             return super().untyped_storage()
         if self._whole_copy is None:
             self._whole_copy = WholeCopy.shared(self._sharded_storage, self.device)
