@@ -155,12 +155,15 @@ def test_a_loop_on_a_stream_of_its_own_gets_no_warning():
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, {"stage": 2}, {"compact_state": True}], ids=str)
 def test_each_weight_starts_a_cache_line_unless_it_is_smaller_than_one(options):
+    def misalignment(weight):
+        return weight.data_ptr() % (128 if weight.nbytes >= 128 else 16)
+
     model = nn.Sequential(nn.Sequential(nn.Linear(WIDTH, 67), nn.Linear(67, 3), nn.Linear(3, 71)))
     seen = []
     for layer in model[0]:
-        layer.register_forward_hook(lambda each, *_: seen.extend([each.weight, each.bias]))
+        layer.register_forward_hook(lambda each, *_: seen.extend(map(misalignment, (each.weight, each.bias))))
     train(*prepared(model, **options | {"units": [nn.Sequential]}))
-    assert [each.data_ptr() % (128 if each.nbytes >= 128 else 16) for each in seen] == [0] * 6
+    assert seen == [0] * 6
 
 
 @pytest.mark.gpus(2)

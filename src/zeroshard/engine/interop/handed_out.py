@@ -48,7 +48,7 @@ class _Entry:
 
     def look(self) -> None:
         """Find an edit that has bumped no version. That reads the whole copy."""
-        if not self.is_edited and not torch.equal(self._hash, raw.hash_of(self.flat)):
+        if not self.is_edited and (self._hash != raw.hash_of(self.flat)).item():
             self._version = None
 
     @property
