@@ -16,7 +16,7 @@ class Block(nn.Module):
         self.kind = kind
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width, bias=kind != "conv")
         if kind == "norm":
-            self.norm = nn.LayerNorm(width)
+            self.norm = nn.LayerNorm(width, eps=0.1)  # or, over two close values, it would magnify any rounding
         elif kind == "batchnorm":
             self.norm = nn.BatchNorm1d(width, eps=0.1)
         elif kind == "conv":

@@ -86,7 +86,8 @@ def keep_until_launched(session: Session, tensors: Iterable[torch.Tensor]) -> No
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
+    ours, theirs = (each.contiguous().view(-1).view(torch.uint8) for each in (one, other))
+    return not ours.ne(theirs).any().item()
 
 
 class _Batched:
