@@ -116,10 +116,9 @@ def test_a_state_dict_is_on_one_device_though_it_uses_up_the_room_as_it_grows():
     assert (devices_in(first), devices_in(second)) == ({"sim"}, {"cpu"})
 
 
+@pytest.mark.ranks(2, fresh=True)  # what earlier tests leave on a device differs by rank, and may be freed meanwhile
 def test_a_state_dict_stays_out_of_a_budget_that_has_no_room_for_it():
-    in_use = [None] * dist.get_world_size()
-    dist.all_gather_object(in_use, torch.accelerator.memory_allocated())
-    model, _ = prepared(ShardedRun(memory_budget=max(in_use) + DEPTH * LAYER_BYTES), stack())
+    model, _ = prepared(ShardedRun(memory_budget=DEPTH * LAYER_BYTES), stack())
 
     assert devices_in(model.state_dict()) == {"cpu"}
 
