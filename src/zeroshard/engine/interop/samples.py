@@ -46,13 +46,11 @@ class Sample:
 
     def compare(self, first: Sample, on_mismatch: Callable[[], None]) -> None:
         """Call back if this differs from `first`. An accelerator compares all blocks at once, when backward ends."""
-        if (self._kinds, self._shapes, self._places) != (first._kinds, first._shapes, first._places):
+        if (self._kinds, self._shapes) != (first._kinds, first._shapes):
             on_mismatch()
         now = []
-        for kind, rows in self._rows.items():
-            for row, place in enumerate(self._places[kind]):
-                if self._strides[place] != first._strides[place]:  # offload has made an input contiguous
-                    rows[row] = first._rows[kind][row]
+        for kind, places in first._places.items():
+            rows = self._rows_like(first, kind, places)
             comparison = _Comparison(first._rows[kind], rows, self._tolerance(rows), on_mismatch)
             if is_accelerator(rows.device) and _compat.in_backward():
                 _waiting.append(comparison)
@@ -60,6 +58,17 @@ class Sample:
             else:
                 now.append(comparison)
         _compare(now)
+
+    def _rows_like(self, first: Sample, kind: _Kind, places: list[int]) -> torch.Tensor:
+        """Offload makes an input contiguous, and unwraps a collective's result. Such a tensor is not compared."""
+        alike = [self._strides[place] == first._strides[place] for place in places]
+        if all(alike) and places == self._places.get(kind):
+            return self._rows[kind]
+        rows = first._rows[kind].clone()
+        for row, place in enumerate(places):
+            if alike[row] and place in self._places.get(kind, ()):
+                rows[row] = self._rows[kind][self._places[kind].index(place)]
+        return rows
 
     def _tolerance(self, rows: torch.Tensor) -> float:
         dtypes = {dtype for _, dtype in self._kinds}

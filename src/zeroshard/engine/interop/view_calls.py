@@ -220,7 +220,9 @@ def _as_overridden(func: Function, name: str, args: tuple[Any, ...]) -> Function
 
 
 def _up_to_date(view: OverWeight) -> torch.Tensor:
-    return _on_its_parameter(view) if _is_outdated(view) else view
+    """For a call with an outdated view. Its master would not match another weight's 16 bits, so that goes along."""
+    goes_along = view._binding.is_rounded and view._start is not None and not torch.is_grad_enabled()
+    return _on_its_parameter(view) if goes_along or _is_outdated(view) else view
 
 
 def _on_its_parameter(view: OverWeight) -> torch.Tensor:
