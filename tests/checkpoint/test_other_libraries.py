@@ -4,6 +4,7 @@ import argparse
 import copy
 import os
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -267,6 +268,7 @@ def transformer(kind):
 
 
 @pytest.mark.ranks(2, seconds=120)
+@pytest.mark.skipif(version("transformers").startswith("4."), reason="transformers 4 renames no key as it saves")
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_neox"])
 def test_an_export_has_the_keys_that_save_pretrained_writes(tmp_path, kind):
     on_first_rank(lambda: transformer(kind).save_pretrained(tmp_path / "theirs"))
