@@ -6,7 +6,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # Two more builds of torch, each in an environment of its own: one with CUDA's code, and the oldest that we accept.
 CUDA_TORCH ?= torch==2.14.1
-OLDEST_TORCH ?= torch==2.9.1
+OLDEST_TORCH ?= torch==2.11.0
 # The oldest libraries that we accept, which go with that torch. And the DeepSpeed that the drop-in is held to.
 OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1
 DEEPSPEED ?= deepspeed==0.20.4

@@ -30,6 +30,9 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils.hooks import RemovableHandle
 
+if torch.__version__ < "2.11":
+    raise ImportError(f"zeroshard needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it.")
+
 _muon = importlib.import_module("torch.optim._muon")  # torch.optim deletes the attribute
 REPACKS_FOR_THE_CPU = "support_avx512bf16_for_cpu"  # an attribute of the 4-bit layer of bitsandbytes
 FOREVER = datetime.timedelta(days=3650)
@@ -557,10 +560,8 @@ def all_to_all(
 
 
 def free_and_total_memory(device: torch.device) -> tuple[int, int]:
-    """Of an accelerator. torch 2.9 has only each kind's own call."""
-    if hasattr(torch.accelerator, "get_memory_info"):
-        return torch.accelerator.get_memory_info(device)
-    return torch.get_device_module(device).mem_get_info(device)
+    """Of an accelerator."""
+    return torch.accelerator.get_memory_info(device)
 
 
 def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

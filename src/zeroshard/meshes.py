@@ -67,10 +67,6 @@ class Surroundings:
         self._named = startup.unchecked_option("model_parallel_group", config, options)
         ours = startup.unchecked_option("process_group", config, options)
         given = [each for each in (ours, self._named) if isinstance(each, DeviceMesh) and as_group(each)]
-        if (given or dtensors) and torch.__version__ < "2.11":
-            raise ZeroshardError(
-                f"A DeviceMesh or a DTensor needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it."
-            )
         self._roots = list(dict.fromkeys(map(_compat.root_of, (*given, *self._meshes))))
         self._dimensions: list[_Dimension] = []
         self._problem: str | None = None

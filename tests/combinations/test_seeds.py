@@ -5,7 +5,6 @@ import dataclasses
 import zlib
 
 import pytest
-import torch
 from support import sampling
 
 from combinations import plans, runner
@@ -14,10 +13,7 @@ from zeroshard import config
 
 @pytest.mark.parametrize("offset", range(12))
 def test_a_random_combination_gives_plain_pytorchs_results(offset):
-    seed = zlib.crc32(sampling.seed().encode()) + offset
-    if isinstance(plans.draw(seed), plans.MeshPlan) and torch.__version__ < "2.11":
-        pytest.skip("this version of torch is refused with a mesh")
-    runner.check(seed)
+    runner.check(zlib.crc32(sampling.seed().encode()) + offset)
 
 
 def drawn_values():

@@ -7,7 +7,6 @@ import sys
 import time
 
 import pytest
-import torch
 from support.paths import DEVICE, PATH
 
 SCRIPT = f"""
@@ -66,9 +65,7 @@ def ended(tmp_path_factory):
 
     def outcome(ending):
         if ending == "multiprocessing":
-            lines = done.stdout.splitlines(keepends=True)
-            printed = "".join(line for line in lines if "read" in line or torch.__version__ >= "2.10")  # gloo was loud
-            return done.returncode, printed, done.stderr
+            return done.returncode, done.stdout, done.stderr
         return (folder / ending).read_text(), [log.read_text() for log in sorted(folder.glob(f"{ending}-*"))]
 
     return outcome

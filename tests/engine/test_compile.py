@@ -19,7 +19,6 @@ from zeroshard.optim.params import prepared_params
         ("model", "after", 3, "bf16"),
     ],
 )
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="its compiler traces the hooks anew for each block")
 def test_compiled_training(what, when, stage, precision):
     graphs = []
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -105,6 +106,7 @@ def test_from_pretrained_streams(tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(version("transformers").startswith("4."), reason="it never sets `inv_freq` again, which is refused")
 def test_a_transformers_model_on_the_meta_device_gets_its_own_initialisation():
     from transformers import LlamaConfig, LlamaForCausalLM
 
