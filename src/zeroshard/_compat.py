@@ -559,11 +559,6 @@ def all_to_all(
     return exchange(received, sent, sizes, sent_sizes, _options(dist.AllToAllOptions, backend))
 
 
-def free_and_total_memory(device: torch.device) -> tuple[int, int]:
-    """Of an accelerator."""
-    return torch.accelerator.get_memory_info(device)
-
-
 def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
     """As Muon does, with the settings of one of its groups."""
     return _muon._zeropower_via_newtonschulz(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
 
 
@@ -43,7 +42,7 @@ def free(device: torch.device, ranks: int) -> int:
 
 
 def _usable(device: torch.device) -> int:
-    free, total = _compat.free_and_total_memory(device)
+    free, total = torch.accelerator.get_memory_info(device)
     usable = free + torch.accelerator.memory_reserved(device)
     if device.type == "cuda":
         usable = min(usable, int(total * torch.cuda.get_per_process_memory_fraction(device)))
@@ -53,7 +52,7 @@ def _usable(device: torch.device) -> int:
 def capacity(device: torch.device) -> int:
     """What this rank may use: most of its accelerator, or its share of the host's free memory."""
     if device.type != "cpu":
-        free, _ = _compat.free_and_total_memory(device)
+        free, _ = torch.accelerator.get_memory_info(device)
         return int(0.9 * (free + torch.accelerator.memory_reserved(device)))
     return int(0.8 * min(_host_memory())) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

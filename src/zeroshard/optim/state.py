@@ -125,11 +125,13 @@ def make_whole(state: Any) -> None:
 
 def shard_anew_at_next_step(optimizer: Optimizer) -> None:
     """Its model is being prepared again, with other buckets. An optimizer that never steps again costs nothing."""
+    is_due = True
 
     def shard_anew(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        nonlocal is_due
         if not is_due:
             return
-        is_due.clear()  # torch cannot remove a hook while it runs them
+        is_due = False  # torch cannot remove a hook while it runs them
         with _compat.no_torch_function(), torch.no_grad():
             for _, p in param_states_of(optimizer):
                 state = optimizer.state.get(p.outer)
@@ -137,7 +139,6 @@ def shard_anew_at_next_step(optimizer: Optimizer) -> None:
                 with p.bucket.context.session.mutation("the first step of a model that was prepared again"):
                     _shard_within(state, p)
 
-    is_due = [True]
     optimizer.register_step_pre_hook(shard_anew)
 
 
