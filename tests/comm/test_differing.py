@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.late import late
 from support.models import Block, LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import SIMULATED
+from support.paths import ON_DEVICE
 from support.ranks import on_ranks
 from torch import nn
 
@@ -128,7 +128,7 @@ def test_a_steady_step_has_at_most_three_agreements_and_no_second_round():
     agreements, reduced, reduce = engine.context.session.agreements, [], engine.context.transport.reduce_scatter
     engine.context.transport.reduce_scatter = lambda *arguments: reduced.append(1) or reduce(*arguments)
     train(run, model, optimizer, steps=1)
-    expected = 2 if SIMULATED else 3  # a device sums the norms with a collective
+    expected = 2 if ON_DEVICE else 3  # a device sums the norms with a collective
     assert (engine.context.session.agreements - agreements, len(reduced)) == (expected, len(engine.buckets))
 
 

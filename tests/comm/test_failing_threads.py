@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import mlp, prepared, train
 from support.oracle import ShardedRun
-from support.paths import SIMULATED, cpu_only
+from support.paths import ON_DEVICE, cpu_only
 from torch import nn
 
 from zeroshard.comm.control import worker
@@ -131,7 +131,7 @@ def test_the_thread_that_watches_blocked_calls_fails_the_job_and_still_frees_the
 
 
 @on_two_ranks
-@pytest.mark.skipif(not SIMULATED, reason="only an accelerator has a monitor")
+@pytest.mark.skipif(not ON_DEVICE, reason="only an accelerator has a monitor")
 def test_a_failure_of_the_monitor_is_named_on_every_rank():
     run = ShardedRun(stage=2)
     model, optimizer = prepared(run, mlp())

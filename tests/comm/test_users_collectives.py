@@ -6,7 +6,7 @@ import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import SIMULATED, cpu_only
+from support.paths import PATH, SIMULATED, cpu_only
 from torch.distributed import _functional_collectives as functional
 
 
@@ -200,7 +200,9 @@ def test_every_rank_of_a_model_receives_new_weights_from_outside(stage):
     if run.rank == 0:
         dist.irecv(model[0].bias.data, 2).wait()
     else:
-        assert dist.recv(model[0].bias.data, 2 if SIMULATED else None) == 2  # NCCL cannot receive from any rank
+        assert (
+            dist.recv(model[0].bias.data, 2 if "nccl" in PATH.backend else None) == 2
+        )  # NCCL cannot receive from any rank
     inputs = run.randn(4, first.shape[1])
     torch.testing.assert_close(model[0](inputs), inputs @ first.T + second)
 
@@ -252,7 +254,7 @@ def test_a_collective_into_a_gradient_that_one_rank_makes_alone_is_named_on_all(
 
 
 @pytest.mark.ranks(2, fresh=True)
-@pytest.mark.skipif(not SIMULATED, reason="gloo makes no batches")
+@pytest.mark.skipif("nccl" not in PATH.backend, reason="gloo makes no batches")
 def test_a_batch_cannot_receive_into_a_weight():
     run = ShardedRun(stage=3)
     model, _ = prepared(run, mlp())

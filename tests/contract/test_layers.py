@@ -9,7 +9,7 @@ from support.compare import FP32, NARROW, same_everywhere
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.on_device import arange, eye, tensor
 from support.oracle import matches_oracle
-from support.paths import DEVICE, cpu_only, marked
+from support.paths import DEVICE, marked, not_simulated
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -130,7 +130,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(
-    "kind", marked(LAYERS, cpu_only("the simulator has no sparse tensors"), "sparse", "sparse product")
+    "kind", marked(LAYERS, not_simulated("the simulator has no sparse tensors"), "sparse", "sparse product")
 )
 def test_layers(kind):
     def loop(run):

@@ -12,7 +12,7 @@ from support.compare import NARROW, same_everywhere
 from support.models import LanguageModel, adamw, loss_of, mlp, prepared, sgd, train
 from support.on_device import arange, eye, ones, zeros
 from support.oracle import ShardedRun
-from support.paths import DEVICE, SIMULATED
+from support.paths import DEVICE, ON_DEVICE
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import swa_utils
@@ -215,7 +215,7 @@ def test_release_and_prepare_again(make):
 
 
 def held_megabytes():
-    if SIMULATED:
+    if ON_DEVICE:
         return torch.accelerator.memory_allocated() / 2**20
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmRSS")) / 1024

@@ -9,7 +9,7 @@ from support.compare import FP32, same_everywhere
 from support.idioms import Square
 from support.models import adamw, loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
-from support.paths import DEVICE, cpu_only
+from support.paths import DEVICE, cpu_only, not_simulated
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
@@ -294,7 +294,7 @@ def test_activations_keep_a_class_of_their_own():
     matches_oracle(loop, stage=3)
 
 
-@cpu_only("the fused path is for the CPU and CUDA")
+@not_simulated("the fused path is for the CPU and CUDA")
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("options", [{"stage": 2, "units": None}, {"stage": 3}], ids=str)
 def test_an_encoder_in_evaluation_gives_zeros_for_padding(options):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from support.models import adamw, prepared, train
 from support.oracle import STAGES, ShardedRun
-from support.paths import DEVICE, PATH, SIMULATED, cpu_only, marked
+from support.paths import DEVICE, ON_DEVICE, PATH, cpu_only, marked
 from torch import nn
 
 import zeroshard
@@ -31,7 +31,7 @@ def loss(run, model):
 
 def live_bytes():
     """Of every plain tensor in the process, whatever zeroshard believes that it holds."""
-    if SIMULATED:
+    if ON_DEVICE:
         torch.accelerator.synchronize()  # a simulated collective has host memory of its own while it runs
     gc.collect()
     storages = [
@@ -78,8 +78,8 @@ def test_bytes_held_and_sent(stage, precision):
     all_reduce = 2 * PARAMETERS * (4 if precision == "fp32" else 2) * (ranks - 1) / ranks
     limit = 1.5 if stage == 3 else 1
     if stage == 0 and precision == "bf16":  # the CPU passes the fp32 sums round, and NCCL all-reduces in fp32
-        limit = 2 if SIMULATED else 1.5
-    elif SIMULATED and precision == "bf16":  # within a host, a reduce-scatter sends gradients in fp32
+        limit = 2 if ON_DEVICE else 1.5
+    elif ON_DEVICE and precision == "bf16":  # within a host, a reduce-scatter sends gradients in fp32
         limit += 0.5
     assert 0.9 * all_reduce <= sent <= 1.02 * limit * all_reduce, sent / all_reduce
     assert stage == 0 or sent <= planned.traffic
@@ -98,7 +98,7 @@ def test_no_sync_sends_nothing(stage):
     assert (connection.p2p.bytes_sent, connection.session.agreements) == before
 
 
-needs_shared_memory = pytest.mark.skipif(SIMULATED or PATH.across_hosts, reason="needs the CPU's shared memory")
+needs_shared_memory = pytest.mark.skipif(ON_DEVICE or PATH.across_hosts, reason="needs the CPU's shared memory")
 
 
 def as_on_several_hosts(wanted=True):

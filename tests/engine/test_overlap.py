@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from support.models import prepared, train
 from support.oracle import ShardedRun
-from support.paths import SIMULATED
+from support.paths import ON_DEVICE, SIMULATED
 from torch import nn
 
 from zeroshard.engine.engine import engine_of
@@ -59,7 +59,7 @@ class Transfers:
 
 def before_next_layer(model):
     """Keeps the ranks together, so that neither counts what it serves for a rank that has run ahead."""
-    if not SIMULATED:  # a device serves nobody, and an agreement would end its pass
+    if not ON_DEVICE:  # a device serves nobody, and an agreement would end its pass
         engine_of(model, "").context.session.agree("a layer")
 
 
@@ -69,7 +69,7 @@ def test_the_next_gather_is_launched_before_a_unit_computes(overlap):
     gathers, ahead = Transfers(model, "all_gather"), []
 
     def before_computing(layer, _):
-        launched_by_the_step = SIMULATED and overlap
+        launched_by_the_step = ON_DEVICE and overlap
         ahead.append(gathers.reach(len(ahead) + 2 - launched_by_the_step, seconds=10 if overlap else 0.05))
         before_next_layer(model)
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, adamw, loss_of, prepared, sgd, train
 from support.oracle import STAGES, ShardedRun, matches_oracle
+from support.paths import share_a_gpu
 from support.ranks import Job
 from torch import nn
 
@@ -58,8 +59,7 @@ class Ranks:
 
 
 def claim_a_host():
-    """NCCL reads these at its first collective. It then sends over the loopback interface."""
-    os.environ.update(NCCL_HOSTID=f"zeroshard-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    share_a_gpu(dist.get_rank())
     os.environ.update(ZEROSHARD_TEST_GPUS="1")
 
 

@@ -7,7 +7,7 @@ import torch
 from support.memory import PeakMemory
 from support.models import adamw, mlp, prepared, train
 from support.oracle import ShardedRun
-from support.paths import DEVICE, PATH, SIMULATED
+from support.paths import DEVICE, ON_DEVICE, PATH
 from torch import nn
 
 import zeroshard
@@ -37,7 +37,7 @@ def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_pat
 
     budget, memory = 160e6, PeakMemory()
     # The larger buckets that suit an accelerator or a network would fill so small a budget.
-    units = [nn.Linear] if SIMULATED or PATH.across_hosts else None
+    units = [nn.Linear] if ON_DEVICE or PATH.across_hosts else None
     with zeroshard.sharded_init(memory_budget="160MB", offload_dir=tmp_path, units=units):
         model = stack(40, 768)  # 190 MB of state on each rank
     seen, in_memory = losses(model)

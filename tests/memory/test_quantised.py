@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from support.models import adamw, sgd
 from support.oracle import Run, ShardedRun, matches_oracle
-from support.paths import DEVICE, cpu_only
+from support.paths import DEVICE, not_simulated
 from support.ranks import on_ranks
 from torch import nn
 
@@ -16,7 +16,7 @@ import zeroshard
 from zeroshard.cli.main import main
 
 WIDTH = 256
-LIBRARIES = cpu_only("the libraries have no kernels for the simulated device")
+LIBRARIES = not_simulated("the libraries have no kernels for the simulated device")
 
 
 class Packed(nn.Module):
@@ -139,7 +139,7 @@ def test_offloaded(options):
     matches_oracle(lambda run: train(run, *build(run, "packed"), steps=3), stage=3, **options)
 
 
-@cpu_only("the simulated device cannot compile")
+@not_simulated("the simulated device cannot compile")
 @pytest.mark.ranks(2, seconds=120)
 @pytest.mark.parametrize("base", ["packed", "4-bit, nested", "torchao 8-bit"])
 @pytest.mark.long

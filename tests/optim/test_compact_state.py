@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import adamw, prepared, sgd
 from support.oracle import Run, ShardedRun
-from support.paths import DEVICE, SIMULATED
+from support.paths import DEVICE, ON_DEVICE
 from support.ranks import on_ranks
 from support.tracking import assert_tracks, model_and_optimizer, steps, weights_of
 from torch import nn
@@ -113,7 +113,7 @@ def test_checkpoints_are_small_and_move_between_ranks_and_formats(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_stage_3_holds_what_the_plan_says_and_that_is_under_7_bytes():
-    before = torch.accelerator.memory_allocated() if SIMULATED else 0
+    before = torch.accelerator.memory_allocated() if ON_DEVICE else 0
     model, _ = wide(ShardedRun(stage=3, compact_state=True))
     share = sum(param.numel() for param in model.parameters()) / 2
     held = zeroshard.memory_report(model).model_state
@@ -121,7 +121,7 @@ def test_stage_3_holds_what_the_plan_says_and_that_is_under_7_bytes():
     plan = plan_sharding(plain, Config(compact_state=True, units=[nn.Linear]), torch.device(DEVICE), {})
     assert held == pytest.approx(estimate(plan.shapes(), 3, 2, 2).model_state, rel=0.01)
     assert held < 6.25 * share
-    if SIMULATED:
+    if ON_DEVICE:
         assert torch.accelerator.memory_allocated() - before - zeroshard.memory_report(model).total < 0.1 * share
 
 

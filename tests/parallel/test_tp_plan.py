@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from support import meshes
 from support.meshes import assert_norms, assert_weights, mesh_of, oracle, prepared, train
-from support.paths import DEVICE, cpu_only
+from support.paths import DEVICE, not_simulated
 
 import zeroshard
 from zeroshard.integrations import deepspeed
@@ -62,7 +62,7 @@ def test_it_trains_evaluates_and_exports_as_the_unsplit_model(family, tmp_path):
         )
 
 
-@cpu_only("transformers does not know the simulated device")
+@not_simulated("transformers does not know the simulated device")
 def test_a_model_that_from_pretrained_has_split(tmp_path):
     import transformers
 

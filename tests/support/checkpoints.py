@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 import zeroshard
 from support.models import adamw
 from support.on_device import randn
-from support.paths import DEVICE, SIMULATED
+from support.paths import DEVICE, ON_DEVICE
 
 
 class Counting(nn.Module):
@@ -99,7 +99,7 @@ class Training:
 
 
 def device_random_state():
-    return torch.get_device_module().get_rng_state() if SIMULATED else None
+    return torch.get_device_module().get_rng_state() if ON_DEVICE else None
 
 
 def on_the_host(value):

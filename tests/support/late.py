@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from support.paths import SIMULATED
+from support.paths import ON_DEVICE
 from zeroshard import _compat, startup
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.worker import Worker
@@ -40,7 +40,7 @@ def late(transport=CpuTransport, seed=0, jitter=0.002):
         _poison_free(pool)
         return _poison(take(pool, *args, **kwargs))
 
-    if SIMULATED:
+    if ON_DEVICE:
         with mock.patch.object(Worker, "submit", slow_submit):
             yield
         return

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from support.paths import SIMULATED
+from support.paths import ON_DEVICE
 from zeroshard.memory import raw
 
 
@@ -32,4 +32,4 @@ class _DevicePeak:
         return torch.accelerator.max_memory_allocated() - self._start
 
 
-PeakMemory = _DevicePeak if SIMULATED else _ResidentPeak
+PeakMemory = _DevicePeak if ON_DEVICE else _ResidentPeak

@@ -22,6 +22,8 @@ PATHS = {
     "cpu-hosts": EnginePath("cpu", "gloo", across_hosts=True),
     "sim": EnginePath("sim", "nccl", across_hosts=False),
     "sim-hosts": EnginePath("sim", "cpu:gloo,sim:nccl", across_hosts=True),
+    "cuda": EnginePath("cuda", "nccl", across_hosts=False),
+    "cuda-gloo": EnginePath("cuda", "gloo", across_hosts=False),
 }
 _name = os.environ.get("ZEROSHARD_TEST_PATH", "cpu")
 if _name not in PATHS:
@@ -29,6 +31,7 @@ if _name not in PATHS:
 PATH = PATHS[_name]
 DEVICE = PATH.device
 SIMULATED = DEVICE == "sim"
+ON_DEVICE = DEVICE != "cpu"
 
 
 def enter():
@@ -42,8 +45,21 @@ def enter():
         os.environ["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
 
 
+def share_a_gpu(rank):
+    """Let several NCCL ranks use one GPU. NCCL refuses that within a host, so each claims a host of its own.
+
+    NCCL reads these variables at its first collective. It then sends over the loopback interface.
+    """
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+
+
 def cpu_only(reason):
-    """For a test of something that exists only on the CPU, or that the simulated device lacks."""
+    """For a test of something that exists only on the CPU."""
+    return pytest.mark.skipif(ON_DEVICE, reason=reason)
+
+
+def not_simulated(reason):
+    """For a test of something that a GPU has, and the simulated device lacks."""
     return pytest.mark.skipif(SIMULATED, reason=reason)
 
 

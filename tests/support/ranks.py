@@ -19,7 +19,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from support.paths import PATH, SIMULATED
+from support.paths import DEVICE, ON_DEVICE, PATH, SIMULATED, share_a_gpu
 from zeroshard.comm import connect
 from zeroshard.comm.control import tree
 
@@ -119,7 +119,11 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
     if PATH.across_hosts:
         tree._FAN_OUT = 1
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
-    if SIMULATED:
+    if DEVICE == "cuda" and size > torch.accelerator.device_count():
+        share_a_gpu(rank)
+    if DEVICE == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # its rounding is far above the tests' tolerances
+    if ON_DEVICE:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     faulthandler.register(signal.SIGURG, os.open(f"{folder}/stacks-{rank}", os.O_WRONLY | os.O_CREAT))
     dist.init_process_group(backend, store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support.compare import FP32, same_everywhere
 from support.models import loss_of, mlp, prepared, train
 from support.on_device import arange, empty, eye, ones, tensor
-from support.paths import cpu_only, marked
+from support.paths import marked, not_simulated
 from torch import nn
 from torch.nn import functional as F
 
@@ -63,7 +63,7 @@ def snapshot(value):
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-@pytest.mark.parametrize("read", marked(READS, cpu_only("the simulator has no such tensors"), "sparse", "numpy"))
+@pytest.mark.parametrize("read", marked(READS, not_simulated("the simulator has no such tensors"), "sparse", "numpy"))
 def test_one_rank_alone_reads(read):
     def loop(run):
         model, optimizer = prepared(run, mlp())
