@@ -36,6 +36,9 @@ TESTS_sim-hosts := tensor comm device
 # Those that run again on another torch. The two that are left out need more libraries.
 TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
 	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
+# The Triton kernels without a GPU: their values in Triton's interpreter, and their code. $(1) is a Python with Triton.
+check_kernels = TRITON_INTERPRET=1 $(1) -m pytest tests/gpu/test_kernels.py && \
+	$(1) -m pytest tests/kernels/test_compiling.py --numprocesses 2
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
 	test-unchanged test-unchanged-oldest \
@@ -75,6 +78,7 @@ test-cuda:
 
 test-cuda-here: $(NULL_RUNTIME)
 	$(ON_NULL_GPUS) -m pytest tests/nullcuda --numprocesses 2 -m "$(NULL_TESTS)" $(ARGS)
+	$(call check_kernels,$(VENV)-cuda/bin/python)
 	$(VENV)-cuda/bin/python $(IN_PAIRS) $(TESTS_AGAIN) --sample $(SAMPLE_ON_OTHER_TORCH)
 
 test-oldest: $(VENV)-oldest/.installed

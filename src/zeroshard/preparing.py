@@ -102,6 +102,8 @@ def _prepare(
     model_parallel = surroundings.settle(model, job.config)
     staging = staging_of(model)
     job, tiers = _place(job, connection, staging)
+    if hardware.is_accelerator(device) and (job.config.compact_state or job.config.compress_traffic):
+        tiers.kernels_on_device = startup.gpu_kernels(job.config, connection, device)
 
     moves = staging is not None or any(param.device != device for param in model.parameters() if not param.is_meta)
     if building.on_meta(model):

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ from zeroshard import _compat, _patches, hardware
 from zeroshard.comm import connect
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.connect import Connection
+from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.cpu import CpuTransport
 from zeroshard.comm.transport import Mesh, Ranks, Transport
 from zeroshard.config import Config, as_group, resolve
 from zeroshard.engine.engine import engines
-from zeroshard.errors import ZeroshardError
+from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.kernels.checking import checked_kernels
+from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
 from zeroshard.memory.pool import Pool
 from zeroshard.tensor import collectives
 from zeroshard.tensor.sharded import ShardedTensor, refuse_as_data
@@ -80,6 +85,27 @@ def new_transport(config: Config, connection: Connection, pool: Pool, replicas: 
     if replicas is not None:
         mesh = Mesh(mesh.rank, replicas, math.gcd(mesh.shard_size, len(replicas)))
     return transport_for(pool.device)(connection, mesh, pool, config.reduce_dtype)
+
+
+def gpu_kernels(config: Config, connection: Connection, device: torch.device) -> CompactKernels:
+    """Return the Triton kernels if they work on every rank, and else torch's operations. It blocks for the others.
+
+    Replicas must round alike, and the two may differ in a last bit, so all ranks use the same.
+    """
+    session = connection.session
+    kernels = checked_kernels(device, COMPUTE_DTYPES[config.precision] or torch.float32)
+    own = f"on {session.name(session.rank)}, {kernels}" if isinstance(kernels, str) else ""
+    cause = session.agree(PREPARING, own, max)
+    if not (cause or isinstance(kernels, str)):
+        return kernels
+    if session.rank == 0:
+        warnings.warn(
+            "The Triton kernels of compact_state and compress_traffic cannot be used, so torch's operations do their "
+            f"work, which is several times slower. Check that `triton` imports and finds a C compiler. Cause: {cause}",
+            ZeroshardWarning,
+            stacklevel=1,
+        )
+    return WITH_TORCH
 
 
 def transport_for(device: torch.device) -> type[Transport]:

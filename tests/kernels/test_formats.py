@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from zeroshard import kernels
-from zeroshard.kernels import compact_adam
+from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.adam import Settings
+from zeroshard.kernels.compact import WITH_TORCH, Blocks
 from zeroshard.kernels.formats import EVEN, FORMATS, SIGNED, SQUARES, WEIGHTS, Noise, seed_from
 
 each_format = pytest.mark.parametrize("form", [*FORMATS.values(), EVEN], ids=[*FORMATS, "even"])
@@ -23,15 +23,16 @@ def values_for(form, blocks=4096):
 
 
 def rounded(form, values, with_kernels=True, noise=None):
-    loaded = kernels.load_compact() if with_kernels else None
-    return form.decode(form.encoded(values, loaded, noise), loaded)
+    kernels = compact_cpu.load() if with_kernels else WITH_TORCH
+    return kernels.decode(form, kernels.encode(form, values, noise=noise))
 
 
 @each_format
 @pytest.mark.parametrize("noise", [None, Noise(2**32 - 999, 64, [0, 32, 4096, 4096, 8192])], ids=["once", "seeded"])
 def test_the_kernels_and_torch_write_the_same_records(form, noise):
     values = values_for(form)
-    assert torch.equal(form.encoded(values, kernels.load_compact(), noise), form.encoded(values, None, noise))
+    assert compact_cpu.load() is not WITH_TORCH
+    assert torch.equal(*(each.encode(form, values, noise=noise) for each in (compact_cpu.load(), WITH_TORCH)))
     assert torch.equal(rounded(form, values, True), rounded(form, values, False))
 
 
@@ -101,16 +102,14 @@ def test_thousands_of_small_updates_add_up_as_in_fp32(with_kernels):
     start, signal = plain.detach().clone(), torch.randn(1024)
     optimizer = torch.optim.AdamW([plain], lr=1e-5, weight_decay=0.1)
     zeros = torch.zeros(1024)
-    master, mean, square = WEIGHTS.encoded(start, None), SIGNED.encoded(zeros, None), SQUARES.encoded(zeros, None)
+    kernels = compact_cpu.load() if with_kernels else WITH_TORCH
+    master, mean, square = map(WITH_TORCH.encode, (WEIGHTS, SIGNED, SQUARES), (start, zeros, zeros))
     for step in range(1, 2001 if with_kernels else 301):
         plain.grad = signal + torch.randn(1024)
         optimizer.step()
-        blocks = compact_adam.Blocks(master, SIGNED.encoded(plain.grad, kernels.load_compact()), mean, square)
+        blocks = Blocks(master, compact_cpu.load().encode(SIGNED, plain.grad), mean, square)
         settings, seed = Settings(1e-5, 0.9, 0.999, 1e-8, 0.1, True, step, False), hash((step,)) % 2**32
-        if with_kernels:
-            compact_adam.update_with_kernel(blocks, None, settings, 1.0, seed, kernels.load_compact(), 1)
-        else:
-            compact_adam.update_with_torch(blocks, None, settings, 1.0, seed, None)
-    assert (WEIGHTS.decode(master, None) - plain).norm() < 0.2 * (plain - start).norm()
-    ratios = SQUARES.decode(square, None) / optimizer.state[plain]["exp_avg_sq"]
+        kernels.adam(blocks, settings, 1.0, seed)
+    assert (WITH_TORCH.decode(WEIGHTS, master) - plain).norm() < 0.2 * (plain - start).norm()
+    ratios = WITH_TORCH.decode(SQUARES, square) / optimizer.state[plain]["exp_avg_sq"]
     assert abs(ratios.mean() - 1) < 0.03 and ratios.std() < 0.3

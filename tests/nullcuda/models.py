@@ -6,15 +6,17 @@ import transformers
 # transformers imports a model's code at its first use. Here that happens once, before record.py forks.
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM, masking_utils  # noqa: F401
 
+_LLAMA = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
 CONFIGS = {
-    "llama8b": transformers.LlamaConfig(
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        vocab_size=128256,
-    ),
+    "llama8b": transformers.LlamaConfig(**_LLAMA, num_hidden_layers=32),
+    # The same with 8 blocks of its 32, so that fp32 AdamW fits on one GPU.
+    "llama3b": transformers.LlamaConfig(**_LLAMA, num_hidden_layers=8),
     "qwen0.6b": transformers.Qwen3Config(
         hidden_size=1024,
         intermediate_size=3072,

@@ -2,9 +2,9 @@
 
 A case is SYSTEM:MODEL:RANKS:SHARD_SIZE:TOKENS,TOKENS, such as ours-3:llama8b:256:256:8192,4096.
 
-SYSTEM is ours-2, ours-3, ours-3-rs16 (gradients summed in bf16), ours-3-compact, fsdp-2, fsdp-3 or fsdp-3-fp32
-(gradients summed in fp32). MODEL is a name in models.py, or that of a folder in the current one with a transformers
-config.json.
+SYSTEM is ours-2, ours-3, ours-3-rs16 (gradients summed in bf16), ours-3-compact, ours-3-compressed, fsdp-2, fsdp-3 or
+fsdp-3-fp32 (gradients summed in fp32). MODEL is a name in models.py, or that of a folder in the current one with a
+transformers config.json.
 
 For each number of tokens it writes the trace to FOLDER/SYSTEM_MODEL_RANKS_SHARDSIZE_TOKENS.npy, and the allocator's
 peaks to a .json file of the same name. It exits with 1 if any case has failed.
@@ -20,6 +20,7 @@ import sys
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import lone_rank
 import models
@@ -32,9 +33,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import zeroshard
+from zeroshard.kernels.compact_gpu import TritonKernels
 
 LONGEST_SEQUENCE = 2048
 TIMED_STEPS = 4
+REWRITTEN = {"adam": (0, 2, 3), "add_change": (1,), "sum_gradients": (0,)}  # tensors that are both read and written
 PHASES = {"forward": runtime.FORWARD, "backward": runtime.BACKWARD, "clip": runtime.CLIP, "step": runtime.STEP}
 
 
@@ -63,7 +66,9 @@ def parse_case(text):
 
 def shard_with_zeroshard(model, case):
     """Prepare the model, and return its optimizer."""
-    options = {"reduce_dtype": torch.bfloat16} if "rs16" in case.system else {"compact_state": "compact" in case.system}
+    options = {"compact_state": "compact" in case.system, "compress_traffic": "compressed" in case.system}
+    if "rs16" in case.system:
+        options["reduce_dtype"] = torch.bfloat16
     optimizer = torch.optim.AdamW(model.parameters())
     zeroshard.prepare(model, optimizer, stage=case.stage, precision="bf16", shard_size=case.shard_size, **options)
     return optimizer
@@ -90,6 +95,10 @@ def shard_with_fsdp2(model, case):
     return torch.optim.AdamW(model.parameters(), fused=True)
 
 
+def batch_shape(tokens):
+    return max(1, tokens // LONGEST_SEQUENCE), min(tokens, LONGEST_SEQUENCE)
+
+
 def traced_step(model, optimizer, batch):
     def step():
         runtime.mark(runtime.FORWARD)
@@ -108,10 +117,24 @@ def traced_step(model, optimizer, batch):
     return calls
 
 
+def pricing(launch):
+    """Give each launch of a Triton kernel its bytes. No operator of torch's makes it, so costs.cpp cannot."""
+
+    def priced(kernels, name, blocks, *arguments):
+        first_row = runtime.library().null_count()
+        launch(kernels, name, blocks, *arguments)
+        tensors = [each for each in arguments if torch.is_tensor(each)]
+        tensors += [tensors[index] for index in REWRITTEN.get(name, ())]
+        runtime.price_launches(first_row, sum(tensor.nbytes for tensor in tensors))
+
+    return priced
+
+
 def steady_step(step, costs):
     """Return a trace with the costs of one step's launches, and for each call the least host time of some others."""
     costs.null_costs(1)
-    priced = step()
+    with mock.patch.object(TritonKernels, "_launch", pricing(TritonKernels._launch)):
+        priced = step()
     costs.null_costs(0)
     timed = [step() for _ in range(TIMED_STEPS)]
 
@@ -149,8 +172,8 @@ def record(case, folder, costs):
     gc.collect()
 
     for number, tokens in enumerate(case.tokens):
-        shape = max(1, tokens // LONGEST_SEQUENCE), min(tokens, LONGEST_SEQUENCE)
-        step = functools.partial(traced_step, model, optimizer, torch.zeros(shape, dtype=torch.long, device="cuda"))
+        batch = torch.zeros(batch_shape(tokens), dtype=torch.long, device="cuda")
+        step = functools.partial(traced_step, model, optimizer, batch)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         for _ in range(1 if number else 4):  # the first steps also make the optimizer's state and learn the order

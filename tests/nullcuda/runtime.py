@@ -51,6 +51,13 @@ def calls_of(function):
     return np.ctypeslib.as_array(null.null_rows(), (count, 5)).copy() if count else np.zeros((0, 5))
 
 
+def price_launches(first_row, nbytes):
+    """Give the kernels of the running trace their bytes, from that row on."""
+    null = library()
+    rows = np.ctypeslib.as_array(null.null_rows(), (null.null_count(), 5))[first_row:]
+    rows[rows[:, KIND] == KERNEL, A] = nbytes
+
+
 def count(calls, *kinds):
     """Count the calls of these kinds in a trace."""
     return int(np.isin(calls[:, KIND], kinds).sum())

@@ -10,7 +10,7 @@ import torch
 TYPE = "sim"
 torch.utils.rename_privateuse1_backend(TYPE)
 
-from simdevice import kernels, module, nccl, recurrent  # noqa: E402
+from simdevice import kernels, module, nccl, recurrent, triton_kernels  # noqa: E402
 from simdevice.build import native  # noqa: E402
 
 # For the virtual clock: roughly an H100 in bf16, with 200 Gb/s between ranks. Seconds, and so many a second.
@@ -76,5 +76,6 @@ torch._register_device_module(TYPE, module)
 torch.utils.generate_methods_for_privateuse1_backend()
 kernels.register()
 recurrent.register()
+triton_kernels.register()
 nccl.register(TYPE)
 set_speeds()

@@ -48,7 +48,7 @@ def register() -> None:
             traits.add("foreach")
         if name in _PRODUCTS:  # their time goes by FLOPs
             traits.add("product")
-        native.register_kernel(name, traits)
+        native.register_kernel(qualified, traits)
     _library.impl("native_dropout", _dropout, "PrivateUse1")
     _library.impl("_efficientzerotensor", torch.zeros, "PrivateUse1")  # the CPU's has no memory to copy
     _library.impl("histc", _histogram, "PrivateUse1")

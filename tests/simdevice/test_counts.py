@@ -29,6 +29,14 @@ def test_the_host_polls_no_more_than_under_fsdp2(stage):
     assert step_of(f"zeroshard-{stage}").total("polls") <= step_of(f"fsdp2-{stage}").total("polls")
 
 
+@pytest.mark.parametrize("option", ["compact", "compress"])
+def test_the_compact_formats_add_few_launches(option):
+    ours, plain = step_of(f"zeroshard-3-{option}"), step_of("zeroshard-3")
+    assert ours.total("syncs") == 0
+    assert ours.total("launches") <= 1.1 * plain.total("launches")
+    assert ours.seconds <= 1.03 * plain.seconds
+
+
 def test_offload_is_a_pipeline():
     ours, theirs = step_of("zeroshard-3-offload"), step_of("fsdp2-3-offload")
     assert ours.seconds <= 0.8 * theirs.seconds

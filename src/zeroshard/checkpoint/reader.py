@@ -20,6 +20,7 @@ from zeroshard.checkpoint.rankfile import RankReader
 from zeroshard.checkpoint.schema import blaming
 from zeroshard.checkpoint.source import Block, Source, decode
 from zeroshard.checkpoint.tensorfile import blocks
+from zeroshard.kernels.compact import WITH_TORCH
 from zeroshard.memory.buffer import HOST
 
 _MOST_OPEN = 128  # files
@@ -123,7 +124,7 @@ class Reader(Source):
                     block = into if stored.format is None else torch.empty(nbytes, dtype=torch.uint8, device=HOST)
                     self.file(rank).read_block(stored, place, at // step, block)
                     if stored.format is not None:
-                        into.copy_(stored.format.decode(block, None)[: into.numel()])
+                        into.copy_(WITH_TORCH.decode(stored.format, block)[: into.numel()])
                     self.advance(nbytes)
 
                 yield low, high, fill

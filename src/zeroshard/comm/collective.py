@@ -25,7 +25,8 @@ from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Mesh, Model,
 from zeroshard.comm.warm_up import Use, WarmUp
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.hardware import is_accelerator
-from zeroshard.kernels.formats import PIECE, SIGNED
+from zeroshard.kernels.compact import CompactKernels
+from zeroshard.kernels.formats import SIGNED
 from zeroshard.layout import BLOCK, CACHE_LINE, Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
@@ -219,7 +220,7 @@ class CollectiveTransport(Transport):
         if headroom > 1:
             sent.div_(headroom)
         if compresses:
-            sent = SIGNED.encoded(sent, None, packing.noise(mesh.ranks.index(mesh.rank)))
+            sent = packing.kernels.encode(SIGNED, sent, noise=packing.noise(mesh.ranks.index(mesh.rank)))
         # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
         received = torch.empty_like(sent) if exchanges else sent.view(mesh.shard_size, -1)[mesh.shard_rank]
 
@@ -229,11 +230,11 @@ class CollectiveTransport(Transport):
         transfer = launcher.launch(mesh.shard_ranks, operation, ready, (sent, received))
         terms = received.view(mesh.shard_size if exchanges else 1, -1)
         if len(mesh.replica_ranks) > 1:
-            transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype)
+            transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype, packing.kernels)
 
         def finish(event: torch.Event | None) -> torch.Event | None:
             with launcher.outbound.after(event or launcher.outbound.mark()):  # gloo has made this stream wait
-                total = _sum_of_records(terms) if terms.dtype == torch.uint8 else terms
+                total = packing.kernels.sum_records(terms)[None] if terms.dtype == torch.uint8 else terms
                 if sum_dtype.itemsize == 2:
                     total = total.sum(0, keepdim=True).float().mul_(headroom)
                 commit(mesh.shard_rank * packing.length, total)
@@ -280,7 +281,7 @@ class CollectiveTransport(Transport):
         return flat
 
     def _sum_over_replicas(
-        self, within: Transfer, terms: torch.Tensor, dtype: torch.dtype
+        self, within: Transfer, terms: torch.Tensor, dtype: torch.dtype, kernels: CompactKernels
     ) -> tuple[Transfer, torch.Tensor]:
         """Queue the all-reduce between the ranks that hold the same shard, behind the sum within the shard ranks."""
         launcher = self._launcher
@@ -290,10 +291,11 @@ class CollectiveTransport(Transport):
         if len(terms) > 1:
             within.wait_for_gloo("backward")
             is_encoded = terms.dtype == torch.uint8
-            length = terms.shape[1] // SIGNED.record_bytes * BLOCK if is_encoded else terms.shape[1]
+            length = SIGNED.blocks_in(terms[0]) * BLOCK if is_encoded else terms.shape[1]
             summed = terms.new_empty(1, length, dtype=dtype)
             with launcher.outbound.after(ready or launcher.outbound.mark()):
-                torch.sum(_sum_of_records(terms) if is_encoded else terms, 0, keepdim=True, dtype=dtype, out=summed)
+                rows = kernels.sum_records(terms)[None] if is_encoded else terms
+                torch.sum(rows, 0, keepdim=True, dtype=dtype, out=summed)
             ready = launcher.outbound.end()
         launcher.count(summed, ranks, passes=2)
         return launcher.launch(ranks, operations.all_reduce(summed.view(-1)), ready, (within.holds, summed)), summed
@@ -315,10 +317,3 @@ class CollectiveTransport(Transport):
             return True
         wish = Wish("forward", Kind.FORWARD, _SECONDS_TO_HEAR_OF_CLEARING)
         return self.session.shared(Meetings).all_said_yes(wish, self.model.serial, passes)
-
-
-def _sum_of_records(rows: torch.Tensor) -> torch.Tensor:
-    """One row in fp32, from a row of records for each rank."""
-    width = SIGNED.nbytes(max(BLOCK, PIECE // len(rows) // BLOCK * BLOCK))
-    sums = [SIGNED.decode(part.reshape(-1), None).view(len(rows), -1).sum(0) for part in rows.split(width, 1)]
-    return torch.cat(sums).view(1, -1)

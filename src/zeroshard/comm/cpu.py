@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from zeroshard import kernels
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import BackgroundWork, Work
 from zeroshard.comm.mapped import MappedMasters, map_masters
@@ -22,6 +21,7 @@ from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
 from zeroshard.comm.transport import Commit, Gather, Mesh, Ranks, Terms, Transport
+from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.formats import SIGNED, Noise
 from zeroshard.layout import BLOCK, Split
 from zeroshard.memory.pool import Pool
@@ -202,12 +202,12 @@ class CpuTransport(Transport):
         sizes = [SIGNED.nbytes(part.numel()) for part in parts.values()]
         message = self.pool.take(sum(sizes), torch.uint8)
         for (offset, part), records in zip(parts.items(), message.split(sizes), strict=True):
-            SIGNED.encode(part, records, kernels.load_compact(), noise.after(offset))
+            compact_cpu.load().encode(SIGNED, part, records, noise.after(offset))
         return [message]
 
     def _decoded(self, term: torch.Tensor, numel: int) -> torch.Tensor:
         values = self.pool.take(-(-numel // BLOCK) * BLOCK, torch.float32)
-        return SIGNED.decode(term, kernels.load_compact(), into=values)[:numel]
+        return compact_cpu.load().decode(SIGNED, term, into=values)[:numel]
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> list[float]:
         sums = squares.tolist()

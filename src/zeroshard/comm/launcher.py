@@ -34,6 +34,7 @@ from zeroshard.comm.transport import Gather, Mesh, Ranks
 from zeroshard.errors import ZeroshardError
 from zeroshard.hardware import is_accelerator
 from zeroshard.layout import Split
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Shard
 from zeroshard.streams import SideStream
 
@@ -182,6 +183,17 @@ class Launcher:
             self.session.bytes_copied += values.nbytes
         return event
 
+    def _copy_masters_in(self, into: torch.Tensor, master: Shard) -> torch.Event | None:
+        """As `copy_in`, for this rank's masters of a whole bucket. Compact ones are decoded where they are wanted."""
+        buffer = master.buffer
+        if master.cast is not None or not (isinstance(buffer, CompactBuffer) and buffer.is_on_accelerator()):
+            return self.copy_in(into, master.weights())
+        records = buffer.records.load(0, buffer.records.numel)
+        with self.inbound.after(self.inbound.mark()):
+            buffer.tiers.kernels_on_device.decode(buffer.format, records, into)
+            records.record_stream(torch.accelerator.current_stream())
+        return self.inbound.end()
+
     def all_gather_in_place(
         self, unsharded: torch.Tensor, split: Split, ranks: Ranks, own: torch.Tensor | None
     ) -> Transfer:
@@ -196,7 +208,10 @@ class Launcher:
         self._drop_those_that_are_over()
         with torch.inference_mode(False):
             unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self._device)
-        return Gather(unsharded, self.all_gather_in_place(unsharded, master.split, ranks, master.weights()))
+        part = unsharded[slice(*master.span)]
+        ready = self._copy_masters_in(part, master)
+        self.count(unsharded, ranks)
+        return Gather(unsharded, self.launch(ranks, operations.all_gather(unsharded, part), ready, unsharded))
 
     def all_gather_for_others(self, master: Shard, ranks: Ranks) -> None:
         """Take part in an all-gather that this rank has no use for. All of those share one buffer for the result."""
@@ -207,7 +222,7 @@ class Launcher:
                 self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             part = torch.empty(master.numel, dtype=master.compute_dtype, device=self._device)
         scratch = self._scratch[:nbytes]
-        ready = self.copy_in(part, master.weights())
+        ready = self._copy_masters_in(part, master)
         self.count(scratch, ranks)
         self.abandon(self.launch(ranks, operations.all_gather(scratch, part), ready, (scratch, part)))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
 from zeroshard.kernels.formats import Noise, seed_from
 from zeroshard.layout import Split
 from zeroshard.memory.pool import Pool
@@ -35,8 +36,11 @@ class Run(NamedTuple):
 class Packing:
     """How one bucket's gradients form runs: each large one alone, and neighbouring small ones together."""
 
-    def __init__(self, splits: Sequence[Split], is_compressed: bool = False) -> None:
+    def __init__(
+        self, splits: Sequence[Split], is_compressed: bool = False, kernels: CompactKernels = WITH_TORCH
+    ) -> None:
         self.is_compressed = is_compressed  # whether they travel between the shard ranks in 8 bits
+        self.kernels = kernels  # that round them on an accelerator
         self.seed = 0  # of that rounding. Each pass has its own
         self.length = splits[0].length  # of a rank's shard of the bucket
         self.splits = splits

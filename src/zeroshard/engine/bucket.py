@@ -34,7 +34,7 @@ from zeroshard.engine.param import ParamState
 from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
 from zeroshard.layout import Formats, Split, alignment_for, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
-from zeroshard.memory.compact import AnyBuffer, CompactBuffer, kernels_for
+from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.offload import WeightCopies, updates_on_host
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.memory.shared import ForkFlag
@@ -158,8 +158,8 @@ class Bucket:
     def fill(self, values: torch.Tensor) -> None:
         """Take the initial values of the whole bucket or, unless it is resident, of this rank's shard."""
         if isinstance(self.master_buffer, CompactBuffer) and self.resident:
-            kernels = kernels_for(self.context.tiers, values)
-            WEIGHTS.decode(WEIGHTS.encoded(values, kernels), kernels, into=values)
+            kernels = self.context.tiers.compact_kernels(values.device)
+            kernels.decode(WEIGHTS, kernels.encode(WEIGHTS, values), into=values)
         own = values if values.numel() < self.numel else values[self.shard_start : self.shard_start + self.shard_numel]
         self.master_buffer.store(0, own)
         self.after_edit(self.master)
@@ -323,7 +323,8 @@ class Bucket:
         """Start to bring a resident buffer up to date with a master, or with all of them."""
         own = None
         if not own_part_is_written and not self.master_buffer.aliases_unsharded:
-            own = master.read() if self._copies is None else self._copies.on_host.narrow(0, master.start, master.numel)
+            on_host = None if self._copies is None else self._copies.on_host
+            own = master.weights() if on_host is None else on_host.narrow(0, master.start, master.numel)
         part = self.unshard().narrow(0, master.split.offset, master.split.numel)
         if own is None and self.context.mesh.shard_size == 1:
             return None

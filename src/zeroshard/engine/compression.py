@@ -8,10 +8,9 @@ from collections.abc import Callable
 import torch
 
 from zeroshard.comm.control.session import Work
-from zeroshard.kernels.formats import EVEN, PIECE
-from zeroshard.layout import BLOCK, Split
-from zeroshard.memory.buffer import Buffer, Kind
-from zeroshard.memory.compact import kernels_for
+from zeroshard.kernels.formats import EVEN
+from zeroshard.layout import Split
+from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.tensor.context import ShardContext
 
@@ -30,18 +29,21 @@ class EncodedMasters:
 
     def follow(self, master: Shard) -> None:
         """Within a mutation: this master, or the whole bucket's, has changed."""
-        for start in range(0, master.numel, PIECE):
-            first = master.span[0] + start
-            values = master.read(first, min(first + PIECE, master.span[1]))
-            records = EVEN.encoded(values, kernels_for(self._context.tiers, values))
-            self.shard.buffer.store(EVEN.nbytes(master.start + start), records)
+        context, buffer = self._context, self.shard.buffer
+        assert isinstance(buffer, Buffer)
+        kernels = context.tiers.compact_kernels(context.device if master.buffer.is_on_accelerator() else HOST)
+        for start, stop in kernels.pieces(master.numel):
+            values = master.read(master.span[0] + start, master.span[0] + stop)
+            low, high = EVEN.nbytes(master.start + start), EVEN.nbytes(master.start + stop)
+            records = buffer.blank(low, high)
+            buffer.store(low, kernels.encode(EVEN, values, records if records.device == values.device else None))
 
     @torch.inference_mode(False)
     def decode(self, records: torch.Tensor) -> torch.Tensor:
         """The unsharded buffer, from all the ranks' records."""
         tiers = self._context.tiers
         unsharded = tiers.pool.take(self._master.split.numel, self._master.compute_dtype)
-        return EVEN.decode(records, kernels_for(tiers, records), into=unsharded)
+        return tiers.compact_kernels(records.device).decode(EVEN, records, into=unsharded)
 
 
 def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard) -> Work:
@@ -54,27 +56,14 @@ def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard)
     records = context.tiers.pool.take(length * context.mesh.shard_size, torch.uint8)
     split = Split(0, records.numel(), length)
     own = records[slice(*split.span(context.mesh.shard_rank))]
-    for start in range(master.span[0], master.span[1], PIECE):
-        stop = min(start + PIECE, master.span[1])
-        new = master.read(start, stop).to(context.device)
-        old = unsharded[start:stop]
-        into = own[EVEN.nbytes(start - master.span[0]) :]
-        kernels = kernels_for(context.tiers, old)
-        if kernels is not None and old.dtype == torch.float32:
-            kernels.call("encode_change", (stop - start) // BLOCK, into.data_ptr(), new.data_ptr(), old.data_ptr())
-        else:
-            EVEN.encode(new - old.nan_to_num(0.0, 0.0, 0.0), into, kernels)
-    return _Then(context.transport.all_gather(records, split), functools.partial(_add, context, unsharded, records))
-
-
-def _add(context: ShardContext, unsharded: torch.Tensor, records: torch.Tensor) -> None:
-    kernels = kernels_for(context.tiers, records)
-    if kernels is not None and unsharded.dtype == torch.float32:
-        kernels.call("add_change", unsharded.numel() // BLOCK, records.data_ptr(), unsharded.data_ptr())
-        return
-    for start in range(0, unsharded.numel(), PIECE):
-        piece = records[EVEN.nbytes(start) : EVEN.nbytes(start + PIECE)]
-        unsharded[start : start + PIECE].add_(EVEN.decode(piece, kernels))
+    old = unsharded[slice(*master.span)]
+    kernels = context.tiers.compact_kernels(context.device)
+    for start, stop in kernels.pieces(master.numel):
+        new = master.read(master.span[0] + start, master.span[0] + stop).to(context.device)
+        kernels.encode_change(new, old[start:stop], EVEN.part(own, start, stop))
+    return _Then(
+        context.transport.all_gather(records, split), functools.partial(kernels.add_change, records, unsharded)
+    )
 
 
 class _Then(Work):

@@ -43,7 +43,9 @@ class _BucketGrads:
         self.index = index
         self.param_states = param_states
         self.bucket = param_states[0].bucket
-        self.packing = Packing(self.bucket.splits, self.bucket.is_compressed)
+        self.packing = Packing(
+            self.bucket.splits, self.bucket.is_compressed, self.bucket.context.tiers.kernels_on_device
+        )
         self.params = [p.param for p in param_states]
         self.shards = [p.grad_shard for p in param_states]
         self.offsets = [p.split.offset for p in param_states]

@@ -10,10 +10,12 @@ import torch
 
 from zeroshard.comm.transport import Terms
 from zeroshard.engine.param import ParamState
-from zeroshard.kernels.formats import PIECE, SIGNED, Noise
+from zeroshard.kernels.compact import CompactKernels
+from zeroshard.kernels.compact_gpu import TritonKernels
+from zeroshard.kernels.formats import SIGNED, Noise
 from zeroshard.kernels.summing import sum_into
 from zeroshard.memory.buffer import Buffer
-from zeroshard.memory.compact import CompactBuffer, kernels_for
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.offload import Downloads
 
 
@@ -57,18 +59,32 @@ class Sum:
             with self._editing(buffer, start, start + numel, device) as total:
                 self._sum(total, offset, terms)
             return
-        kernels = kernels_for(buffer.tiers, terms[0])
+        kernels = buffer.tiers.compact_kernels(device)
         with self._editing(buffer.records, *buffer.bytes_of(start, start + numel), device) as records:
-            for first in range(0, numel, PIECE):
-                last = min(first + PIECE, numel)
-                part = records[SIGNED.nbytes(first) : SIGNED.nbytes(last)]
-                if self._had_grad:
-                    total = SIGNED.decode(part, kernels)[: last - first]
-                else:
-                    total = torch.empty(last - first, dtype=torch.float32, device=device)
-                pieces = terms[:, first:last] if isinstance(terms, torch.Tensor) else [t[first:last] for t in terms]
-                self._sum(total, offset + first, pieces)
-                SIGNED.encode(total, part, kernels, Noise(self._seed, offset + first, self._offsets))
+            if isinstance(kernels, TritonKernels) and isinstance(terms, torch.Tensor):
+                self._round_in_one_pass(kernels, records, offset, terms)
+            else:
+                self._round_in_pieces(kernels, records, offset, terms)
+
+    def _round_in_one_pass(
+        self, kernels: TritonKernels, records: torch.Tensor, offset: int, terms: torch.Tensor
+    ) -> None:
+        within = self._params_within(offset, terms.shape[1])
+        ends = [p.split.offset + p.split.numel - offset for p in self._param_states[within]]
+        noise = Noise(self._seed, offset, self._offsets)
+        norms = kernels.sum_gradients(terms, self._factor, records, bool(self._had_grad), noise, ends)
+        self._squares[within].addcmul_(norms, norms)
+
+    def _round_in_pieces(self, kernels: CompactKernels, records: torch.Tensor, offset: int, terms: Terms) -> None:
+        for first, last in kernels.pieces(terms[0].numel()):
+            part = SIGNED.part(records, first, last)
+            if self._had_grad:
+                total = kernels.decode(SIGNED, part)[: last - first]
+            else:
+                total = records.new_empty(last - first, dtype=torch.float32)
+            pieces = terms[:, first:last] if isinstance(terms, torch.Tensor) else [t[first:last] for t in terms]
+            self._sum(total, offset + first, pieces)
+            kernels.encode(SIGNED, total, part, Noise(self._seed, offset + first, self._offsets))
 
     @contextlib.contextmanager
     def _editing(self, buffer: Buffer, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:
@@ -87,16 +103,18 @@ class Sum:
         else:
             buffer.store(start, values)
 
+    def _params_within(self, offset: int, numel: int) -> slice:
+        """The parameters that have a part of these elements, or of whose padding those are."""
+        return slice(bisect.bisect_right(self._offsets, offset) - 1, bisect.bisect_left(self._offsets, offset + numel))
+
     def _sum(self, total: torch.Tensor, offset: int, terms: Terms) -> None:
+        within = self._params_within(offset, total.numel())
         # Where each parameter's part of these elements begins. The padding between them holds zeros.
-        offsets = self._offsets
-        first = bisect.bisect_right(offsets, offset) - 1
-        stop = bisect.bisect_left(offsets, offset + total.numel())
-        bounds = [0, *(later - offset for later in offsets[first + 1 : stop]), total.numel()]
+        bounds = [0, *(later - offset for later in self._offsets[within][1:]), total.numel()]
         kernels = self._bucket.context.cpu_kernels() if total.is_cpu else None
-        sum_into(total, terms, self._factor, bool(self._had_grad), bounds, self._squares[first:stop], kernels)
+        sum_into(total, terms, self._factor, bool(self._had_grad), bounds, self._squares[within], kernels)
         if self._bucket.is_compressed:
-            self._clear_padding(total, offset, self._param_states[first:stop], bounds[1:])
+            self._clear_padding(total, offset, self._param_states[within], bounds[1:])
 
     @staticmethod
     def _clear_padding(total: torch.Tensor, offset: int, param_states: Sequence[ParamState], ends: list[int]) -> None:

@@ -64,8 +64,8 @@ class Kernels:
         self._adam(len(runs), runs.ctypes.data, settings.ctypes.data)
 
 
-class CompactKernels:
-    """Those of compact_source.py, which are built only for a job that uses them. The same holds as for `Kernels`."""
+class CompactCode:
+    """The kernels of compact_source.py, built only for a job that uses them. The same holds as for `Kernels`."""
 
     def __init__(self) -> None:
         self._engine = _engine_for("compact_source.py")
@@ -85,9 +85,9 @@ def load() -> Kernels | None:
         return _load(Kernels)
 
 
-def load_compact() -> CompactKernels | None:
+def load_compact() -> CompactCode | None:
     with _loading:
-        return _load(CompactKernels)
+        return _load(CompactCode)
 
 
 @functools.cache

@@ -177,8 +177,8 @@ def _write_signed(record: Memory, values: Lanes, noise: Lanes) -> None:
     scale = top.like(0).where(top < 0x0D800000, _with_noise(top, _mix(noise.first()) >> 16) >> 16)
     unit = (scale << 16).as_float()
     lower = (top & 0xFFFF0000).as_float().spread()
-    chance = ((top & 0xFFFF).to_float() * 2.0**-16).spread()
-    stretched = lower + (magnitudes.as_float() - lower) / chance
+    stretch = (unit.like(2.0**16) / (top & 0xFFFF).to_float()).spread()
+    stretched = lower + (magnitudes.as_float() - lower) * stretch
     targets = stretched.where(lower < magnitudes.as_float(), magnitudes.as_float())
     levels = (targets * (unit.like(127.0**2) / unit).spread()).at_most(127.0**2)
     below = levels.sqrt().truncated()

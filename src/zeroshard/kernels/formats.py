@@ -2,7 +2,7 @@
 
 # Note [Compact formats]
 # Each stores a block of 32 elements as one record of bytes, so whatever is in a block, a NaN included, reaches no
-# other. docs/compact.md gives the layouts, and compact_source.py has the same arithmetic as CPU kernels.
+# other. docs/compact.md gives the layouts, and the kernels for CPUs and GPUs repeat this arithmetic.
 #
 # Rounding is stochastic and unbiased, so that many small changes add up. That takes new noise each time: with the same
 # noise, what has rounded back once does so for ever. The noise is a hash of a seed and of the element's index in its
@@ -20,10 +20,8 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from zeroshard.kernels import CompactKernels
 from zeroshard.layout import BLOCK
 
-PIECE = 1 << 21  # elements that torch's operations take at a time, which bounds their temporaries
 _MAGNITUDE = 0x7FFFFFFF
 _LEVELS = 127.0**2
 
@@ -53,7 +51,7 @@ class Noise(NamedTuple):
 
 
 class Format(abc.ABC):
-    """Records and values are flat and contiguous, and hold whole blocks. `kernels` are for tensors on the host."""
+    """How a block is stored. `CompactKernels` converts tensors to records, and back."""
 
     name: str
     record_bytes: int
@@ -61,56 +59,12 @@ class Format(abc.ABC):
     def nbytes(self, numel: int) -> int:
         return -(-numel // BLOCK) * self.record_bytes
 
-    def encode(
-        self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels | None, noise: Noise | None = None
-    ) -> torch.Tensor:
-        """Fill `records`, and return them. Zeros complete the last block.
+    def blocks_in(self, records: torch.Tensor) -> int:
+        return records.numel() // self.record_bytes
 
-        Without `noise` the values alone decide, which will do for those that are rounded only once.
-        """
-        values = values.contiguous()
-        for start in range(0, values.numel(), PIECE):
-            piece = values[start : start + PIECE].float()
-            if piece.numel() % BLOCK:
-                piece = torch.nn.functional.pad(piece, (0, -piece.numel() % BLOCK))
-            into = records[self.nbytes(start) : self.nbytes(start + piece.numel())]
-            own_noise = None if noise is None else noise.after(start)
-            if kernels is not None and piece.is_cpu:
-                self._encode_with_kernel(piece, into, kernels, own_noise)
-            else:
-                blocks = piece.view(-1, BLOCK)
-                self.write(into.view(-1, self.record_bytes), blocks, mix(_bits(blocks) + _indices(piece, own_noise)))
-        return records
-
-    def _encode_with_kernel(
-        self, values: torch.Tensor, records: torch.Tensor, kernels: CompactKernels, noise: Noise | None
-    ) -> None:
-        runs = [(0, values.numel(), 0)] if noise is None else noise.runs(values.numel())
-        stride = 0 if noise is None else BLOCK  # of the indices, from one block to the next
-        for start, stop, seed in runs:
-            addresses = records.data_ptr() + self.nbytes(start), values.data_ptr() + start * values.itemsize
-            kernels.call(f"encode_{self.name}", (stop - start) // BLOCK, *addresses, seed, stride)
-
-    def decode(
-        self, records: torch.Tensor, kernels: CompactKernels | None, into: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """The values of whole blocks: in fp32, or `into` a tensor of any dtype."""
-        numel = records.numel() // self.record_bytes * BLOCK
-        if into is None:
-            into = torch.empty(numel, dtype=torch.float32, device=records.device)
-        for start in range(0, numel, PIECE):
-            piece = into[start : min(start + PIECE, numel)]
-            part = records[self.nbytes(start) : self.nbytes(start + piece.numel())]
-            if kernels is None or not part.is_cpu:
-                piece.copy_(self.read(part.view(-1, self.record_bytes)).view(-1))
-            elif piece.dtype == torch.float32:
-                kernels.call(f"decode_{self.name}", piece.numel() // BLOCK, part.data_ptr(), piece.data_ptr())
-            else:
-                piece.copy_(self.decode(part, kernels))
-        return into
-
-    def encoded(self, values: torch.Tensor, kernels: CompactKernels | None, noise: Noise | None = None) -> torch.Tensor:
-        return self.encode(values, values.new_empty(self.nbytes(values.numel()), dtype=torch.uint8), kernels, noise)
+    def part(self, records: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+        """Return the records that hold elements [start, stop), of which the first begins a block."""
+        return records[self.nbytes(start) : self.nbytes(stop)]
 
     @abc.abstractmethod
     def read(self, records: torch.Tensor) -> torch.Tensor:
@@ -161,8 +115,8 @@ class _Signed(Format):
         scale = _with_noise(top, _shifted(mix(noise[:, :1]), 16)) >> 16
         scale.masked_fill_(top < 0x0D800000, 0)  # under 2^-100
         lower = _as_float(top & ~0xFFFF)
-        chance = (top & 0xFFFF).float().mul_(2**-16)
-        targets = torch.addcdiv(lower, _as_float(magnitudes) - lower, chance).fmax(_as_float(magnitudes))
+        stretch = (top & 0xFFFF).float().reciprocal_().mul_(2**16)
+        targets = (_as_float(magnitudes) - lower).mul_(stretch).add_(lower).fmax(_as_float(magnitudes))
         per_unit = torch.full_like(top, _LEVELS, dtype=torch.float32).div_(_as_float(scale << 16))
         levels = targets.mul_(per_unit).nan_to_num_(_LEVELS).clamp_(max=_LEVELS)
         root = levels.sqrt().floor_()
@@ -225,17 +179,6 @@ def mix(words: torch.Tensor) -> torch.Tensor:
     words.bitwise_xor_(_shifted(words, 15)).mul_(as_int32(0x85EBCA6B))
     words.bitwise_xor_(_shifted(words, 13)).mul_(as_int32(0xC2B2AE35))
     return words.bitwise_xor_(_shifted(words, 16))
-
-
-def _indices(values: torch.Tensor, noise: Noise | None) -> torch.Tensor:
-    """By block: the seed plus each value's index in its tensor. Without noise, its index in its block."""
-    if noise is None:
-        return torch.arange(BLOCK, dtype=torch.int32, device=values.device)
-    indices = torch.arange(values.numel(), dtype=torch.int32, device=values.device)
-    runs = noise.runs(values.numel())
-    shifts = [as_int32(seed - start) for start, _, seed in runs]
-    torch._foreach_add_([indices[start:stop] for start, stop, _ in runs], shifts)
-    return indices.view(-1, BLOCK)
 
 
 def as_int32(word: int) -> int:

@@ -21,6 +21,8 @@ from dataclasses import dataclass, field
 import torch
 
 from zeroshard.hardware import is_accelerator
+from zeroshard.kernels import compact_cpu
+from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
 from zeroshard.kernels.formats import seed_from
 from zeroshard.memory import meter, pinned
 from zeroshard.memory.disk import Disk
@@ -60,6 +62,7 @@ class Tiers:
     default: dict[Kind, Tier] = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
     use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
+    kernels_on_device: CompactKernels = WITH_TORCH  # until `prepare` has checked the GPU's own
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
     _roundings: int = 0
@@ -89,6 +92,12 @@ class Tiers:
 
     def seed_of_edit(self) -> int:
         return seed_from(self.roundings)
+
+    def compact_kernels(self, device: torch.device) -> CompactKernels:
+        """Return what computes on the compact formats, for tensors on the host or on the model's device."""
+        if device != HOST:
+            return self.kernels_on_device
+        return compact_cpu.load() if self.use_kernels else WITH_TORCH
 
     def observe(self, in_forward: bool) -> None:
         """A moment at which memory may peak. Only a budget cares."""

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from zeroshard import kernels
-from zeroshard.kernels.formats import PIECE, Format, Noise
+from zeroshard.kernels.formats import Format, Noise
 from zeroshard.layout import BLOCK
 from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
 
@@ -50,17 +49,22 @@ class CompactBuffer:
         """Where the records lie that hold elements [start, stop)."""
         return start // BLOCK * self.format.record_bytes, self.format.nbytes(stop)
 
-    def load(self, start: int, stop: int, device: torch.device | None = None) -> torch.Tensor:
+    def load(
+        self, start: int, stop: int, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
         """Elements [start, stop). They are decoded on `device`, or else where their records are."""
         records = self.records.load(*self.bytes_of(start, stop))
         records = records if device is None else records.to(device)
-        return self.format.decode(records, kernels_for(self.tiers, records)).narrow(0, start % BLOCK, stop - start)
+        values = records.new_empty(self.format.blocks_in(records) * BLOCK, dtype=dtype)
+        self.tiers.compact_kernels(records.device).decode(self.format, records, values)
+        return values.narrow(0, start % BLOCK, stop - start)
 
     def store(self, start: int, values: torch.Tensor, noise: Noise | None = None) -> None:
         """Round and store. The other elements of a block that this covers in part may be rounded again."""
         stop = start + values.numel()
-        for first in range(start - start % BLOCK, stop if stop > start else 0, PIECE):
-            last = min(first + PIECE, stop)
+        kernels = self.tiers.compact_kernels(values.device)
+        for first in range(start - start % BLOCK, stop if stop > start else 0, kernels.piece):
+            last = min(first + kernels.piece, stop)
             parts = [values[max(first - start, 0) : last - start].float()]
             if first < start:
                 parts.insert(0, self.load(first, start, values.device))
@@ -72,14 +76,10 @@ class CompactBuffer:
             if records.device != piece.device:
                 records = torch.empty_like(records, device=piece.device)
             own_noise = None if noise is None else noise.after(first - start)
-            self.records.store(low, self.format.encode(piece, records, kernels_for(self.tiers, piece), own_noise))
+            self.records.store(low, kernels.encode(self.format, piece, records, own_noise))
 
     def read_ahead(self, start: int, stop: int) -> None:
         self.records.read_ahead(*self.bytes_of(start, stop))
 
 
 AnyBuffer = Buffer | CompactBuffer
-
-
-def kernels_for(tiers: Tiers, tensor: torch.Tensor) -> kernels.CompactKernels | None:
-    return kernels.load_compact() if tensor.is_cpu and tiers.use_kernels else None

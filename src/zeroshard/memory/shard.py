@@ -78,8 +78,12 @@ class Shard:
         return self._scaled(self.stored(start, stop).to(HOST))
 
     def weights(self) -> torch.Tensor:
-        """A bucket's masters as an all-gather takes them: in the compute dtype, if there is such a copy."""
-        return self.read() if self.cast is None else self.cast
+        """A bucket's masters as an all-gather takes them: in the compute dtype, unless that takes another pass."""
+        if self.cast is not None:
+            return self.cast
+        if isinstance(self.buffer, CompactBuffer) and self.buffer.is_on_accelerator():
+            return self.buffer.load(self.start, self.start + self.numel, dtype=self.compute_dtype)
+        return self.read()
 
     def _scaled(self, stored: torch.Tensor) -> torch.Tensor:
         factor = self.factor

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from zeroshard.engine.param import ParamState
-from zeroshard.kernels import compact_adam as kernel
 from zeroshard.kernels.adam import Settings
-from zeroshard.kernels.formats import PIECE, seed_from
+from zeroshard.kernels.compact import Blocks
+from zeroshard.kernels.formats import seed_from
 from zeroshard.layout import BLOCK
 from zeroshard.memory.buffer import HOST, Buffer, Tier
-from zeroshard.memory.compact import CompactBuffer, kernels_for
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Shard
 
 
@@ -25,18 +25,15 @@ def update(p: ParamState, shards: Sequence[Shard], settings: Settings, skip: tor
     factor = grad.factor if device != HOST else float(grad.factor)
     seed = seed_from(p.name, settings.step) + master.span[0]
     padded = -(-master.numel // BLOCK) * BLOCK
-    for start in range(0, padded, PIECE):
-        stop = min(start + PIECE, padded)
+    kernels = context.tiers.compact_kernels(device)
+    for start, stop in kernels.pieces(padded):
         places = [_place(shard, start, stop) for shard in shards]
-        blocks = kernel.Blocks(*(buffer.load(low, high).to(device) for buffer, low, high in places))
+        blocks = Blocks(*(buffer.load(low, high).to(device) for buffer, low, high in places))
         if stop > master.numel and not blocks.master_is_compact:
             # No load reaches this padding, and weight decay would carry an old NaN from it into the moments' block.
             blocks.master[master.numel - start :].zero_()
         copy = None if unsharded is None else unsharded[master.start + start : master.start + stop]
-        if (kernels := kernels_for(context.tiers, blocks.grad)) is not None:
-            kernel.update_with_kernel(blocks, copy, settings, float(factor), seed + start, kernels, threads)
-        else:
-            kernel.update_with_torch(blocks, copy, settings, factor, seed + start, skip)
+        kernels.adam(blocks, settings, factor, seed + start, skip, copy, threads)
         for (buffer, low, _), values in zip(places, blocks, strict=True):
             if values is not blocks.grad:
                 buffer.store(low, values)
