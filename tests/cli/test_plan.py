@@ -43,6 +43,14 @@ def test_a_model_is_read_from_its_configuration_alone(capsys, tmp_path):
     assert planned["stages"][3]["model_state_bytes"] == pytest.approx(4 * 124_439_808, rel=1e-3)
 
 
+def test_a_files_account_is_printed_even_if_its_options_do_not_go_together(capsys, tmp_path):
+    content = {"zero_optimization": {"stage": 2}, "zeroshard": {"offload_params": "cpu"}}
+    (tmp_path / "ds.json").write_text(json.dumps(content))
+    assert main(["plan", "--config", str(tmp_path / "ds.json"), "--params", "1B"]) != 0
+    printed = capsys.readouterr()
+    assert "zeroshard.offload_params = cpu" in printed.out and "needs stage=3" in printed.err
+
+
 def test_a_config_file_gives_its_precision_and_its_account(capsys, tmp_path):
     (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}, "zero_optimization": {"overlap_comm": true}}')
     assert main(["plan", "--config", str(tmp_path / "ds.json"), "--params", "1B"]) == 0

@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     file = configfile.read(arguments.config) if arguments.config else None
     if file is not None:
         data["config"] = file.account.as_data()
-        text.append(str(file.account))
+        if not arguments.json:  # at once, since options that do not go together raise below
+            print(file.account, end="\n\n" if arguments.params or arguments.model else "\n")
     config = None if file and file.account.refused else resolve(from_config_file(file), own_keys.parse(arguments.set))
     if config and (arguments.params or arguments.model):
         mesh = arguments.mesh or MeshSizes(tp=file.autotp_size if file else 1)
@@ -75,7 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
         if memory:
             data["recommendation"] = planning.recommend(table, memory)
             text.append(_advice(data["recommendation"], memory))
-    print(json.dumps(data) if arguments.json else "\n\n".join(text))
+    if arguments.json or text:
+        print(json.dumps(data) if arguments.json else "\n\n".join(text))
     if file is not None:
         file.account.check()
     return 0
