@@ -132,15 +132,15 @@ def _round_signed(values: tl.tensor, noise: tl.tensor, first_noise: tl.tensor) -
     top = tl.max(bits, 1, keep_dims=True)
     scale = tl.where(top < 0x0D800000, 0, _with_noise(top, _mix(first_noise) >> 16) >> 16)
     lower = _as_float(top >> 16 << 16)
-    stretch = tl.div_rn(2.0**16, _small_to_float(top & 0xFFFF))
-    magnitudes = _as_float(bits)
-    targets = tl.where(lower < magnitudes, lower + (magnitudes - lower) * stretch, magnitudes)
-    levels = targets * tl.div_rn(LEVELS, _as_float(scale << 16))
+    stretch = tl.div_rn(2.0**16, _small_to_float(tl.maximum(top & 0xFFFF, 1)))
+    magnitudes = tl.abs(values)
+    levels = tl.maximum(lower + (magnitudes - lower) * stretch, magnitudes) * tl.div_rn(LEVELS, _as_float(scale << 16))
     levels = tl.where(levels < LEVELS, levels, LEVELS)
     # If the root is a little off, so is `below` only where `levels` is a square to within the least threshold.
     below = tl.floor(tl.sqrt(levels))
-    threshold = _small_to_float((noise & 0xFFFC) | 2) * 2.0**-16 * (below + below + 1.0)
-    codes = _bits(below + tl.where(threshold < levels - below * below, 2.0**23 + 1, 2.0**23))
+    chance = _as_float((noise & 0xFFFC) | 0x43000002) - 128.0  # those bits, plus 2, over 2^16
+    goes_up = chance * tl.fma(below, 2.0, 1.0) < tl.fma(below, -below, levels)  # both products are exact
+    codes = _bits(below + tl.where(goes_up, 2.0**23 + 1, 2.0**23))
     return codes | ((_bits(values) >> 31) << 7), scale
 
 
@@ -335,7 +335,8 @@ def adam(
     else:
         weight = _load(masters, first, rows, exists)
     grad = _read(grads, first, rows, exists, "signed") * (factor * tl.load(grad_factor).to(tl.float32))
-    grad += tl.where(l2 > 0, l2 * weight, 0.0)  # a weight may be infinite
+    if l2 > 0:  # a weight may be infinite
+        grad += l2 * weight
     mean = _read(means, first, rows, exists, "signed")
     mean += (grad - mean) * fresh1
     square = _read(squares, first, rows, exists, "squares") * beta2 + grad * grad * fresh2
