@@ -18,7 +18,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 # The most that each step may take, as a share of the whole. The benchmark gets all that the others have left.
-DEMO, SHARING, TESTS = 0.15, 0.1, 0.3
+DEMO, SHARING, TESTS, KERNELS = 0.1, 0.1, 0.3, 0.15
 SYSTEMS = ("fsdp2", "zeroshard-2", "fsdp2-reshard", "zeroshard-3")
 SECONDS_TO_STOP = 5
 
@@ -83,7 +83,8 @@ def run_all(steps: Steps, gpus: int, tiny: bool, folder: Path) -> bool:
     demo = ["-m", "zeroshard", "demo", "--ranks", str(min(gpus, 8)), "--steps", "10" if tiny else "100"]
     passed = [steps.run("the demo", "demo.log", DEMO, demo)]
 
-    tests = ["-m", "pytest", "tests/gpu", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    tests = [*pytest, "tests/gpu/test_gpu.py"]
     jobs = "nccl"
     if gpus == 1:
         reach = [*tests, "-k", "reach_each_other"]
@@ -93,6 +94,11 @@ def run_all(steps: Steps, gpus: int, tiny: bool, folder: Path) -> bool:
         jobs = "nccl-shared nccl" if shared else "gloo nccl"
     variables = {"ZEROSHARD_TEST_JOBS": jobs, "ZEROSHARD_TEST_GPUS": str(gpus)}
     passed.append(steps.run(f"the tests, on {jobs.replace(' ', ' and ')}", "tests.log", TESTS, tests, **variables))
+    if torch.cuda.is_available():
+        passed.append(
+            steps.run("the kernels' tests", "kernel-tests.log", KERNELS, [*pytest, "tests/gpu/test_kernels.py"])
+        )
+        passed.append(steps.run("the kernels' bandwidth", "kernels.log", KERNELS / 2, ["-m", "benchmarks.kernels"]))
 
     benchmark = ["-m", "benchmarks", "card", "card-offload", "--ranks", str(gpus), "--rounds", "1", "--steps", "3"]
     benchmark += ["--out", str(folder), "--systems", *SYSTEMS]
@@ -107,7 +113,7 @@ def main() -> int:
     parser.add_argument(
         "--out", type=Path, default=Path("build/gpu"), help="the results' folder (default: %(default)s)"
     )
-    parser.add_argument("--seconds", type=float, default=450, help="for all the steps (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=600, help="for all the steps (default: %(default)s)")
     parser.add_argument("--gpus", type=int, help="how many to use (default: all)")
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to check that everything runs")
     options = parser.parse_args()

@@ -19,6 +19,7 @@ from support.models import LanguageModel, adamw, loss_of, prepared, sgd, train
 from support.oracle import STAGES, ShardedRun, matches_oracle
 from support.paths import share_a_gpu
 from support.ranks import Job
+from support.tracking import assert_tracks
 from torch import nn
 
 import zeroshard
@@ -136,6 +137,18 @@ def test_16_bits_stay_near_the_oracle(job, stage, precision):
 )
 def test_offloaded_training_matches_the_oracle(job, options, tmp_path):
     job.run(compare, adamw, offload_dir=tmp_path, **options)
+
+
+def track_with_the_fused_kernels(**options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The Triton kernels")
+        assert_tracks(0.2, passes=2, device=device(), compact_state=True, **options)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("compress_traffic", [False, True])
+def test_the_compact_formats_stay_near_the_oracle(job, stage, compress_traffic):
+    job.run(track_with_the_fused_kernels, stage=stage, compress_traffic=compress_traffic)
 
 
 def alone_beside_a_barrier(run):

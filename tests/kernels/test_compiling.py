@@ -10,7 +10,7 @@ from zeroshard.kernels.compact_gpu import OPTIONS, TILES
 
 triton = pytest.importorskip("triton")
 
-# Each kernel as a step in bf16 launches it: the types of its tensors, and its format.
+# Each kernel as a step in bf16 launches it: the types of its tensors, and its constant besides ROWS.
 LAUNCHES = [
     ("encode", "u8 bf16 i64", "signed"),
     ("encode", "u8 fp32 i64", "even"),
@@ -19,17 +19,18 @@ LAUNCHES = [
     ("encode_change", "u8 fp32 bf16", None),
     ("add_change", "u8 bf16", None),
     ("sum_records", "u8 fp32", None),
-    ("sum_gradients", "u8 fp32 fp32", None),
+    ("sum_gradients", "u8 fp32 fp32", False),
+    ("sum_gradients", "u8 bf16 fp32", True),
     ("adam", "u8 u8 u8 u8 fp32 fp32", None),
     ("adam", "fp32 u8 u8 u8 fp32 fp32", None),
 ]
 
 
-def compiled(name, types, form, architecture):
+def compiled(name, types, constant, architecture):
     from zeroshard.kernels import triton_source
 
     kernel, types = getattr(triton_source, name), iter(types.split())
-    constants = {"ROWS": TILES[name].blocks} | ({"FORMAT": form} if form else {})
+    constants = {param.name: constant for param in kernel.params if param.is_constexpr} | {"ROWS": TILES[name].blocks}
     signature, alignments = {}, {}
     for index, param in enumerate(kernel.params):
         signature[param.name] = "constexpr" if param.is_constexpr else param.annotation_type or f"*{next(types)}"
@@ -45,9 +46,9 @@ def test_every_kernel_is_listed():
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])
-@pytest.mark.parametrize(("name", "types", "form"), LAUNCHES)
-def test_it_spills_nothing_and_moves_no_single_bytes(name, types, form, architecture, tmp_path):
-    kernel = compiled(name, types, form, architecture)
+@pytest.mark.parametrize(("name", "types", "constant"), LAUNCHES)
+def test_it_spills_nothing_and_moves_no_single_bytes(name, types, constant, architecture, tmp_path):
+    kernel = compiled(name, types, constant, architecture)
     (tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
     tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
     usage = subprocess.check_output([tool, "--dump-resource-usage", tmp_path / "cubin"], text=True, timeout=60)

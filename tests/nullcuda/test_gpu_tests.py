@@ -5,6 +5,7 @@ tests assert holds as it is written, and no launch may have a grid that CUDA wou
 """
 
 import contextlib
+import warnings
 from unittest import mock
 
 import pytest
@@ -14,10 +15,11 @@ from support.models import adamw
 from torch.testing._comparison import TensorLikePair
 
 from nullcuda import runtime
-from nullcuda.loops import prepared, stack, train
+from nullcuda.loops import DEPTH, prepared, stack, train
 
 CANNOT_RUN = {
     "test_the_ranks_reach_each_other": "it asserts a sum, and the null runtime computes none",
+    "test_the_compact_formats_stay_near_the_oracle": "it asserts a distance between values",
     "test_capture_in_a_graph_is_refused_by_name_and_training_goes_on": "the null runtime cannot capture a graph",
 }
 OPTIONS = [{"compact_state": True}, {"compress_traffic": True}, {"reduce_dtype": torch.bfloat16}, {"shard_size": 1}]
@@ -51,6 +53,21 @@ def job(request):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_further_options_give_the_oracles_shapes_and_dtypes(job, options):
     job.run(test_gpu.compare, adamw, stage=3, precision="bf16", **options)
+
+
+def launches_in_a_steady_step(options):
+    test_gpu.device()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The Triton kernels")
+        model, optimizer = prepared(stack(), **options)
+    train(model, optimizer, steps=3)
+    return runtime.count(runtime.calls_of(lambda: train(model, optimizer)), runtime.KERNEL, runtime.BLAS, runtime.COPY)
+
+
+@pytest.mark.parametrize("option", ["compact_state", "compress_traffic"])
+def test_triton_launches_the_compact_formats_with_a_few_kernels_for_each_bucket(job, option):
+    plain, fused = (job.run(launches_in_a_steady_step, options)[0] for options in ({}, {option: True}))
+    assert fused <= plain + 5 * DEPTH
 
 
 def synchronisations_in_a_steady_step(options):

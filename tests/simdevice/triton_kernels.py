@@ -22,7 +22,7 @@ _ARGUMENTS = {
     "add_change": "Tensor records, Tensor(a!) values",
     "sum_records": "Tensor records, int ranks, Tensor(a!) total",
     "sum_gradients": "Tensor(a!) records, Tensor terms, int ranks, int blocks_a_rank, int numel, float factor, "
-    "int adds, int seed, Tensor(b!) norms",
+    "int seed, Tensor(b!) norms, bool adds",
     "adam": "Tensor(a!) masters, Tensor grads, Tensor(b!) means, Tensor(c!) squares, int seed, Tensor skip, "
     f"Tensor grad_factor, {_NUMBERS}",
 }
@@ -92,7 +92,7 @@ def _sum_records(blocks, records, ranks, total, rows):
     total.copy_(functools.reduce(torch.add, _decoded(ranks * blocks, records, "signed").view(ranks, -1)))
 
 
-def _sum_gradients(blocks, records, terms, ranks, blocks_a_rank, numel, factor, adds, seed, norms, rows):
+def _sum_gradients(blocks, records, terms, ranks, blocks_a_rank, numel, factor, seed, norms, adds, rows):
     terms = terms.as_strided((ranks, blocks * BLOCK), (blocks_a_rank * BLOCK, 1))
     total = functools.reduce(torch.add, terms.float()) * factor
     if adds:

@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from support.models import VOCABULARY, LanguageModel, adamw, prepared
 from support.oracle import Run, ShardedRun
+from support.paths import DEVICE
 
 
 def model_and_optimizer(run, make_optimizer=adamw, **options):
@@ -26,10 +27,10 @@ def weights_of(model):
     return torch.cat([tensor.flatten().cpu() for tensor in model.state_dict().values()])
 
 
-def assert_tracks(most, make_optimizer=adamw, passes=1, **options):
+def assert_tracks(most, make_optimizer=adamw, passes=1, device=DEVICE, **options):
     """The weights are off by at most this share of their movement."""
     ends = []
-    for make in (Run, lambda: ShardedRun(**options)):
+    for make in (lambda: Run(device), lambda: ShardedRun(device, **options)):
         run = make()
         model, optimizer = model_and_optimizer(run, make_optimizer)
         start = weights_of(model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -59,9 +60,9 @@ def _results(kernels: CompactKernels, device: torch.device, dtype: torch.dtype) 
     yield "encoding a change", change
 
     yield "the sum of records", kernels.sum_records(WITH_TORCH.encode(SIGNED, rows.view(-1)).view(2, -1))
-    for terms in (rows[2:], rows[2:].to(dtype)):
+    for terms, adds in itertools.product((rows[2:], rows[2:].to(dtype)), (False, True)):
         records = gradients.clone()
-        yield "the norm of gradients", _add_gradients(kernels, terms, records)
+        yield "the norm of gradients", _sum_gradients(kernels, terms, records, adds)
         yield "the sum of gradients", records
 
     for master in (WITH_TORCH.encode(WEIGHTS, first), first.clone()):
@@ -70,9 +71,11 @@ def _results(kernels: CompactKernels, device: torch.device, dtype: torch.dtype) 
         yield from (("Adam's update", each) for each in blocks)
 
 
-def _add_gradients(kernels: CompactKernels, terms: torch.Tensor, records: torch.Tensor) -> torch.Tensor:
+def _sum_gradients(kernels: CompactKernels, terms: torch.Tensor, records: torch.Tensor, adds: bool) -> torch.Tensor:
     if isinstance(kernels, TritonKernels):
-        return kernels.sum_gradients(terms, 0.5, records, True, _NOISE, [terms.shape[1]])
-    total = kernels.decode(SIGNED, records).add_(terms.sum(0, dtype=torch.float32), alpha=0.5)
+        return kernels.sum_gradients(terms, 0.5, records, adds, _NOISE, [terms.shape[1]])
+    total = terms.sum(0, dtype=torch.float32).mul_(0.5)
+    if adds:
+        total += kernels.decode(SIGNED, records)
     kernels.encode(SIGNED, total, records, _NOISE)
     return total.norm()

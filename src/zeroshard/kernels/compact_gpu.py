@@ -100,8 +100,8 @@ class TritonKernels(CompactKernels):
         layout = len(terms), terms.stride(0) // BLOCK
         for (start, stop, seed), end, own_norms in zip(runs, ends, norms, strict=True):
             tensors = SIGNED.part(records, start, stop), terms[:, start:stop]
-            numbers = *layout, end - start, factor, int(adds), seed
-            self._launch("sum_gradients", (stop - start) // BLOCK, *tensors, *numbers, own_norms)
+            numbers = *layout, end - start, factor, seed
+            self._launch("sum_gradients", (stop - start) // BLOCK, *tensors, *numbers, own_norms, adds)
         return torch.stack(torch._foreach_norm(norms))
 
     def adam(

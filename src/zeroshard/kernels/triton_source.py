@@ -268,7 +268,7 @@ def sum_records(blocks: tl.int64, records: tl.tensor, ranks: tl.int32, total: tl
 
 
 @triton.jit(
-    do_not_specialize=["blocks", "ranks", "blocks_a_rank", "numel", "adds", "seed"],
+    do_not_specialize=["blocks", "ranks", "blocks_a_rank", "numel", "seed"],
     do_not_specialize_on_alignment=["records", "norms"],
 )
 def sum_gradients(
@@ -279,12 +279,12 @@ def sum_gradients(
     blocks_a_rank: tl.int64,
     numel: tl.int64,
     factor: tl.float32,
-    adds: tl.int32,
     seed: tl.int64,
     norms: tl.tensor,
+    ADDS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Round `factor` times the sum of the ranks' terms into `signed` records, on top of their values if it `adds`.
+    """Round `factor` times the sum of the ranks' terms into `signed` records, on top of their values with `ADDS`.
 
     Elements from `numel` on are padding, and become zeros. Each program leaves the norm of its tile in `norms`.
     """
@@ -295,7 +295,7 @@ def sum_gradients(
         terms += blocks_a_rank * BLOCK
         total += _load(terms, first, rows, exists)
     total *= factor
-    if adds:
+    if ADDS:
         total += _read(records, first, rows, exists, "signed")
         tl.debug_barrier()  # other threads than those that have read a record may write it
     left = tl.minimum(tl.maximum(numel - first * BLOCK, 0), ROWS * BLOCK).to(tl.int32)
