@@ -379,3 +379,44 @@ def test_an_optimizer_that_divides_the_parameters_between_the_ranks_is_refused(u
     model = nn.Sequential(nn.Linear(5, 5, bias=False), nn.Linear(5, 2, bias=False))
     with pytest.raises(zeroshard.ZeroshardError, match="single-device variant"):
         train(run, *prepared(run, model, lambda params: Dividing(params, {})))
+
+
+def in_this_ranks_order(params):
+    first, *rest = params
+    return [first, *(reversed(rest) if dist.get_rank() else rest)]
+
+
+class Unordered(torch.optim.Optimizer):
+    """As one that keeps its parameters in a set."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in in_this_ranks_order(self.param_groups[0]["params"]):
+            update = param.grad
+            if self.defaults["sums"]:
+                update = self.state[param].setdefault("sum", torch.zeros_like(param)).add_(update)
+            param.sub_(update, alpha=0.1)
+
+
+def with_unordered_steps(run, sums):
+    model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(4)), nn.Linear(5, 2))
+    return prepared(run, model, lambda params: Unordered(params, {"sums": sums}))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ranks_may_edit_the_same_tensors_in_different_orders(stage):
+    def loop(run):
+        model, optimizer = with_unordered_steps(run, sums=False)
+        losses = train(run, model, optimizer)
+        with torch.no_grad():
+            torch._foreach_mul_(in_this_ranks_order(model.parameters()), 0.5)
+        return losses, loss_of(run, model)
+
+    matches_oracle(loop, stage=stage)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_an_optimizer_that_makes_its_state_in_different_orders_is_refused():
+    run = ShardedRun(stage=2)
+    with pytest.raises(zeroshard.ZeroshardError, match="in the same order"):
+        train(run, *with_unordered_steps(run, sums=True))

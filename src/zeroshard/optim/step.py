@@ -282,14 +282,14 @@ class Step:
         return self.loss
 
     def _leave_region(self) -> None:
-        """All-gather the buckets that the optimizer's code changed, and check that all ranks used the same numbers."""
+        """Check that all ranks made the same edits, and all-gather the buckets that those changed."""
         region = self._region
         assert region is not None
-        with torch.no_grad():
-            for bucket in region.changed:
-                bucket.refresh_all(is_an_update=True)
-        if self.context.mesh.shard_size > 1:
+        if self.context.mesh.shard_size > 1:  # first, or ranks that differ would launch different all-gathers
             self.context.session.vote(f"the end of {STEPPING}", region.digest.vote()).check(STEPPING)
+        with torch.no_grad():
+            for bucket in sorted(region.changed, key=lambda bucket: bucket.serial):  # ranks may edit in any order
+                bucket.refresh_all(is_an_update=True)
         self._region = None  # only now, since the weights are spoiled if the ranks differed
         self._open.close()
 

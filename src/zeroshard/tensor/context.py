@@ -35,6 +35,8 @@ class Publishable(Protocol):
 
 
 class Refreshable(Protocol):
+    serial: int
+
     def refresh_all(self, is_an_update: bool = False) -> None:
         """Any master of the bucket may have changed. Every rank calls this."""
 

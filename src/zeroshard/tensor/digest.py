@@ -41,7 +41,8 @@ class DigestVote(NamedTuple):
         if self.targets is None:
             raise ZeroshardError(
                 f"In {operation} the ranks edited different tensors, or different parts of one, but each rank can "
-                f"change only its own shard of them. Make the same edits on every rank. {ONE_DEVICE_VARIANT}"
+                f"change only its own shard of them. Make the same edits on every rank, in the same order. "
+                f"{ONE_DEVICE_VARIANT}"
             )
         if self.numbers is None:
             raise ZeroshardError(

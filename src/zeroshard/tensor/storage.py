@@ -30,6 +30,7 @@ _SHORT_LIVED = 8  # operations
 class MastersBucket(Protocol):
     """The bucket of a master, whose unsharded buffer must follow each change to it."""
 
+    serial: int
     edits: int  # how often its masters have changed
 
     def current(self, master: Shard) -> torch.Tensor | None:
@@ -113,7 +114,10 @@ class ShardedStorage:
 
     @classmethod
     def _over(cls, context: ShardContext, split: Split, buffer: AnyBuffer, name: str) -> ShardedStorage:
-        return cls(context, Shard(Key(context.serial(), 0), split, context.mesh.shard_rank, buffer), name)
+        serial = context.serial()
+        if context.region is not None:  # other ranks will ask for it by its serial, so all must make it at this point
+            context.note_operands([f"{name} as {serial}"])
+        return cls(context, Shard(Key(serial, 0), split, context.mesh.shard_rank, buffer), name)
 
     @property
     def numel(self) -> int:
@@ -275,5 +279,6 @@ def _refresh_buckets(storages: Sequence[ShardedStorage]) -> None:
             storage.context.region.changed[storage.bucket] = None
         elif storage.bucket is not None:
             changed.setdefault(storage.bucket, {})[storage.shard] = None
-    for bucket, masters in changed.items():
-        bucket.refresh(list(masters))
+    # Ranks may list the same tensors in different orders, as they do in a set. Their all-gathers must have one order.
+    for bucket in sorted(changed, key=lambda bucket: bucket.serial):
+        bucket.refresh(sorted(changed[bucket], key=lambda master: master.key))
