@@ -195,3 +195,19 @@ def test_units_and_messages_have_names_in_a_profile():
     assert names.isdisjoint({"gloo:send", "gloo:recv"}), (
         "one that ended later would write to the profiler's freed memory"
     )
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16"}, {"compact_state": True}], ids=str)
+@pytest.mark.parametrize("shard_size", [1, 2])
+def test_a_part_that_ran_in_inference_mode_trains_afterwards(options, shard_size):
+    """Its bucket is still unsharded when training begins, so its buffer must be an ordinary tensor."""
+
+    def loop(run):
+        model, optimizer = prepared(run, mlp(), adamw)
+        with torch.inference_mode():
+            model[2](run.randn(3, 17))
+        loss = model[2:](run.randn(3, 17).requires_grad_()).square().mean()
+        run.backward(loss)
+        return loss, model[2].weight.grad
+
+    matches_oracle(loop, 0.03, stage=3, shard_size=shard_size, **options)

@@ -223,7 +223,8 @@ class Bucket:
             return
         with self.context.session.uninterrupted("an all-gather"):
             if self.context.mesh.shard_size == 1 and self._copies is None and not self.gathers_from_host():
-                self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
+                with torch.inference_mode(False):  # the buffer may outlast this pass, and serve one that trains
+                    self.unsharded = self.master.weights().to(self.context.device, self.compute_dtype)
             else:
                 with _compat.span("gather", self.name):
                     self.unsharded, self._gathering = self.context.transport.all_gather_on_demand(self.to_gather)
