@@ -15,6 +15,7 @@ from support.oracle import ShardedRun, matches_oracle
 from support.paths import PATH
 
 import zeroshard
+from zeroshard.checkpoint import first_rank
 from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.engine.bucket import Bucket
@@ -123,3 +124,16 @@ def test_a_read_that_the_owners_device_never_serves_ends_in_an_error():
             return
         with refused(r"rank 0 reads weights alone, but rank 1 .*dist.barrier\(\).*CUDA_MODULE_LOADING=EAGER"):
             model.state_dict()
+
+
+def test_the_others_wait_in_an_export_while_the_first_rank_evaluates_alone(tmp_path):
+    """Each of its passes first waits for the others, which is no sign that it is stuck."""
+    run = ShardedRun(stage=3)
+    model, optimizer = prepared(run, mlp())
+    train(run, model, optimizer)
+    with mock.patch.object(first_rank, "_PATIENCE", 0.1), warnings.catch_warnings(action="ignore"):
+        for _ in range(3 * (run.rank == 0)):
+            with torch.no_grad():
+                loss_of(run, model)
+        zeroshard.export(tmp_path, model)
+    assert (tmp_path / "model.safetensors").exists()

@@ -66,10 +66,9 @@ def _await(session: TreeSession, operation: str, began: str, ended: str) -> None
         start = time.monotonic()
         if store.check([began]):
             session.wait(done, operation, [0])
-        elif not session.wait_unless_peer_blocked(done, operation, _NO_MODEL):
-            blocked_for += min(
-                time.monotonic() - start, 1.0
-            )  # the rest of a long wait was for a rank that was only slow
+        elif not session.wait_unless_peer_blocked(done, operation, _NO_MODEL, for_good=True):
+            # The rest of a long wait was for a rank that was only slow.
+            blocked_for += min(time.monotonic() - start, 1.0)
             if blocked_for > _PATIENCE and not store.check([began]):
                 raise ZeroshardError(
                     f"{session.name(session.rank)} is in {operation}, but {session.name(0)} has not called it with the "

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -128,6 +129,7 @@ class Meetings:
             return max(start, self._session.last_served) + patience
 
         give_up = functools.partial(self._is_elsewhere, wish.priority)
+        watchdog.may_give_up = math.isfinite(wish.patience)
         watchdog.priority = wish.priority
         try:
             yield lambda done: watchdog.until(done, wish.operation, give_up=give_up, deadline=deadline)

@@ -198,13 +198,15 @@ class TreeSession(Session):
             raise self.explain(error, operation) from error
         return future.result()
 
-    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int, for_good: bool = False) -> bool:
+        """With `for_good`, a peer does not count as blocked in a wait that it will give up by itself."""
         if future.done():
             return True
         future.add_done_callback(self.watchdog.notify)
 
         def is_blocked(peer: Peer) -> bool:
-            return bool(peer.agreement or peer.collective or peer.priority) or peer.optional_wait not in (None, model)
+            in_meeting = peer.priority and not (for_good and peer.may_give_up)
+            return bool(peer.agreement or peer.collective or in_meeting) or peer.optional_wait not in (None, model)
 
         self.watchdog.optional_wait = model
         try:

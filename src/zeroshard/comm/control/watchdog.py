@@ -75,6 +75,7 @@ class Peer:
     optional_wait: int | None = None
     launched: int = 0
     priority: int = 0
+    may_give_up: bool = False
     issued: users.Issued = field(default_factory=dict)
     stalled_for: float = 0.0
     line: str = ""
@@ -121,6 +122,7 @@ class Watchdog:
         self.optional_wait: int | None = None
         self.launched = 0  # entries of the tape; see Note [The tape]
         self.priority = 0  # of the meeting that this rank waits for; see Note [Meetings]
+        self.may_give_up = False  # whether that wait has a deadline
         self.waited = 0.0  # seconds, in all
         self.failure: str | None = None
         self.has_lost_a_rank = False  # after any other failure, all may prepare a model again
@@ -498,7 +500,8 @@ class Watchdog:
     def _on_probe(self, sender: int, senders_issued: users.Issued) -> None:
         self.expect_probes(sender)
         status: dict[str, Json] = {"optional_wait": self.optional_wait, "launched": self.launched}
-        status |= {"priority": self.priority, "line": stack.UNKNOWN_LINE, "issued": {}, "stalled_for": 0.0}
+        status |= {"priority": self.priority, "may_give_up": self.may_give_up}
+        status |= {"line": stack.UNKNOWN_LINE, "issued": {}, "stalled_for": 0.0}
         agreement = self.agreement
         collective = None
         # The loop runs on while we look at it. An answer without details still shows that this rank lives.
