@@ -203,7 +203,7 @@ def test_a_part_that_ran_in_inference_mode_trains_afterwards(options, shard_size
     """Its bucket is still unsharded when training begins, so its buffer must be an ordinary tensor."""
 
     def loop(run):
-        model, optimizer = prepared(run, mlp(), adamw)
+        model, _ = prepared(run, mlp(), adamw)
         with torch.inference_mode():
             model[2](run.randn(3, 17))
         loss = model[2:](run.randn(3, 17).requires_grad_()).square().mean()
