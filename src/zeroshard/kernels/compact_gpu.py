@@ -21,7 +21,8 @@ class Tile(NamedTuple):
     warps: int
 
 
-# The fastest of those tried on an H100, by `python -m benchmarks.kernels --tune`.
+# Chosen from the compiler's counts of registers and instructions. On a GPU, `python -m benchmarks.kernels --tune` times
+# these beside others.
 TILES = {
     "encode": Tile(64, 4),
     "decode": Tile(64, 4),
