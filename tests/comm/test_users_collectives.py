@@ -200,9 +200,8 @@ def test_every_rank_of_a_model_receives_new_weights_from_outside(stage):
     if run.rank == 0:
         dist.irecv(model[0].bias.data, 2).wait()
     else:
-        assert (
-            dist.recv(model[0].bias.data, 2 if "nccl" in PATH.backend else None) == 2
-        )  # NCCL cannot receive from any rank
+        source = 2 if "nccl" in PATH.backend else None  # NCCL cannot receive from any rank
+        assert dist.recv(model[0].bias.data, source) == 2
     inputs = run.randn(4, first.shape[1])
     torch.testing.assert_close(model[0](inputs), inputs @ first.T + second)
 

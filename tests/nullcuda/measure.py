@@ -32,9 +32,7 @@ def measure(case):
     start()
     torch.manual_seed(0)
     model = models.build(case.model)
-    optimizer = (record.shard_with_zeroshard if case.system.startswith("ours") else record.shard_with_fsdp2)(
-        model, case
-    )
+    optimizer = record.shard(model, case)
     optimizer.param_groups[0]["lr"] = 1e-5
     gc.collect()
     for tokens in case.tokens:

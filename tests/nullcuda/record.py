@@ -95,6 +95,11 @@ def shard_with_fsdp2(model, case):
     return torch.optim.AdamW(model.parameters(), fused=True)
 
 
+def shard(model, case):
+    """Shard the model with the case's system, and return its optimizer."""
+    return (shard_with_zeroshard if case.system.startswith("ours") else shard_with_fsdp2)(model, case)
+
+
 def batch_shape(tokens):
     return max(1, tokens // LONGEST_SEQUENCE), min(tokens, LONGEST_SEQUENCE)
 
@@ -168,7 +173,7 @@ def record(case, folder, costs):
     lone_rank.connect_to_nobody()
     waits = lone_rank.Waits()
     model = models.build(case.model)
-    optimizer = (shard_with_zeroshard if case.system.startswith("ours") else shard_with_fsdp2)(model, case)
+    optimizer = shard(model, case)
     gc.collect()
 
     for number, tokens in enumerate(case.tokens):

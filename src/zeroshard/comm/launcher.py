@@ -200,8 +200,13 @@ class Launcher:
         """Fill `unsharded`. This rank's span of it comes from `own`, or is there already."""
         part = unsharded[slice(*split.span(ranks.index(self.session.rank)))]
         ready = self.inbound.mark() if own is None else self.copy_in(part, own)
+        return self._launch_all_gather(ranks, unsharded, part, ready)
+
+    def _launch_all_gather(
+        self, ranks: Ranks, unsharded: torch.Tensor, part: torch.Tensor, ready: torch.Event | None
+    ) -> Transfer:
         self.count(unsharded, ranks)
-        return self.launch(ranks, operations.all_gather(unsharded, part), ready, unsharded)
+        return self.launch(ranks, operations.all_gather(unsharded, part), ready, (unsharded, part))
 
     def all_gather(self, master: Shard, ranks: Ranks) -> Gather:
         """Unshard a bucket into new memory."""
@@ -209,9 +214,7 @@ class Launcher:
         with torch.inference_mode(False):
             unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self._device)
         part = unsharded[slice(*master.span)]
-        ready = self._copy_masters_in(part, master)
-        self.count(unsharded, ranks)
-        return Gather(unsharded, self.launch(ranks, operations.all_gather(unsharded, part), ready, unsharded))
+        return Gather(unsharded, self._launch_all_gather(ranks, unsharded, part, self._copy_masters_in(part, master)))
 
     def all_gather_for_others(self, master: Shard, ranks: Ranks) -> None:
         """Take part in an all-gather that this rank has no use for. All of those share one buffer for the result."""
@@ -222,9 +225,7 @@ class Launcher:
                 self._scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
             part = torch.empty(master.numel, dtype=master.compute_dtype, device=self._device)
         scratch = self._scratch[:nbytes]
-        ready = self._copy_masters_in(part, master)
-        self.count(scratch, ranks)
-        self.abandon(self.launch(ranks, operations.all_gather(scratch, part), ready, (scratch, part)))
+        self.abandon(self._launch_all_gather(ranks, scratch, part, self._copy_masters_in(part, master)))
 
     # Transfers that nobody will wait for
 

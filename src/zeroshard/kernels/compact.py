@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
 
 
 class CompactKernels:
-    """Records and values are flat and on one device, and hold whole blocks. No method makes the host wait for it."""
+    """Records and values are flat and on one device, and hold whole blocks. A steady step never waits for it."""
 
     piece = 1 << 21
     """The most elements to take at a time, which bounds the temporaries."""
