@@ -26,7 +26,7 @@ from torch.distributed.fsdp import fully_shard
 
 import zeroshard
 from zeroshard.demo.model import GPT
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
 
 SAVE, PAUSE, WARM, COLD = "save", "pause of a background save", "load, from the page cache", "load, from the disk"
 

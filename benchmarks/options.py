@@ -12,7 +12,7 @@ from benchmarks import card, network
 from benchmarks.systems import FLOOR, NO_SYNC_VARIANTS, SYSTEMS
 from benchmarks.trial import WARMUP_STEPS
 from benchmarks.workloads import WORKLOADS
-from zeroshard.hardware import accelerator_type, computes_natively
+from zeroshard.process.hardware import accelerator_type, computes_natively
 
 
 def parse() -> argparse.Namespace:

@@ -8,7 +8,7 @@ from benchmarks import launch
 from benchmarks.systems import FLOOR
 from benchmarks.trial import Measurement, Trial
 from benchmarks.workloads import WORKLOADS
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
 
 
 @dataclass

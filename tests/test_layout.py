@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zeroshard.layout import Alignment, Node, Weight, lay_out, search
+from zeroshard.layout.splits import Alignment, Node, Weight, lay_out, search
 
 MB = 1 << 20
 

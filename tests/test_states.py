@@ -8,8 +8,8 @@ from support.models import adamw, prepared, train
 from support.oracle import ShardedRun
 from torch import nn
 
-from zeroshard import states
 from zeroshard.engine.bucket import BucketState
+from zeroshard.process import states
 
 
 @pytest.mark.ranks(2)

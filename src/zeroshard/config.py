@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zeroshard import configfile
 from zeroshard.errors import ZeroshardError, nearest
+from zeroshard.layout.sizes import parse_bytes
 from zeroshard.scaler import DynamicGradScaler
-from zeroshard.sizes import parse_bytes
 
 Group = dist.ProcessGroup | DeviceMesh
 _A_GROUP = 'a process group that holds this rank, or one dimension of a mesh, such as mesh["dp"]'

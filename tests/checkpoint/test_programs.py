@@ -24,7 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from zeroshard.cli.main import main
 from zeroshard.demo.messages import Job, Step
 from zeroshard.demo.train import train
-from zeroshard.hardware import local_device
+from zeroshard.process.hardware import local_device
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples" / "restart.py")

@@ -13,8 +13,8 @@ from support.oracle import ShardedRun
 from support.paths import ON_DEVICE, cpu_only
 from torch import nn
 
-from zeroshard.comm.control import worker
-from zeroshard.comm.control.watchdog import Watchdog
+from zeroshard.comm.channels import worker
+from zeroshard.comm.health.watchdog import Watchdog
 from zeroshard.engine.engine import engine_of
 
 on_two_ranks = pytest.mark.ranks(2, fresh=True, seconds=40)

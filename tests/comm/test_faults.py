@@ -19,7 +19,7 @@ from torch.distributed import _functional_collectives
 import zeroshard
 from zeroshard import _compat
 from zeroshard.comm import shm
-from zeroshard.comm.control import watchdog
+from zeroshard.comm.health import watchdog
 from zeroshard.engine import engine
 
 PROMISED_SECONDS = 10

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zeroshard.comm.forecast import Entry, History, covering, with_prefetching
+from zeroshard.engine.forecast import Entry, History, covering, with_prefetching
 
 
 def entries(*numbers):

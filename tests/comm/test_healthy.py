@@ -17,7 +17,7 @@ from support.paths import DEVICE, cpu_only
 from support.ranks import Job
 
 import zeroshard
-from zeroshard.comm.control import watchdog
+from zeroshard.comm.health import watchdog
 
 TIMEOUT = 1.0
 

@@ -11,7 +11,7 @@ from support.paths import cpu_only
 from torch import nn
 
 import zeroshard
-from zeroshard.comm import addresses, joining
+from zeroshard.comm.network import addresses, rendezvous
 
 pytestmark = cpu_only("the simulated NCCL has no way of its own between hosts; tests/nullcuda has NCCL alone")
 
@@ -62,7 +62,7 @@ def test_a_link_that_drops_packets_ends_in_an_error_with_the_addresses(tmp_path)
     rank = hosts.become_hosts(tmp_path)
     os.environ["NCCL_SOCKET_IFNAME"] = SECOND_LINK
     hosts.drop_packets(rank, SECOND_LINK)
-    joining._LEAST_TO_CONNECT = 0
+    rendezvous._LEAST_TO_CONNECT = 0
     with refused(r"(?s)rank 0 listens on 10.0.1.1 .*rank 1 listens on 10.0.1.2 .* set GLOO_SOCKET_IFNAME"):
         step_once(rank, timeout=3)
 

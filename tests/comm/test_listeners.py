@@ -12,7 +12,7 @@ from support.models import mlp, prepared, train
 from support.oracle import ShardedRun, matches_oracle
 
 import zeroshard
-from zeroshard.comm.control import stack
+from zeroshard.comm.health import stack
 from zeroshard.engine.engine import engine_of
 
 

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from zeroshard.comm.control import watchdog
 from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.health import watchdog
 
 
 def sessions_of(size):

@@ -15,7 +15,7 @@ from support.paths import cpu_only
 from torch import nn
 
 import zeroshard
-from zeroshard.comm import addresses
+from zeroshard.comm.network import addresses
 
 pytestmark = [cpu_only("the simulated NCCL has no sockets"), hosts.needs_namespaces]
 between_hosts = pytest.mark.ranks(2, fresh=True, seconds=150)

@@ -15,8 +15,8 @@ from support.oracle import ShardedRun, matches_oracle
 from support.ranks import Job, on_ranks
 
 import zeroshard
-from zeroshard import signals
 from zeroshard.comm import connect
+from zeroshard.process import signals
 
 
 def signal_soon(number, seconds):

@@ -159,7 +159,7 @@ class TestWithoutAFramework:
     @pytest.fixture
     def honour(self, write):
         def honour(content, optimizer=None):
-            return configfile.honour(Config.from_file(write(content)).file, nn.Linear(1, 1), optimizer, ranks=2)
+            return configfile.apply_sections(Config.from_file(write(content)).file, nn.Linear(1, 1), optimizer, ranks=2)
 
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -211,4 +211,4 @@ class TestWithoutAFramework:
 
     def test_a_file_that_a_framework_has_filled_is_left_to_it(self, honour, write):
         file = configfile.read(write(ALL_AUTO)).fill(Arguments(lr=0.1, accumulation_steps=4))
-        assert configfile.honour(file, nn.Linear(1, 1), None, ranks=2) is None
+        assert configfile.apply_sections(file, nn.Linear(1, 1), None, ranks=2) is None

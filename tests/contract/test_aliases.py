@@ -18,8 +18,8 @@ from support.paths import DEVICE, cpu_only
 from torch import nn
 
 import zeroshard
-from zeroshard.engine.interop import handed_out
 from zeroshard.memory import raw
+from zeroshard.tensor import state_dict_copies
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("ignore:.* gathers the whole of")]
 STAGES = [{"stage": 0}, {"stage": 2, "units": None}, {"stage": 3}]
@@ -232,8 +232,8 @@ def test_an_edit_of_a_flat_buffer_that_the_weights_were_views_of_is_refused(when
 def test_loading_a_held_state_dict_hashes_each_tensor_once_more(monkeypatch):
     model, _ = prepared(ShardedRun(stage=3), nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
     state = model.state_dict()
-    looks, look = [], handed_out._Entry.look
-    monkeypatch.setattr(handed_out._Entry, "look", lambda entry: looks.append(look(entry)))
+    looks, look = [], state_dict_copies._Entry.look
+    monkeypatch.setattr(state_dict_copies._Entry, "look", lambda entry: looks.append(look(entry)))
     model.load_state_dict(state)
     monkeypatch.undo()
     assert len(looks) == len(state)

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import zeroshard
-from zeroshard import layout
 from zeroshard.engine.engine import engine_of
+from zeroshard.layout import splits
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -124,7 +124,7 @@ def test_reentrant_checkpoints_that_share_a_bucket_send_it_once():
         return x
 
     run = ShardedRun(stage=2, units=None)
-    with mock.patch.object(layout, "by_blocks", layout.search):  # one bucket, on a device too
+    with mock.patch.object(splits, "by_blocks", splits.search):  # one bucket, on a device too
         model, _ = prepared(run, Around(idiom))
     p2p = engine_of(model, "").context.transport.connection.p2p
     before = p2p.messages

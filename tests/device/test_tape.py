@@ -18,9 +18,9 @@ from support.oracle import ShardedRun, matches_oracle
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.launcher import Launcher
+from zeroshard.engine import agreed_order
 from zeroshard.engine.engine import engine_of
 from zeroshard.memory.buffer import Tiers
 
@@ -251,7 +251,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, Stack())
     train(run, model, optimizer, loss, steps=2)
-    with mock.patch.object(tape, "LONG_WAIT", 1.0), keeping_nothing():
+    with mock.patch.object(agreed_order, "LONG_WAIT", 1.0), keeping_nothing():
         for _ in range(10 * (run.rank == 0)):
             with torch.no_grad():
                 loss(run, model)

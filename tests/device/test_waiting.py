@@ -16,8 +16,8 @@ from support.paths import PATH
 
 import zeroshard
 from zeroshard.checkpoint import first_rank
-from zeroshard.comm import tape
 from zeroshard.comm.collective import CollectiveTransport
+from zeroshard.engine import agreed_order
 from zeroshard.engine.bucket import Bucket
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard
@@ -70,7 +70,7 @@ def test_while_most_ranks_wait_a_late_one_costs_no_reads(training):
     train(run, model, optimizer)
     x = run.randn(4, 5)
     with (
-        mock.patch.object(tape, "LONG_WAIT", 1.0 if training else tape.LONG_WAIT),
+        mock.patch.object(agreed_order, "LONG_WAIT", 1.0 if training else agreed_order.LONG_WAIT),
         torch.set_grad_enabled(training),
         simdevice.counting() as counts,
     ):
@@ -83,7 +83,10 @@ def test_a_lone_pass_with_gradients_ends_while_the_others_wait_for_its_file(tmp_
     run = ShardedRun(stage=3)
     model, _ = prepared(run, mlp())
     if run.rank == 0:
-        with mock.patch.object(tape, "LONG_WAIT", 1.0), pytest.warns(zeroshard.ZeroshardWarning, match="the host"):
+        with (
+            mock.patch.object(agreed_order, "LONG_WAIT", 1.0),
+            pytest.warns(zeroshard.ZeroshardWarning, match="the host"),
+        ):
             assert loss_of(run, model).isfinite()
         (tmp_path / "done").touch()
     while not (tmp_path / "done").exists():

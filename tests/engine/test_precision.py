@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zeroshard
-from zeroshard import cautions, hardware
+from zeroshard.api import cautions
+from zeroshard.process import hardware
 
 
 @pytest.mark.ranks(2)

@@ -11,10 +11,11 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import zeroshard
-from zeroshard import building, hardware
+from zeroshard.api import building
 from zeroshard.cli import planning
 from zeroshard.engine.engine import engine_of
 from zeroshard.optim import overflow
+from zeroshard.process import hardware
 
 pytestmark = cpu_only("the meta device plays the accelerator here")
 

@@ -23,7 +23,7 @@ from support.tracking import assert_tracks
 from torch import nn
 
 import zeroshard
-from zeroshard.hardware import accelerator_type
+from zeroshard.process.hardware import accelerator_type
 
 ACCELERATOR = accelerator_type()
 JOBS = os.environ.get("ZEROSHARD_TEST_JOBS", "").split() or ["nccl", "gloo"]

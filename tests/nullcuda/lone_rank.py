@@ -12,11 +12,12 @@ import time
 import runtime
 import torch.distributed as dist
 
-from zeroshard import _compat, streams
+from zeroshard import _compat
 from zeroshard.comm import connect, shm
 from zeroshard.comm.control.meetings import Meetings
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.watchdog import Watchdog
+from zeroshard.comm.health.watchdog import Watchdog
+from zeroshard.process import streams
 
 _NOT_A_WAIT = -1
 

@@ -18,8 +18,8 @@ from torch import nn
 import zeroshard
 from zeroshard.checkpoint.reader import verify
 from zeroshard.config import Config
-from zeroshard.engine.plan import plan_sharding
-from zeroshard.estimate import estimate
+from zeroshard.engine.setup.plan import plan_sharding
+from zeroshard.layout.estimate import estimate
 
 OFFLOADS = {"offload_optimizer": "cpu", "offload_params": "cpu"}
 SETUPS = [

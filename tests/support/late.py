@@ -12,9 +12,10 @@ from unittest import mock
 import torch
 
 from support.paths import ON_DEVICE
-from zeroshard import _compat, startup
+from zeroshard import _compat
+from zeroshard.api import startup
+from zeroshard.comm.channels.worker import Worker
 from zeroshard.comm.control.session import Work
-from zeroshard.comm.control.worker import Worker
 from zeroshard.comm.cpu import CpuTransport
 from zeroshard.memory.pool import Pool
 

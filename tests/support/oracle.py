@@ -14,7 +14,7 @@ from torch import nn
 
 import zeroshard
 from support.paths import DEVICE
-from zeroshard.engine import plan
+from zeroshard.engine.setup import plan
 
 STAGES = (0, 1, 2, 3)
 LEAVES = (nn.Linear, nn.Embedding, nn.Conv2d, nn.RNNBase)

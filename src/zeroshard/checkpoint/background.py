@@ -11,9 +11,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
-from zeroshard import _patches, hardware
+from zeroshard import _patches
 from zeroshard.checkpoint.group import CheckpointGroup, explained
 from zeroshard.errors import ZeroshardError
+from zeroshard.process import hardware
 
 
 class SaveJob(Protocol):

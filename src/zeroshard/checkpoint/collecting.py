@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from zeroshard import _compat, layout
+from zeroshard import _compat
 from zeroshard.checkpoint.rankfile import Piece
 from zeroshard.checkpoint.tensorfile import BLOCK, Encoding, blocks, name_of
 from zeroshard.checkpoint.tree import Trail
 from zeroshard.engine.param import ParamState
+from zeroshard.layout import splits
 from zeroshard.memory.buffer import Tier
 from zeroshard.memory.compact import CompactBuffer
 from zeroshard.optim.state import lines_up
@@ -90,7 +91,7 @@ class Collection:
         buffer = shard.buffer
         form = buffer.format if isinstance(buffer, CompactBuffer) else None
         if share < shares:
-            unit = 1 if form is None else layout.BLOCK
+            unit = 1 if form is None else splits.BLOCK
             edges = [*(shard.numel * edge // shares // unit * unit for edge in range(shares)), shard.numel]
             start, stop = (shard.span[0] + edge for edge in edges[share : share + 2])
 

@@ -17,8 +17,8 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.config import as_group
-from zeroshard.engine import divisions
 from zeroshard.engine.engine import Engine
+from zeroshard.engine.setup import divisions
 from zeroshard.errors import ZeroshardError
 
 

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from zeroshard import forks
 from zeroshard.errors import ZeroshardError
+from zeroshard.process import forks
 
 StrPath = str | os.PathLike[str]
 CHECKSUM_DIGITS = 16

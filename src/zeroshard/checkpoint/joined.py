@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroshard.boxes import Box
 from zeroshard.checkpoint import manifest
 from zeroshard.checkpoint.experts import Saved
 from zeroshard.checkpoint.files import damaged
 from zeroshard.checkpoint.manifest import Stored
 from zeroshard.checkpoint.source import Block, Source
 from zeroshard.checkpoint.tensorfile import blocks
+from zeroshard.layout.boxes import Box
 from zeroshard.memory.buffer import HOST
 
 

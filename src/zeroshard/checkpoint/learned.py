@@ -14,7 +14,7 @@ from typing import Any
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import Malformed, expect
 from zeroshard.checkpoint.training_state import TrainingState
-from zeroshard.comm.tape import Tape
+from zeroshard.engine.agreed_order import Tape
 from zeroshard.engine.forward import Pass
 
 _FORM = {

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroshard import _compat, randomness
+from zeroshard import _compat
 from zeroshard.checkpoint import files, joined, learned, opening, optimizers
 from zeroshard.checkpoint.background import finish_earlier
 from zeroshard.checkpoint.collecting import Collection, order_of
@@ -30,14 +30,15 @@ from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.tensorfile import blocks
 from zeroshard.checkpoint.training_state import Optimizers, TrainingState, engines_of
 from zeroshard.comm.control.votes import if_alike
-from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.shard import Shard
 from zeroshard.optim import state
+from zeroshard.process import randomness
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 LOADING = "zeroshard.load()"
 _SAME_MODEL = "Build the model as it was built then."

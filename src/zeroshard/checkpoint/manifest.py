@@ -13,13 +13,13 @@ from typing import Any, BinaryIO
 import torch
 import xxhash
 
-from zeroshard.boxes import Box
 from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import ANYTHING, Malformed, blaming, expect, parse
 from zeroshard.checkpoint.tensorfile import DTYPES, Encoding
 from zeroshard.errors import ZeroshardError
 from zeroshard.kernels.formats import FORMATS, Format
-from zeroshard.layout import BLOCK
+from zeroshard.layout.boxes import Box
+from zeroshard.layout.splits import BLOCK
 
 NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"

@@ -9,7 +9,6 @@ from typing import Any, Literal, overload
 
 from torch import nn
 
-from zeroshard import randomness
 from zeroshard.checkpoint import copies, files, huggingface, learned, manifest, optimizers, tree
 from zeroshard.checkpoint.background import BackgroundSave, finish_earlier
 from zeroshard.checkpoint.collecting import Collection
@@ -22,6 +21,7 @@ from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
+from zeroshard.process import randomness
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.digest import DeviceNumbers
 

@@ -16,9 +16,9 @@ from zeroshard.checkpoint import files
 from zeroshard.checkpoint.schema import Malformed
 from zeroshard.errors import ZeroshardError
 from zeroshard.kernels.formats import Format
+from zeroshard.layout.sizes import format_bytes
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import HOST
-from zeroshard.sizes import format_bytes
 
 BLOCK = 1 << 22  # bytes that move at a time, and that share a checksum
 CODES = {

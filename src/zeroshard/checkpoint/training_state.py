@@ -12,14 +12,14 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from zeroshard import _compat
-from zeroshard.boxes import Box
 from zeroshard.checkpoint.experts import ExpertModules, Share
 from zeroshard.engine.engine import Engine, engine_of, engines
-from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.layout.boxes import Box
 from zeroshard.optim.prepared import PreparedOptimizer
 from zeroshard.tensor import parts
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 _COMPILED = "_orig_mod"

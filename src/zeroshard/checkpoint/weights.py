@@ -20,7 +20,7 @@ from zeroshard.checkpoint.progress import progress
 from zeroshard.checkpoint.schema import Malformed, expect, parse
 from zeroshard.checkpoint.tensorfile import CODES, TensorFile, blocks, name_of, read_header
 from zeroshard.errors import ZeroshardError
-from zeroshard.sizes import parse_bytes
+from zeroshard.layout.sizes import parse_bytes
 
 MAX_SHARD_SIZE = "5GB"
 FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -14,7 +14,7 @@ from zeroshard.demo import report
 from zeroshard.demo.launch import in_a_child, launch
 from zeroshard.demo.messages import Job
 from zeroshard.demo.text import BATCH_SIZE, builtin_text, read_text
-from zeroshard.hardware import accelerator_type, computes_natively
+from zeroshard.process.hardware import accelerator_type, computes_natively
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

@@ -13,7 +13,7 @@ import torch
 from zeroshard import configfile
 from zeroshard.cli import settings
 from zeroshard.cli.launch_job import GRACE, Job, run_job
-from zeroshard.comm.addresses import LOOPBACK
+from zeroshard.comm.network.addresses import LOOPBACK
 from zeroshard.errors import ZeroshardError
 
 _SHARED_PORT = 29500  # torchrun's

@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from zeroshard.cli import launch_failures, launch_rank
-from zeroshard.comm import addresses, store
+from zeroshard.comm.network import addresses, store
 from zeroshard.errors import ZeroshardError
 from zeroshard.integrations.startup import zeroshard_drop_in
 

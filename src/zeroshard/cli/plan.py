@@ -13,7 +13,7 @@ from zeroshard.cli.plan_mesh import MeshSizes
 from zeroshard.config import Config, from_config_file, resolve
 from zeroshard.configfile import own_keys
 from zeroshard.errors import ZeroshardError
-from zeroshard.sizes import format_bytes, parse_bytes
+from zeroshard.layout.sizes import format_bytes, parse_bytes
 
 
 def add_parser(subparsers: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroshard.boxes import Box
-from zeroshard.engine.divisions import Division
+from zeroshard.engine.setup.divisions import Division
 from zeroshard.errors import ZeroshardError
+from zeroshard.layout.boxes import Box
 
 
 class MeshSizes(NamedTuple):

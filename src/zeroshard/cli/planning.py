@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from zeroshard.config import Config
-from zeroshard.engine.divisions import Division
-from zeroshard.engine.plan import COMPUTE_DTYPES, plan_sharding
+from zeroshard.engine.setup.divisions import Division
+from zeroshard.engine.setup.plan import COMPUTE_DTYPES, plan_sharding
 from zeroshard.errors import ZeroshardError
-from zeroshard.estimate import BucketShape, Estimate, estimate
+from zeroshard.layout.estimate import BucketShape, Estimate, estimate
 
 ACTIVATIONS = 0.25  # the share of a device that a recommendation leaves to them
 

@@ -3,7 +3,7 @@
 import argparse
 
 from zeroshard.checkpoint.reader import verify
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

@@ -20,17 +20,17 @@ from zeroshard.comm.launcher import Launcher, Transfer
 from zeroshard.comm.operations import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.server import READING
-from zeroshard.comm.tape import Kind, Tape
 from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Mesh, Model, Transport
 from zeroshard.comm.warm_up import Use, WarmUp
+from zeroshard.engine.agreed_order import Kind, Tape
 from zeroshard.errors import ZeroshardWarning
-from zeroshard.hardware import is_accelerator
 from zeroshard.kernels.compact import CompactKernels
 from zeroshard.kernels.formats import SIGNED
-from zeroshard.layout import BLOCK, CACHE_LINE, Split
+from zeroshard.layout.splits import BLOCK, CACHE_LINE, Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard, load_norm_kernels
+from zeroshard.process.hardware import is_accelerator
 
 _SECONDS_TO_HEAR_OF_CLEARING = 10.0
 

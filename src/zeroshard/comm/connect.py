@@ -15,16 +15,17 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat, _patches
-from zeroshard.comm import addresses, shm
-from zeroshard.comm.addresses import Interface
-from zeroshard.comm.control import monitor, waits
+from zeroshard.comm import shm
 from zeroshard.comm.control.meetings import Meetings
 from zeroshard.comm.control.session import PREPARING, LocalSession, Session
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.joining import Joining
+from zeroshard.comm.health import blocking_calls, monitor
+from zeroshard.comm.network import addresses
+from zeroshard.comm.network.addresses import Interface
+from zeroshard.comm.network.rendezvous import Joining
+from zeroshard.comm.network.store import endpoint, serve
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
-from zeroshard.comm.store import endpoint, serve
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
 
@@ -156,7 +157,7 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
         local = LocalSession(group, store)
         return Connection(local, P2P(None), Server(local), [])
 
-    waits.observe()
+    blocking_calls.observe()
     for_backends = _compat.own_connection(store)
 
     def connect(interface: Interface | None) -> tuple[list[Any], list[_compat.Backend]]:

@@ -23,7 +23,7 @@ from zeroshard.comm.shm import Finish
 from zeroshard.comm.transport import Commit, Gather, Mesh, Ranks, Terms, Transport
 from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.formats import SIGNED, Noise
-from zeroshard.layout import BLOCK, Split
+from zeroshard.layout.splits import BLOCK, Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
 

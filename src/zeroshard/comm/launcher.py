@@ -21,22 +21,23 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat, streams
+from zeroshard import _compat
 from zeroshard.comm import operations
+from zeroshard.comm.channels import worker
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control import worker
-from zeroshard.comm.control.launches import Communicator
-from zeroshard.comm.control.monitor import Monitor
 from zeroshard.comm.control.session import PREPARING, Session, Work
 from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.health.launches import Communicator
+from zeroshard.comm.health.monitor import Monitor
 from zeroshard.comm.operations import Operation
 from zeroshard.comm.transport import Gather, Mesh, Ranks
 from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import is_accelerator
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Shard
-from zeroshard.streams import SideStream
+from zeroshard.process import streams
+from zeroshard.process.hardware import is_accelerator
+from zeroshard.process.streams import SideStream
 
 
 class Transfer(Work):

@@ -9,7 +9,7 @@ import torch
 
 from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
 from zeroshard.kernels.formats import Noise, seed_from
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.pool import Pool
 
 _LARGE = 1 << 17  # elements: a gradient this large is sent from where autograd left it

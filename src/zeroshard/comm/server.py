@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from zeroshard.comm.control import worker
+from zeroshard.comm.channels import worker
+from zeroshard.comm.channels.worker import Worker
 from zeroshard.comm.control.session import BackgroundWork, Session, Work
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
-from zeroshard.comm.control.worker import Worker
 from zeroshard.comm.p2p import P2P, finish_all
 from zeroshard.comm.shm import Finish
 from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms

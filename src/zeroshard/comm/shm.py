@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import torch
 
-from zeroshard.comm.addresses import own_host
-from zeroshard.comm.control.mailbox import Mailbox
+from zeroshard.comm.channels.mailbox import Mailbox
 from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json
-from zeroshard.comm.joining import free_descriptors
+from zeroshard.comm.network.addresses import own_host
+from zeroshard.comm.network.rendezvous import free_descriptors
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.memory.raw import bytes_of, write_at
 from zeroshard.memory.shared import SharedMemory

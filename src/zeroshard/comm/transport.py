@@ -15,7 +15,7 @@ from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json, Merge
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from zeroshard.comm import operations
-from zeroshard.comm.control import worker
+from zeroshard.comm.channels import worker
 from zeroshard.comm.control.session import PREPARING, Session
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.launcher import Launcher, Transfer

@@ -6,9 +6,9 @@ and an account (`reader`), and ends as a `ConfigFile`, which travels in `Config.
 
 from zeroshard.configfile.account import Account, Entry, Verdict
 from zeroshard.configfile.own_keys import hand_on_options, handed_on_options, note_options, options_are_used
-from zeroshard.configfile.plain import SCHEDULED_STEPS, follow, honour
 from zeroshard.configfile.reader import hand_on, handed_on, is_used, note_use, read, read_inline
 from zeroshard.configfile.record import Arguments, ConfigFile, Launch
+from zeroshard.configfile.sections import SCHEDULED_STEPS, apply_sections, follow
 
 __all__ = [
     "SCHEDULED_STEPS",
@@ -18,12 +18,12 @@ __all__ = [
     "Entry",
     "Launch",
     "Verdict",
+    "apply_sections",
     "follow",
     "hand_on",
     "hand_on_options",
     "handed_on",
     "handed_on_options",
-    "honour",
     "is_used",
     "note_options",
     "note_use",

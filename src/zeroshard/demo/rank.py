@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import ZeroshardError
-from zeroshard.comm import addresses
+from zeroshard.comm.network import addresses
 from zeroshard.demo.messages import Failed, Job
 from zeroshard.demo.train import train
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from zeroshard.demo.messages import Finished, Job, RankMemory, Step
 from zeroshard.demo.text import BATCH_SIZE, CONTEXT
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
 
 # An fp32 weight, its gradient, and Adam's two moments.
 UNSHARDED_BYTES_A_PARAMETER = 16

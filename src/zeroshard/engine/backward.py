@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zeroshard import _compat, scaler, states
+from zeroshard import _compat, scaler
 from zeroshard.comm.control.session import Session
-from zeroshard.engine.interop import hooks
-from zeroshard.engine.kept import Keepers
+from zeroshard.engine.cache import Keepers
 from zeroshard.engine.param import ParamState
 from zeroshard.engine.reducer import BACKWARD
 from zeroshard.engine.reports import Reports
-from zeroshard.hardware import refuse_graph_capture
+from zeroshard.engine.special import grad_hooks
+from zeroshard.process import states
+from zeroshard.process.hardware import refuse_graph_capture
 from zeroshard.tensor.digest import DeviceNumbers, DigestVote
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Backward:
             if grad is not None and _compat.is_zero_tensor(grad):
                 grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             if _compat.accumulation_hooks(p.param):
-                hooks.adapt_accumulation_hooks(p)
+                grad_hooks.adapt_accumulation_hooks(p)
             if not engine.syncing or engine.serial not in backward._checked or backward.end_of_pass() is None:
                 backward._on_first_gradient(engine)
             if engine.syncing:
@@ -162,7 +163,7 @@ class Backward:
         with self.session.uninterrupted(BACKWARD):
             with_hooks = self._finish()
         if run_hooks and with_hooks:
-            hooks.run_accumulation_hooks(with_hooks)
+            grad_hooks.run_accumulation_hooks(with_hooks)
 
     def _finish(self) -> list[ParamState]:
         """Returns the parameters whose accumulation hooks are due."""

@@ -23,21 +23,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroshard import _compat, states
+from zeroshard import _compat
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.server import READING
-from zeroshard.engine import compression
-from zeroshard.engine.interop import hooks, layers
-from zeroshard.engine.interop.unversioned import UnversionedWrites
-from zeroshard.engine.interop.views import Binding, make_view_of, write_back
+from zeroshard.engine.interop import recurrent
+from zeroshard.engine.options import compression
 from zeroshard.engine.param import ParamState
+from zeroshard.engine.special import grad_hooks
+from zeroshard.engine.special.unversioned import UnversionedWrites
+from zeroshard.engine.weights.classes import Binding, make_view_of, write_back
 from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
-from zeroshard.layout import Formats, Split, alignment_for, lay_out
+from zeroshard.layout.splits import Formats, Split, alignment_for, lay_out
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.offload import WeightCopies, updates_on_host
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.memory.shared import ForkFlag
+from zeroshard.process import states
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedParameter
 
@@ -376,7 +378,7 @@ class ParamViews:
         self.tensors: dict[ParamState, torch.Tensor] = {}
         self._dtensors: dict[ParamState, torch.Tensor] = {}  # around some of those whose parameters are DTensors
         self._offsets = [p.split.offset for p in param_states]
-        self._recurrent = layers.adapt(attributes)
+        self._recurrent = recurrent.adapt(attributes)
         self._bound: list[Attribute] = []
         self._binding = self._new_binding()
         self._made_from: torch.Tensor | None = None
@@ -554,7 +556,7 @@ class _RouteGradsToParams(torch.autograd.Function):
         with _compat.no_torch_function():
             for param in ctx.routes_to:
                 if _compat.gradient_hooks(param):
-                    hooks.adapt_gradient_hooks(param)
+                    grad_hooks.adapt_gradient_hooks(param)
             for index in ctx.may_be_sparse:
-                passed[index] = layers.dense_if_seen(ctx.routes_to[index], grads[index])
+                passed[index] = recurrent.dense_if_seen(ctx.routes_to[index], grads[index])
         return None, *passed

@@ -12,31 +12,35 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from zeroshard import _compat, _patches, streams
+from zeroshard import _compat, _patches
 from zeroshard.config import Config
-from zeroshard.engine import attachments, initial_values, quantised
+from zeroshard.engine import attachments
 from zeroshard.engine.backward import Backward, BackwardState
 from zeroshard.engine.bucket import Attribute, Bucket, ParamViews
-from zeroshard.engine.cleared import ClearedGradients
+from zeroshard.engine.cache import Keepers
+from zeroshard.engine.extensions import Listener
 from zeroshard.engine.forward import ForwardHooks, Pass, Prefetcher, Unit
-from zeroshard.engine.interop import aliases, clipping, ddp, norm_layers, recompute
+from zeroshard.engine.interop import clipping, ddp, norm_layers
 from zeroshard.engine.interop.direct_use import PreparedParameter
 from zeroshard.engine.interop.forked import ForkedWeights
-from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.interop.state_dicts import StateDicts
-from zeroshard.engine.interop.views import Intercepted, Rounded, UnshardedView, WeightSlice, as_saved, parameter_for
-from zeroshard.engine.kept import Keepers
-from zeroshard.engine.listeners import Listener
+from zeroshard.engine.options import quantised, recompute
+from zeroshard.engine.options.cleared import ClearedGradients
 from zeroshard.engine.param import ParamState, state_of
-from zeroshard.engine.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.reducer import Reducer
+from zeroshard.engine.setup import initial_values
+from zeroshard.engine.setup.plan import COMPUTE_DTYPES, PlannedParam, ShardingPlan
 from zeroshard.engine.timing import StepTimer
+from zeroshard.engine.weights.classes import Intercepted, Rounded, UnshardedView, WeightSlice, as_saved, parameter_for
 from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import is_accelerator
+from zeroshard.process import streams
+from zeroshard.process.hardware import is_accelerator
 from zeroshard.scaler import DynamicGradScaler
+from zeroshard.tensor import aliases
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.sharded import ShardedTensor
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 Contexts = dict[frozenset[int] | None, ShardContext]  # by the ranks of an expert-parallel group, or None for the rest
 engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
@@ -140,7 +144,7 @@ class Engine:
             on_gradient = functools.partial(Backward.on_gradient, weakref.ref(p))
             self.undo.enter_context(p.accumulation_node.register_prehook(on_gradient))
             if p.dtensor is not None:
-                from zeroshard.engine.interop import dtensors  # which takes a while, so only here
+                from zeroshard.engine.options import dtensors  # which takes a while, so only here
 
                 dtensors.take_over(p, on_gradient, self.undo)
         self.param_states += param_states

@@ -14,19 +14,18 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.engine import attachments
+from zeroshard.engine import attachments, saved_weights
 from zeroshard.engine.bucket import Bucket, BucketState, ParamViews
-from zeroshard.engine.interop import saved_weights
-from zeroshard.engine.interop.handed_out import HandedOut
-from zeroshard.engine.interop.outputs import upcast_outputs
-from zeroshard.engine.interop.upcast import Upcaster
-from zeroshard.engine.kept import KeptBuckets
-from zeroshard.engine.listeners import Listener
+from zeroshard.engine.cache import KeptBuckets
+from zeroshard.engine.extensions import Listener
+from zeroshard.engine.options.precision import upcast_outputs
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.timing import StepTimer
+from zeroshard.engine.weights.upcast import Upcaster
 from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import refuse_graph_capture
+from zeroshard.process.hardware import refuse_graph_capture
 from zeroshard.tensor.context import ShardContext
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 _HORIZON = 16  # uses of buckets that the prefetcher looks ahead
 _LONGEST_TRACE = 64  # times the number of buckets

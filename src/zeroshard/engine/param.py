@@ -17,7 +17,7 @@ from zeroshard.tensor.storage import ShardedStorage
 if TYPE_CHECKING:
     from zeroshard.engine.bucket import Bucket
     from zeroshard.engine.engine import Engine
-    from zeroshard.engine.plan import PlannedParam
+    from zeroshard.engine.setup.plan import PlannedParam
 
 
 class GradState(enum.Enum):

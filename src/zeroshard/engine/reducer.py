@@ -23,10 +23,10 @@ from zeroshard.comm.control.session import Work
 from zeroshard.comm.control.votes import Json
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.engine.bucket import Bucket
-from zeroshard.engine.interop import sparse_embedding
-from zeroshard.engine.interop.higher_order import GradWithoutGraph
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.reports import BucketReport, Report, as_flags, as_mask
+from zeroshard.engine.special import sparse_embedding
+from zeroshard.engine.special.higher_order import GradWithoutGraph
 from zeroshard.engine.summing import Sum
 from zeroshard.memory.offload import Downloads
 from zeroshard.tensor.context import ShardContext

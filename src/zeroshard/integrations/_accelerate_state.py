@@ -15,7 +15,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning, autotp
+from zeroshard import Config, ZeroshardWarning
+from zeroshard.api import autotp
 from zeroshard.checkpoint import opening
 from zeroshard.engine.engine import engines_in
 from zeroshard.integrations import _models, _preparing, _together

@@ -24,10 +24,10 @@ from torch.utils.hooks import RemovableHandle
 from zeroshard import _compat
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import Json, if_alike
-from zeroshard.engine import staging
 from zeroshard.engine.engine import Engine
-from zeroshard.engine.listeners import Listener
+from zeroshard.engine.extensions import Listener
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.setup import staging
 from zeroshard.errors import ZeroshardError
 from zeroshard.integrations import _together
 from zeroshard.memory import raw

@@ -15,10 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, _compat, building, unsharding
-from zeroshard.engine import staging
+from zeroshard import Config, _compat
+from zeroshard.api import building, unsharding
 from zeroshard.engine.engine import Engine, engine_of, engines, engines_in
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.setup import staging
 from zeroshard.integrations import _models, _own_weights, _saved_dtypes
 from zeroshard.tensor.sharded import local_part
 

@@ -12,11 +12,14 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
-from zeroshard import Config, _patches, hardware, startup
+from zeroshard import Config, _patches
+from zeroshard.api import startup
 from zeroshard.comm.connect import Connection
 from zeroshard.config import is_left_to_defaults, resolve
-from zeroshard.engine import attachments, staging
+from zeroshard.engine import attachments
+from zeroshard.engine.setup import staging
 from zeroshard.integrations import _own_weights, _settings, _together
+from zeroshard.process import hardware
 
 _scripts_config: Config | None = None
 _scripts_plugin: Any = None

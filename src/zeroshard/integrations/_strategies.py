@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from zeroshard import Config, ZeroshardError, autotp
+from zeroshard import Config, ZeroshardError
+from zeroshard.api import autotp
 from zeroshard.config import resolve
 from zeroshard.integrations import _models, _settings
 

@@ -10,7 +10,7 @@ from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json, Merge, if_alike
-from zeroshard.comm.tape import Kind
+from zeroshard.engine.agreed_order import Kind
 
 # Seconds that a main process waits for a rank that is neither here nor seen elsewhere. It is the one that scripts let
 # act alone, and the others may be polling for a file that it will write.

@@ -17,10 +17,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, autotp, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, configfile
+from zeroshard.api import autotp
 from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.engine.staging import staging_of
+from zeroshard.engine.setup.staging import staging_of
 from zeroshard.integrations import _extras, _models, _preparing, _pretrained, _scaling, _settings, _wrapping
 from zeroshard.integrations._settings import temporarily
 from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine

@@ -16,11 +16,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, autotp, breakdowns, configfile
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
+from zeroshard.api import autotp, breakdowns
 from zeroshard.checkpoint import opening
 from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.engine.staging import staging_of
+from zeroshard.engine.setup.staging import staging_of
 from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _wrapping
 
 _OVERRIDDEN = (

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from zeroshard import _compat, hardware
+from zeroshard import _compat
 from zeroshard.kernels import Kernels
+from zeroshard.process import hardware
 
 _PER_THREAD = 1 << 16  # elements: fewer are not worth waking a thread for
 

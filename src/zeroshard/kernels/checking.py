@@ -12,7 +12,7 @@ from zeroshard.kernels.adam import Settings
 from zeroshard.kernels.compact import WITH_TORCH, Blocks, CompactKernels
 from zeroshard.kernels.compact_gpu import TritonKernels
 from zeroshard.kernels.formats import EVEN, SIGNED, SQUARES, WEIGHTS, Noise
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 
 _BLOCKS = 301  # several programs of each kernel, and part of another
 _NOISE = Noise(2**32 - 999, 0)

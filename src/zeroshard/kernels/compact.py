@@ -12,7 +12,7 @@ import torch
 
 from zeroshard.kernels.adam import Settings, kernel_numbers
 from zeroshard.kernels.formats import EVEN, SIGNED, SQUARES, WEIGHTS, Format, Noise, as_int32, mix
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 
 
 class Blocks(NamedTuple):

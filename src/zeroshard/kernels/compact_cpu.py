@@ -11,7 +11,7 @@ from zeroshard import kernels
 from zeroshard.kernels.adam import Settings, in_parallel, kernel_settings, threads_for
 from zeroshard.kernels.compact import WITH_TORCH, Blocks, CompactKernels
 from zeroshard.kernels.formats import Format, Noise
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 
 
 def load() -> CompactKernels:

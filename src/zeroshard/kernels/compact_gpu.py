@@ -11,7 +11,7 @@ import torch
 from zeroshard.kernels.adam import Settings, kernel_numbers
 from zeroshard.kernels.compact import Blocks, CompactKernels
 from zeroshard.kernels.formats import SIGNED, Format, Noise
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 
 
 class Tile(NamedTuple):

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 
 _MAGNITUDE = 0x7FFFFFFF
 _LEVELS = 127.0**2

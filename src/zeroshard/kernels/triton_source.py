@@ -13,9 +13,9 @@
 import triton
 import triton.language as tl
 
-from zeroshard import layout
+from zeroshard.layout import splits
 
-BLOCK = tl.constexpr(layout.BLOCK)
+BLOCK = tl.constexpr(splits.BLOCK)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 INFINITY = tl.constexpr(0x7F800000)
 LEVELS = tl.constexpr(127.0**2)

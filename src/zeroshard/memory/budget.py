@@ -6,9 +6,9 @@ import warnings
 from dataclasses import dataclass
 
 from zeroshard.errors import ZeroshardWarning
+from zeroshard.layout.sizes import format_bytes
 from zeroshard.memory import meter, pinned, raw
 from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier, Tiers
-from zeroshard.sizes import format_bytes
 
 _MARGIN = 0.9  # memory is only sampled, so aim below the budget
 # Most useful first. A step reads parameters three times and writes them once; the rest, once each.

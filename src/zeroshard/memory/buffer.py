@@ -20,13 +20,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from zeroshard.hardware import is_accelerator
 from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
 from zeroshard.kernels.formats import seed_from
 from zeroshard.memory import meter, pinned
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
+from zeroshard.process.hardware import is_accelerator
 
 HOST = torch.device("cpu")
 _numbers = itertools.count()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from zeroshard.kernels.formats import Format, Noise
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import torch
 
 from zeroshard.errors import ZeroshardError
+from zeroshard.layout.sizes import format_bytes
 from zeroshard.memory.raw import read_at, write_at
-from zeroshard.sizes import format_bytes
 
 _BLOCK = 4096
 

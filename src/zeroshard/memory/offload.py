@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from zeroshard import streams
 from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
 from zeroshard.memory.shard import Shard
-from zeroshard.streams import SideStream
+from zeroshard.process import streams
+from zeroshard.process.streams import SideStream
 
 
 def updates_on_host(tiers: Tiers) -> bool:

@@ -10,7 +10,7 @@ import weakref
 import torch
 
 from zeroshard.errors import ZeroshardError
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
 
 _SMALL = 1 << 20  # bytes: torch's own allocator serves these, and wastes little on them
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device

@@ -8,13 +8,13 @@ import torch
 
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
-from zeroshard.estimate import Estimate
+from zeroshard.layout.estimate import Estimate
+from zeroshard.layout.sizes import format_bytes, parse_bytes
 from zeroshard.memory import meter
 from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST, Kind, Tier, Tiers
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
-from zeroshard.sizes import format_bytes, parse_bytes
 
 _ROOMY = 0.6  # of the budget: model state this small starts on the device
 _WITH_KERNELS = 10**9  # bytes of budget; building the CPU kernels takes about a fifth of this, once

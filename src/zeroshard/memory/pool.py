@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from zeroshard import _compat, forks
+from zeroshard import _compat
+from zeroshard.process import forks
 
 _SMALL = 1 << 15  # bytes: the heap reuses blocks like these well enough
 _SIMILAR = 4  # a small request must not tie up a huge block, or the next huge one would need another

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from zeroshard import forks
+from zeroshard.process import forks
 
 _ALL_BYTES = ctypes.c_ubyte * 2**46  # one type for any length: ctypes takes long to make another
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zeroshard.kernels.formats import Noise
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.optim import Adam, Optimizer
 
-from zeroshard import hardware
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import ParamState
 from zeroshard.errors import ZeroshardError
@@ -28,6 +27,7 @@ from zeroshard.optim import compact_adam
 from zeroshard.optim import state as sharded_state
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.state import ParamGroup
+from zeroshard.process import hardware
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 PIECE = 1 << 20  # elements loaded at a time from another tier

@@ -10,7 +10,7 @@ from zeroshard.engine.param import ParamState
 from zeroshard.kernels.adam import Settings
 from zeroshard.kernels.compact import Blocks
 from zeroshard.kernels.formats import seed_from
-from zeroshard.layout import BLOCK
+from zeroshard.layout.splits import BLOCK
 from zeroshard.memory.buffer import HOST, Buffer, Tier
 from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.shard import Shard

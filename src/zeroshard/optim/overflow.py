@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from zeroshard import streams
 from zeroshard.engine.param import ParamState
-from zeroshard.hardware import is_accelerator
 from zeroshard.memory.budget import Budget
+from zeroshard.process import streams
+from zeroshard.process.hardware import is_accelerator
 from zeroshard.tensor import norms
 
 

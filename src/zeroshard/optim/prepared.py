@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat, scaler
 from zeroshard.engine.engine import Engine
-from zeroshard.engine.interop.loss_scale import unscaling_other_leaves
+from zeroshard.engine.options.loss_scale import unscaling_other_leaves
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.optim import refusals, rounding, state_dicts
 from zeroshard.optim.overflow import OverflowFlag

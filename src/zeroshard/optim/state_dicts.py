@@ -11,12 +11,12 @@ import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
-from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.optim import state
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor, whole
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 _LOADING = "optimizer.load_state_dict()"
 StateDict = dict[str, Any]

@@ -14,15 +14,16 @@ import torch
 import xxhash
 from torch.optim import LBFGS, Optimizer
 
-from zeroshard import _compat, signals, states, stopping
+from zeroshard import _compat
 from zeroshard.comm.control.votes import if_alike, union
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import refuse_graph_capture
 from zeroshard.optim import adam, muon, overflow, refusals, rounding, state
 from zeroshard.optim.idle_experts import IdleExperts
 from zeroshard.optim.overflow import OverflowFlag
 from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
+from zeroshard.process import signals, states, stopping
+from zeroshard.process.hardware import refuse_graph_capture
 from zeroshard.tensor.context import SpmdRegion
 from zeroshard.tensor.digest import Digest, DigestVote
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat, _patches
-from zeroshard.comm.control import waits
 from zeroshard.comm.control.session import Session
+from zeroshard.comm.health import blocking_calls
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
@@ -37,7 +37,7 @@ _ROOTED = {
 def watch() -> None:
     """From now on, find the sharded tensors that the dispatcher would miss. The default group must exist."""
     if dist.get_world_size() > 1:
-        waits.observe()  # first, so that it sees the backend's own works
+        blocking_calls.observe()  # first, so that it sees the backend's own works
     _patches.wrap_process_groups(_with_plain_lists, (*_READ_LISTS, *_WRITE_LISTS))
     _patches.wrap_process_groups(_with_plain_inbox, _RECEIVES)
 

@@ -22,7 +22,7 @@ from zeroshard.comm.control.session import Session, Work
 from zeroshard.comm.control.votes import Json, Merge
 from zeroshard.comm.model_parallel import ModelParallel, agree
 from zeroshard.comm.transport import Transport
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory import raw
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard, finish_norm, merge_norms, partial_norms

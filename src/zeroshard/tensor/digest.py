@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from zeroshard import streams
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import if_alike
-from zeroshard.comm.control.watchdog import ONE_DEVICE_VARIANT
+from zeroshard.comm.health.watchdog import ONE_DEVICE_VARIANT
 from zeroshard.errors import ZeroshardError
-from zeroshard.hardware import is_accelerator
+from zeroshard.process import streams
+from zeroshard.process.hardware import is_accelerator
 
 _MOST_UNCOMPARED = 4096
 _CHUNK = 1 << 18

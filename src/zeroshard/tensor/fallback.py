@@ -10,7 +10,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.stack import users_frame
+from zeroshard.comm.health.stack import users_frame
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.tensor import collectives
 from zeroshard.tensor.call import Call, flatten

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from zeroshard.hardware import is_accelerator
 from zeroshard.memory.buffer import Kind
 from zeroshard.memory.shard import Shard
+from zeroshard.process.hardware import is_accelerator
 from zeroshard.tensor import norms
 from zeroshard.tensor.sharded import ShardedTensor, covers
 from zeroshard.tensor.storage import editing

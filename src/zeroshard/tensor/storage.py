@@ -11,14 +11,14 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.watchdog import EDITING
+from zeroshard.comm.health.watchdog import EDITING
 from zeroshard.comm.server import READING
-from zeroshard.hardware import refuse_graph_capture
 from zeroshard.kernels.formats import Format
-from zeroshard.layout import Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.shard import Key, Shard
+from zeroshard.process.hardware import refuse_graph_capture
 from zeroshard.tensor.context import ShardContext, SpmdRegion
 from zeroshard.tensor.digest import DeviceNumbers, Digest
 from zeroshard.tensor.joint import JointRead

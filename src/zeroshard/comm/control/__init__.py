@@ -1,1 +1,1 @@
-"""Control messages: how ranks agree on what to do next, and find out that one of them never will."""
+"""How ranks agree on what to do next: sessions, agreements and meetings."""

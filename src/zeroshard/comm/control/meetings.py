@@ -16,10 +16,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from zeroshard.comm.control import users
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Json, Merge
-from zeroshard.comm.control.watchdog import Peer
+from zeroshard.comm.health import user_collectives
+from zeroshard.comm.health.watchdog import Peer
 
 
 class Wish(NamedTuple):
@@ -140,7 +140,7 @@ class Meetings:
         return (
             peer.priority > priority
             or peer.launched > self._watchdog.launched
-            or users.is_ahead(peer.issued, self._watchdog.users.issued())
+            or user_collectives.is_ahead(peer.issued, self._watchdog.users.issued())
             or peer.collective is not None
             or (peer.agreement is not None and peer.agreement.number >= self._session.agreements)
         )

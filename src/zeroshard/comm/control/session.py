@@ -21,14 +21,15 @@ from typing import Any, Protocol, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat, signals, streams
-from zeroshard.comm.control.launches import Launches
-from zeroshard.comm.control.threads import Gate
+from zeroshard import _compat
+from zeroshard.comm.channels.worker import Worker
+from zeroshard.comm.control.gate import Gate
 from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
-from zeroshard.comm.control.worker import Worker
+from zeroshard.comm.health.launches import Launches
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
-from zeroshard.streams import SideStream
+from zeroshard.process import signals, streams
+from zeroshard.process.streams import SideStream
 
 PREPARING = "zeroshard.prepare()"
 Result = TypeVar("Result")

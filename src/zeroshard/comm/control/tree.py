@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from zeroshard import _compat
-from zeroshard.comm.control import users
-from zeroshard.comm.control.mailbox import hang_up
+from zeroshard.comm.channels.mailbox import hang_up
+from zeroshard.comm.channels.worker import Worker
 from zeroshard.comm.control.session import Result, Session
 from zeroshard.comm.control.votes import Json, Merge, first, if_alike
-from zeroshard.comm.control.watchdog import Agreement, Peer, Watchdog
-from zeroshard.comm.control.worker import Worker
+from zeroshard.comm.health import user_collectives
+from zeroshard.comm.health.watchdog import Agreement, Peer, Watchdog
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
@@ -34,7 +34,7 @@ class _Ballot(NamedTuple):
     operation: str
     payload: Json
     unused: list[int]  # the serials of published shards that none of these ranks needs any more
-    issued: users.Issued | None  # the user's collectives so far; None once two ranks differ
+    issued: user_collectives.Issued | None  # the user's collectives so far; None once two ranks differ
 
 
 class TreeSession(Session):
@@ -216,7 +216,7 @@ class TreeSession(Session):
 
     def poll(self, done: Callable[[], bool], operation: str, patience: float | None = None) -> bool:
         def is_blocked(peer: Peer) -> bool:
-            return peer.collective is not None or users.is_ahead(peer.issued, self.watchdog.users.issued())
+            return peer.collective is not None or user_collectives.is_ahead(peer.issued, self.watchdog.users.issued())
 
         try:
             if done():

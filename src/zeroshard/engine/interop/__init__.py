@@ -1,1 +1,1 @@
-"""What keeps an unusual line of PyTorch right. A steady step passes by nearly all of it."""
+"""What keeps torch's other tools right on a prepared model. They depend on the step, and it does not on them."""

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from zeroshard import _compat
+from zeroshard.engine import saved_weights
 from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.forward import ForwardHooks
-from zeroshard.engine.interop import saved_weights, unaveraged, view_calls
-from zeroshard.engine.interop.functions import converts_module, has_a_dtensor, in_place, name_of, operands, uses_values
-from zeroshard.engine.interop.views import Intercepted, UnshardedView, as_new_data, equal_to_itself
+from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.weights import view_calls
+from zeroshard.engine.weights.classes import Intercepted, UnshardedView, as_new_data, equal_to_itself
+from zeroshard.engine.weights.functions import converts_module, has_a_dtensor, in_place, name_of, operands, uses_values
 from zeroshard.tensor.sharded import ShardedParameter
 
 

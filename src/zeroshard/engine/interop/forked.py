@@ -6,10 +6,11 @@ import contextlib
 import mmap
 from collections.abc import Sequence
 
-from zeroshard import _compat, forks
+from zeroshard import _compat
 from zeroshard.engine.bucket import Bucket
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shared import ForkFlag
+from zeroshard.process import forks
 from zeroshard.tensor.context import ShardContext
 
 

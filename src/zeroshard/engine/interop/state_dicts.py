@@ -12,11 +12,11 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
-from zeroshard.engine.interop.handed_out import HandedOut
 from zeroshard.tensor import parts
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor
+from zeroshard.tensor.state_dict_copies import HandedOut
 
 
 def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from zeroshard import _compat, _patches
-from zeroshard.engine.interop.functions import has_a_dtensor, measures_to_clip, name_of, operands
 from zeroshard.engine.param import GradState, ParamState
+from zeroshard.engine.weights.functions import has_a_dtensor, measures_to_clip, name_of, operands
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zeroshard import Config, configfile, hardware
+from zeroshard import Config, configfile
 from zeroshard.config import fill, resolve
-from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.engine.setup.plan import COMPUTE_DTYPES
 from zeroshard.errors import ZeroshardError
 from zeroshard.integrations import _preparing, _settings
 from zeroshard.integrations.deepspeed import _absent, checkpointing, comm, ops, runtime, utils, zero
@@ -20,6 +20,7 @@ from zeroshard.integrations.deepspeed.comm import init_distributed
 from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine
 from zeroshard.integrations.deepspeed.utils import log_dist, logger
 from zeroshard.integrations.startup.zeroshard_drop_in import DEEPSPEED_VERSION
+from zeroshard.process import hardware
 
 __all__ = [
     "DEEPSPEED_ENVIRONMENT_NAME",

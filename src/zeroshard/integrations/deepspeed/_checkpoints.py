@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning, autotp
+from zeroshard import Config, ZeroshardWarning
+from zeroshard.api import autotp
 from zeroshard.checkpoint import files, loading, opening
 from zeroshard.comm import model_parallel
 from zeroshard.engine.engine import engine_of
-from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.engine.setup.plan import COMPUTE_DTYPES
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed import _absent
 

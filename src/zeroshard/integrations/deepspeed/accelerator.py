@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroshard import hardware
 from zeroshard.integrations.deepspeed import _absent
+from zeroshard.process import hardware
 
 __all__ = ["get_accelerator"]
 __getattr__ = _absent.module_getattr(__name__)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroshard import hardware
 from zeroshard.comm import connect
 from zeroshard.integrations.deepspeed import _absent
+from zeroshard.process import hardware
 
 _TORCHS = """ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single
     barrier broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv

@@ -13,18 +13,20 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from zeroshard import Config, ZeroshardError, _compat, autotp, hardware, scaler
+from zeroshard import Config, ZeroshardError, _compat, scaler
+from zeroshard.api import autotp
 from zeroshard.config import fill
 from zeroshard.configfile import Arguments
+from zeroshard.engine.cache import Keepers
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.forward import autocast_if_off
-from zeroshard.engine.kept import Keepers
-from zeroshard.engine.plan import COMPUTE_DTYPES
+from zeroshard.engine.setup.plan import COMPUTE_DTYPES
 from zeroshard.integrations import _preparing, _scaling, _wrapping
 from zeroshard.integrations.deepspeed import _absent, comm
 from zeroshard.integrations.deepspeed._checkpoints import Checkpoints
 from zeroshard.integrations.deepspeed.optimizer import HeldGradients, ZeroOptimizer
 from zeroshard.optim.adoption import adopt
+from zeroshard.process import hardware
 
 __all__ = ["DeepSpeedEngine"]
 _ENGINES_PASS = -1

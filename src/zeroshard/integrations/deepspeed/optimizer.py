@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from zeroshard import DynamicGradScaler, _compat
 from zeroshard.engine.engine import Engine
-from zeroshard.engine.listeners import Listener
+from zeroshard.engine.extensions import Listener
 from zeroshard.engine.param import ParamState
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed import _absent

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
-from zeroshard import hardware
-from zeroshard.engine import staging
 from zeroshard.engine.param import state_of
+from zeroshard.engine.setup import staging
 from zeroshard.integrations import _settings, _together
 from zeroshard.integrations.deepspeed import _absent
+from zeroshard.process import hardware
 from zeroshard.tensor.sharded import ShardedParameter, with_addresses
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]

@@ -10,13 +10,14 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat, hardware
+from zeroshard import _compat
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.integrations.deepspeed import _absent
 from zeroshard.integrations.deepspeed.optimizer import HeldGradients
 from zeroshard.integrations.deepspeed.utils import zero_to_fp32
-from zeroshard.sizes import format_bytes
+from zeroshard.layout.sizes import format_bytes
+from zeroshard.process import hardware
 
 __all__ = [
     "RepeatingLoader",

@@ -1,0 +1,1 @@
+"""Threads and pipes that carry small messages between ranks."""

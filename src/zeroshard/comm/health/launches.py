@@ -1,0 +1,91 @@
+"""A record of the collectives that this rank has put on its accelerator, until they are known to be over."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from zeroshard import _compat
+from zeroshard.layout.sizes import format_bytes
+
+_BATCH = 64  # launches that are forgotten after one look at the device
+_NAMED = 8  # ranks that a message lists
+
+
+@dataclass(eq=False)
+class Communicator:
+    name: str  # the same on all of its ranks
+    ranks: Sequence[int]  # of the session
+    backend: _compat.Backend
+
+
+@dataclass(eq=False)
+class Launch:
+    """One collective. All the ranks of its communicator give it the same number."""
+
+    communicator: Communicator
+    number: int
+    kind: str
+    nbytes: int
+    ready: torch.Event | None  # what it waits for, besides the collectives before it
+    end: torch.Event
+    _is_over: bool = False
+
+    def is_ready(self) -> bool:
+        return self.ready is None or self.ready.query()
+
+    def is_over(self) -> bool:
+        self._is_over = self._is_over or self.end.query()
+        return self._is_over
+
+    def describe(self, world_ranks: Sequence[int]) -> str:
+        ranks = [str(world_ranks[rank]) for rank in self.communicator.ranks]
+        if len(ranks) > _NAMED:
+            ranks = [*ranks[:2], "...", ranks[-1]]
+        return (
+            f"the {self.kind} of {format_bytes(self.nbytes)} between ranks {', '.join(ranks)} "
+            f"(collective {self.number} of {self.communicator.name})"
+        )
+
+
+class Launches:
+    """They run in this order, on one stream. The launching thread adds to them, and any thread may look.
+
+    No method blocks. Those that look at the device raise RuntimeError if a collective has failed.
+    """
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[Launch] = collections.deque()
+        self._counts: collections.Counter[str] = collections.Counter()  # by communicator
+        self.total = 0
+
+    def add(
+        self, communicator: Communicator, kind: str, nbytes: int, ready: torch.Event | None, end: torch.Event
+    ) -> None:
+        number = self._counts[communicator.name] + 1
+        self._pending.append(Launch(communicator, number, kind, nbytes, ready, end))
+        self._counts[communicator.name] = number  # last, so that another thread finds all that have been counted
+        self.total += 1
+        if len(self._pending) >= 2 * _BATCH and self._pending[_BATCH].is_over():
+            for _ in range(_BATCH):
+                self._pending.popleft()
+
+    @property
+    def are_piling_up(self) -> bool:
+        return len(self._pending) > 2 * _BATCH
+
+    def oldest_unfinished(self) -> Launch | None:
+        return next((launch for launch in list(self._pending) if not launch.is_over()), None)
+
+    def has_begun(self, communicator: str, number: int) -> bool:
+        """Say whether this rank's device has come to a collective, so that it needs nothing more from this rank."""
+        if self._counts[communicator] < number:
+            return False
+        pending = list(self._pending)
+        for place, launch in enumerate(pending):
+            if (launch.communicator.name, launch.number) == (communicator, number):
+                return (place == 0 or pending[place - 1].is_over()) and launch.is_ready()
+        return True

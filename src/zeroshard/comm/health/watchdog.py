@@ -1,0 +1,559 @@
+"""Tells a slow rank from one that will never come. See Note [Waiting]."""
+
+# Note [Waiting]
+# The training thread waits for other ranks in one place, `Watchdog.until`. While it waits, it asks its neighbours how
+# they are, and their listening threads answer. A rank that answers is slow, which is no fault. The faults are a closed
+# connection, no sign of life within the time limit, and an answer which shows that the rank can never arrive (see
+# Note [Evidence]). Whoever finds a fault tells every rank. Any other wait goes on, with a warning once a minute.
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from zeroshard import _compat
+from zeroshard.comm.channels import worker
+from zeroshard.comm.channels.mailbox import Mailbox
+from zeroshard.comm.control.session import PREPARING
+from zeroshard.comm.control.votes import Json
+from zeroshard.comm.health import blocking_calls, stack, user_collectives
+from zeroshard.comm.health.blocking_calls import Blocked
+from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.process import forks
+
+_FIRST_PROBE = 0.25  # seconds
+_PROBE_EVERY = 1.0
+_EAGER_PROBE = 0.002  # seconds, for a wait that may be given up, if another has been of late
+_OF_LATE = 10.0
+_POLL_EVERY = (0.0002, 0.01)  # seconds, at least and at most: a sixteenth of the wait so far
+_SURELY_STUCK = 2.5  # seconds in the same collective, which this rank has not entered
+_SURELY_STALLED = 4.0  # seconds in which a compute stream has not moved
+_WARN_EVERY = 60.0
+_SIGNS_OF_LIFE = 16  # each is good for one time limit
+_SECONDS_TO_FIND_A_DEATH = 2.0
+_SECONDS_FOR_A_WAITER = 3.0  # to name a failure on a thread, having first looked for a death
+_SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
+_SECONDS_FOR_THE_STORE = 1.0
+_USERS_CALL = "a call of torch.distributed"
+SAME_LINES = (
+    "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
+    "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
+)
+WITHIN_A_STEP = "within optimizer.step()"  # how the operation of a read or a norm there ends
+ONE_DEVICE_VARIANT = (
+    "If the optimizer divides the parameters between the ranks, as a distributed Muon or Shampoo does, use its "
+    "single-device variant: zeroshard divides the work itself."
+)
+EDITING = "an in-place"  # how the operation of an edit begins
+_SAME_EDITS = (
+    "Every rank must make the same edits of weights and gradients. peft's merge_and_unload() and a moving average's "
+    "copy_to() are such edits: call them on every rank, or on one rank with a copy.deepcopy of the model."
+)
+
+
+class Agreement(NamedTuple):
+    """Where a rank waits for the others."""
+
+    number: int
+    operation: str
+
+
+@dataclass
+class Peer:
+    """What another rank said in its last answer to a probe."""
+
+    agreement: Agreement | None = None
+    collective: Blocked | None = None  # a call of the user's, in which this rank has not done its part
+    counts: blocking_calls.Counts = field(default_factory=dict)  # of its user's calls, if it is in an agreement
+    optional_wait: int | None = None
+    launched: int = 0
+    priority: int = 0
+    may_give_up: bool = False
+    issued: user_collectives.Issued = field(default_factory=dict)
+    stalled_for: float = 0.0
+    line: str = ""
+    silent_for: float | None = None  # seconds since an unanswered probe went out, while this rank was running
+    examined_at: float = 0.0
+    sign_of_life: Future[bool] | None = None  # once one has been asked for
+    answered_at: float = 0.0
+    in_collective_since: float = 0.0
+
+    @property
+    def last_seen(self) -> str:
+        return self.line and f" (last seen at {self.line})"
+
+    @property
+    def place(self) -> str:
+        if self.silent_for is not None and self.silent_for > 2 * _PROBE_EVERY:
+            return f"does not answer{self.last_seen}"
+        if self.collective is not None:
+            return f"is in {self.collective.text}"
+        return f"is at {self.line}" if self.agreement is None else f"waits in {self.agreement.operation} at {self.line}"
+
+
+class Watchdog:
+    """One rank's knowledge of the others' health. It has no thread: the waiting thread asks, and listeners answer."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        store: dist.Store,
+        backend: _compat.Backend,
+        neighbours: Sequence[int],
+        timeout: float,
+    ) -> None:
+        self.group = group
+        self._store = store
+        self.neighbours = neighbours
+        self.timeout = timeout
+        self.rank = group.rank()
+        self.changed = threading.Condition()
+
+        self.agreement: Agreement | None = None
+        # The serial of a model, while this rank waits for its gradients only to bound memory. That wait is abandoned if
+        # a peer is blocked elsewhere.
+        self.optional_wait: int | None = None
+        self.launched = 0  # entries of the tape; see Note [The tape]
+        self.priority = 0  # of the meeting that this rank waits for; see Note [Meetings]
+        self.may_give_up = False  # whether that wait has a deadline
+        self.waited = 0.0  # seconds, in all
+        self.failure: str | None = None
+        self.has_lost_a_rank = False  # after any other failure, all may prepare a model again
+        self.left: dict[int, int] = {}  # ranks that finished their scripts after so many agreements, and still serve
+        self.gone: set[int] = set()  # dead or unreachable
+        self.linked: tuple[Watchdog, ...] = ()  # this rank's others for the same model, which fail with this one
+
+        self._world_ranks = dist.get_process_group_ranks(group)
+        self._peers: dict[int, Peer] = {}
+        self.users = user_collectives.UsersCollectives(self._world_ranks)
+        self._threads = {False: threading.get_ident()}  # that run the loop: outside backward, and within it
+        self._gave_up_at = -math.inf
+        self._first_gone: int | None = None
+        self._is_closed = False
+        self._may_probe = {self.rank}
+        self._calls = blocking_calls.UsersCalls(self._explain_to_user)
+        forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
+
+        self.mailbox = Mailbox(backend, self.closed, self._on_error, self._on_lost_messages)
+        self.mailbox.on("probe", self._on_probe)
+        self.mailbox.on("status", self._on_status)
+        self.mailbox.on("fail", self._on_fail)
+        self.mailbox.on("refused", self.closed)
+        self.mailbox.on("sign taken", lambda sender: self.mailbox.post_signs_of_life(sender, 1))
+
+    def open(self) -> None:
+        """Start to listen, once every handler is there."""
+        for peer in self.neighbours:
+            self.expect_probes(peer)
+        self.mailbox.open()
+
+    def expect_probes(self, peer: int) -> None:
+        """This peer may wait for us, so leave it signs of life. Any thread may call this."""
+        if peer not in self._may_probe:
+            self._may_probe.add(peer)
+            self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
+
+    def close(self, in_order: bool) -> None:
+        """With `in_order`, every rank has left or is gone."""
+        self._is_closed = True
+        self.linked = ()
+        self.notify()
+        self.mailbox.close((self.rank + 1) % len(self._world_ranks) if in_order else None, self.timeout)
+
+    def name(self, peer: int) -> str:
+        return f"rank {self._world_ranks[peer]}"
+
+    def notify(self, *_: object) -> None:
+        """Wake whoever waits, to look again. Any thread may call this."""
+        with self.changed:
+            self.changed.notify_all()
+
+    # Waiting
+
+    def until(
+        self,
+        done: Callable[[], bool],
+        operation: str,
+        peers: Sequence[int] = (),
+        *,
+        alone: bool = False,
+        polled: bool = False,
+        give_up: Callable[[Peer], bool] | None = None,
+        deadline: Callable[[], float] = lambda: math.inf,
+    ) -> bool:
+        """Block until `done()`, or raise. Unless it is `polled`, whatever makes it true must call `notify`.
+
+        With `give_up`, this returns False at the `deadline`, or once that holds for a peer's answer to a probe.
+        A wait that this rank makes `alone` needs only the background threads of `peers`, so it outlasts a failure.
+        """
+        if not alone:
+            self._threads[_compat.in_backward()] = threading.get_ident()
+        start = warned_at = time.monotonic()
+        eager = give_up is not None and start < self._gave_up_at + _OF_LATE
+        probe_at = start + (_EAGER_PROBE if eager else _FIRST_PROBE)
+        try:
+            while not self._sleep(lambda: done() or self._lost(peers, alone), start, min(probe_at, deadline()), polled):
+                answers = self._examine({*self.neighbours, *peers} - {self.rank}, operation, start, alone)
+                now = time.monotonic()
+                if give_up is not None and (self.left or now >= deadline() or any(map(give_up, answers))):
+                    self._gave_up_at = now
+                    return False
+                if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {*self.neighbours, *peers}):
+                    warned_at = now
+                probe_at = now + min(_PROBE_EVERY, self.timeout / 4, (now - start) / 2)
+            if done():
+                return True
+            raise self.error(operation)
+        finally:
+            self.waited += time.monotonic() - start
+
+    def _sleep(self, awake: Callable[[], bool], start: float, stop: float, polled: bool) -> bool:
+        """Sleep until `awake()`, or at most until `stop`. Returns whether it holds."""
+        with self.changed:
+            while not awake():
+                now = time.monotonic()
+                if now >= stop:
+                    return False
+                shortest, longest = _POLL_EVERY
+                self.changed.wait(min(max((now - start) / 16, shortest), longest) if polled else stop - now)
+        return True
+
+    def most_wait_with(self, priority: int, since: float) -> bool:
+        """Say whether over half of this rank and its neighbours wait for a meeting, going by their answers `since`."""
+        others = set(self.neighbours) - {self.rank}
+        answers = [self._peers[peer] for peer in others if peer in self._peers]
+        waiting = 1 + sum(state.answered_at > since and state.priority == priority for state in answers)
+        return 2 * waiting > 1 + len(others)
+
+    def look_around(self, operation: str, start: float, peers: Sequence[int] | None = None) -> None:
+        """For a background thread: probe the neighbours, or `peers`, once, as a wait that began at `start` would."""
+        self._examine(set(self.neighbours if peers is None else peers) - {self.rank}, operation, start, alone=True)
+
+    def look_after_users_call(self, earlier: int | None) -> int | None:
+        """For a background thread: if the loop is still in the user's call with this serial, probe the neighbours.
+
+        Returns the serial of the call that it is in now.
+        """
+        threads = [*self._threads.values()]
+        serial = self._calls.serial(threads)
+        if serial is not None and serial == earlier:
+            self.look_around(_USERS_CALL, time.monotonic())
+            if self.failure or self.gone - self.left.keys():
+                self._calls.free_soon(threads, str(self.error(_USERS_CALL)))
+        return serial
+
+    def linger(self, peer: int, operation: str) -> None:
+        """Block until `peer` has finished too, or is gone. Nothing here is an error for this rank."""
+        start = warned_at = time.monotonic()
+        while True:
+            with self.changed:
+                if self.changed.wait_for(lambda: peer in self.left or peer in self.gone, _PROBE_EVERY):
+                    return
+            self._examine({peer}, operation, start, alone=False)
+            if self.failure and self._peers.get(peer, Peer()).collective:
+                self.gone.add(peer)  # it would wait for us in turn; a closed connection frees it
+            now = time.monotonic()
+            if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {peer} & {*self.neighbours}):
+                warned_at = now
+
+    def _warn(self, operation: str, seconds: float, peers: set[int]) -> bool:
+        """Say where these ranks are, unless all of them only wait with this one."""
+        states = {peer: self._peers[peer] for peer in sorted(peers - {self.rank, *self.left}) if peer in self._peers}
+        if all(state.agreement is not None and state.agreement == self.agreement for state in states.values()):
+            return False
+        places = "; ".join(f"{self.name(peer)} {state.place}" for peer, state in states.items())
+        warnings.warn(
+            f"{self.name(self.rank)} has waited {seconds:.0f} seconds in {operation}, at "
+            f"{stack.line_of_thread(self._threads[False])}, and goes on waiting: {places}.",
+            ZeroshardWarning,
+            stacklevel=2,
+        )
+        return True
+
+    def _lost(self, peers: Sequence[int], alone: bool) -> bool:
+        """Whether the wait can no longer end well."""
+        if alone:
+            return not self.gone.isdisjoint(peers)
+        if self.failure or self.gone:
+            return True
+        agreement = self.agreement
+        return agreement is not None and any(count <= agreement.number for count in list(self.left.values()))
+
+    def _examine(self, suspects: set[int], operation: str, start: float, alone: bool) -> list[Peer]:
+        """Judge the answers given since `start`, and ask again. Returns those answers."""
+        answers = []
+        for state in list(self._peers.values()):
+            if state.collective is not None and state.answered_at > start:
+                suspects = suspects | self._ranks_in(state.collective)
+        for peer in sorted(suspects - self.gone - {self.rank}):
+            state = self._peers.setdefault(peer, Peer())
+            if state.silent_for is not None:
+                self._count_silence(peer, state, operation)
+                continue
+            if state.answered_at > start:
+                answers.append(state)
+                if not alone and self.agreement is not None:
+                    self._judge(peer, state, self.agreement, start)
+            state.silent_for = 0.0
+            state.examined_at = time.monotonic()
+            self.mailbox.send(peer, "probe", self.users.issued())
+        return answers
+
+    def _count_silence(self, peer: int, state: Peer, operation: str) -> None:
+        """A long gap between two looks is this rank's own pause, in which the whole job may have been suspended."""
+        now = time.monotonic()
+        with self.changed:
+            if state.silent_for is None:
+                return
+            silent_for = state.silent_for + min(now - state.examined_at, 2 * _PROBE_EVERY, self.timeout / 2)
+            state.silent_for = silent_for
+            state.examined_at = now
+        if silent_for > _FIRST_PROBE:
+            self.mailbox.send(peer, "knock")  # only a send shows that a connection has closed
+        sign = state.sign_of_life
+        if sign is None and silent_for > self.timeout / 4:
+            state.sign_of_life = self.mailbox.take_sign_of_life(peer)
+            self.mailbox.send(peer, "sign taken")
+        elif sign is not None and sign.done() and sign.exception() is None:
+            state.sign_of_life = None
+            with self.changed:
+                if state.silent_for is not None:
+                    state.silent_for -= self.timeout
+        elif silent_for > self.timeout:
+            self._fail_as_unreachable(peer, operation)
+
+    def _ranks_in(self, collective: Blocked) -> set[int]:
+        needed = {need.rank for need in collective.needs}
+        return {peer for peer, rank in enumerate(self._world_ranks) if rank in needed}
+
+    def _is_hopeless(self, collective: Blocked, ours: Agreement, start: float) -> bool:
+        """Whether a peer's call needs ranks that have not done their parts, and wait for that peer."""
+
+        def never_comes(need: blocking_calls.Need) -> bool:
+            if need.rank == self._world_ranks[self.rank]:
+                return not (need.is_met(counts) or self._calls.is_made_elsewhere(need, [*self._threads.values()]))
+            other = self._peers.get(self._world_ranks.index(need.rank)) if need.rank in self._world_ranks else None
+            if other is None or other.answered_at < start or other.agreement is None:
+                return False
+            return other.agreement.number == ours.number and not need.is_met(other.counts)
+
+        counts = self._calls.counts()
+        return bool(collective.needs) and (all if collective.any_will_do else any)(map(never_comes, collective.needs))
+
+    def _judge(self, peer: int, state: Peer, ours: Agreement, start: float) -> None:
+        """Fail the job if the peer's answer shows that it can never come to our agreement."""
+        theirs = state.agreement
+        if theirs is not None and theirs.number == ours.number and theirs.operation != ours.operation:
+            self.mismatch(peer, theirs.operation, ours.operation)
+        collective = state.collective
+        stuck = state.answered_at - max(state.in_collective_since, start) > _SURELY_STUCK
+        if collective is not None and stuck and self._is_hopeless(collective, ours, start):
+            self.mismatch(peer, collective.text, ours.operation)
+        stalled = min(state.stalled_for, state.answered_at - start) > _SURELY_STALLED
+        if stalled and user_collectives.is_ahead(state.issued, self.users.issued()):
+            self.mismatch(peer, f"a collective on its device, issued at or before {state.line}", ours.operation)
+
+    # Failing
+
+    def error(self, operation: str) -> ZeroshardError:
+        """Why this rank cannot go on. If it is the first to know, it tells the others."""
+        if self.failure is None and self._first_gone is not None:
+            with self.changed:
+                self.changed.wait_for(lambda: self.failure, _SECONDS_FOR_LAST_WORDS)
+            self._fail_for_death(self._first_gone, operation)
+        if self.failure is None:
+            self.fail(
+                f"{self.name(min(self.left))} has left its loop and finished its script, "
+                f"but {self.name(self.rank)} waits for it in {operation}. "
+                f"{_advice_for(operation)}"
+            )
+        return ZeroshardError(self.failure)
+
+    def find_failure(self, operation: str, seconds: float = _SECONDS_TO_FIND_A_DEATH) -> ZeroshardError | None:
+        """A transfer has broken, most likely because a rank died. Block for a moment to find out."""
+        self._look_for_a_death(lambda: self.gone or self.failure, seconds)
+        return self.error(operation) if self.gone or self.failure else None
+
+    def on_thread_failure(self, thread: str, error: BaseException) -> None:
+        """End the job soon, unless a death explains the error, or whoever waits for the thread has ended it by then.
+
+        That one can say what the rank was doing. It does not block. See Note [Failures on threads].
+        """
+        message = self._failure_on(thread, error)
+
+        def end_the_job() -> None:
+            try:
+                self._look_for_a_death(lambda: self.gone or self.failure, _SECONDS_FOR_A_WAITER)
+            finally:
+                if not (self.gone or self._is_closed):
+                    self.fail(message)
+
+        if not (self.gone or self.failure or self._is_closed):
+            try:
+                worker.run_apart("verdict", end_the_job)
+            except RuntimeError:  # the process can start no more threads
+                self.fail(message)
+
+    def has_gone(self, peer: int) -> bool:
+        """A transfer to this peer has broken. Block for a moment to say whether its connection has closed."""
+        self._look_for_a_death(lambda: peer in self.gone, _SECONDS_TO_FIND_A_DEATH)
+        return peer in self.gone or self._is_closed
+
+    def _look_for_a_death(self, is_found: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_found() and time.monotonic() < deadline:
+            self.tell_all("knock")
+            with self.changed:
+                self.changed.wait_for(is_found, _FIRST_PROBE)
+
+    def _failure_on(self, thread: str, error: BaseException) -> str:
+        return f"{self.name(self.rank)} failed on its `{thread}` thread: {type(error).__name__}: {error}"
+
+    def _explain_to_user(self) -> str | None:
+        error = None if self._is_closed else self.find_failure(_USERS_CALL)
+        return None if error is None else str(error)
+
+    def fail(self, message: str, is_a_death: bool = False) -> ZeroshardError:
+        """End the job for every rank. The first failure is the one that counts."""
+        if self.failure is None or (is_a_death and not self.has_lost_a_rank):
+            self.has_lost_a_rank |= is_a_death
+            self.failure = self.failure or message
+            self.tell_all("fail", self.failure, is_a_death)
+            self._fail_linked(self.failure)
+            self.notify()
+        return ZeroshardError(self.failure)
+
+    def _fail_linked(self, message: str) -> None:
+        for other in self.linked:
+            if not other._is_closed:
+                other.fail(message)
+
+    def mismatch(self, peer: int, theirs: str, ours: str) -> ZeroshardError:
+        """End the job because two ranks are in different operations."""
+        (first, one), (second, other) = sorted([(peer, theirs), (self.rank, ours)])
+        fix = _advice_for(one, other)
+        if one.startswith(PREPARING) and other.startswith(PREPARING):
+            fix = "Pass the same config, and the same dimension of the same mesh, on every rank."
+        return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {fix}")
+
+    def tell_all(self, kind: str, *fields: Json) -> None:
+        for peer in range(len(self._world_ranks)):
+            if peer != self.rank and peer not in self.gone:
+                self.mailbox.send(peer, kind, *fields)
+
+    def closed(self, peer: int) -> None:
+        """The connection to a peer has closed."""
+        if self._first_gone is None:
+            self._first_gone = peer
+        self.gone.add(peer)
+        self.notify()
+
+    def _fail_for_death(self, peer: int, operation: str) -> None:
+        self._blame(
+            f"{self.name(peer)} has died{self._peers.get(peer, Peer()).last_seen}: its connection closed while "
+            f"{self.name(self.rank)} was in {operation}. Look in its output for the cause, such as a lack of memory."
+        )
+
+    def _fail_as_unreachable(self, peer: int, operation: str) -> None:
+        self._blame(
+            f"{self.name(peer)} is unreachable{self._peers[peer].last_seen}: it has not answered for {self.timeout:g} "
+            f"seconds, while {self.name(self.rank)} waited in {operation}. Check its host and the network, "
+            "or raise the `timeout` option."
+        )
+        self.closed(peer)
+
+    def _blame(self, message: str) -> None:
+        """A rank that is lost in mid-message leaves its receiver deaf. So the first verdict is in the store as well."""
+        verdict = worker.run_apart("verdict", lambda: self._store.compare_set("verdict", "", message).decode())
+        has_answered = worker.is_done_within(verdict, _SECONDS_FOR_THE_STORE) and verdict.exception() is None
+        self.fail(verdict.result() if has_answered else message, is_a_death=True)
+
+    # Handlers, which run on a listening thread
+
+    def _on_error(self, peer: int, error: Exception) -> None:
+        """A message is lost, and whoever needs it would wait for ever. End the job, and both ranks' reads."""
+        self.fail(
+            f"{self.name(self.rank)} could not handle a message from {self.name(peer)}: "
+            f"{type(error).__name__}: {error}. This is a fault in zeroshard. Resume from a checkpoint."
+        )
+        if peer not in self.gone:
+            self.closed(peer)
+            self.mailbox.send(peer, "refused")
+
+    def _on_lost_messages(self, thread: str, error: BaseException) -> None:
+        """This rank can no longer count on hearing or being heard. End the job, and all reads by it and from it."""
+        if self._is_closed:
+            return
+        self.fail(f"{self._failure_on(thread, error)}. It has lost touch with the other ranks.")
+        self.tell_all("refused")
+        for peer in range(len(self._world_ranks)):
+            if peer != self.rank:
+                self.closed(peer)
+
+    def _on_probe(self, sender: int, senders_issued: user_collectives.Issued) -> None:
+        self.expect_probes(sender)
+        status: dict[str, Json] = {"optional_wait": self.optional_wait, "launched": self.launched}
+        status |= {"priority": self.priority, "may_give_up": self.may_give_up}
+        status |= {"line": stack.UNKNOWN_LINE, "issued": {}, "stalled_for": 0.0}
+        agreement = self.agreement
+        collective = None
+        # The loop runs on while we look at it. An answer without details still shows that this rank lives.
+        with contextlib.suppress(Exception):
+            status["line"] = stack.line_of_thread(self._threads[False])
+            status["issued"] = self.users.issued()
+            if agreement is None:
+                collective = self._calls.blocked([*self._threads.values()], self._world_ranks[sender])
+            else:
+                status["counts"] = self._calls.report([*self._threads.values()])
+            if user_collectives.is_ahead(status["issued"], senders_issued):
+                status["stalled_for"] = self.users.stalled_for()
+        self.mailbox.send(sender, "status", agreement, collective, status)
+
+    def _on_status(
+        self, sender: int, agreement_fields: list[Json] | None, collective_fields: list[Json] | None, status: Json
+    ) -> None:
+        state = self._peers.setdefault(sender, Peer())
+        now = time.monotonic()
+        collective = None if collective_fields is None else Blocked.from_json(*collective_fields)
+        if collective is not None and self._has_done_its_part(collective):
+            collective = None  # the peer is only behind
+        if (collective and collective.serial) != (state.collective and state.collective.serial):
+            state.in_collective_since = now
+        with self.changed:
+            state.agreement = None if agreement_fields is None else Agreement(*agreement_fields)
+            state.collective = collective
+            vars(state).update(status)
+            state.answered_at = now
+            state.silent_for = None
+            if state.sign_of_life is not None and state.sign_of_life.done():
+                state.sign_of_life = None
+
+    def _has_done_its_part(self, collective: Blocked) -> bool:
+        counts = self._calls.counts()
+        own = [need for need in collective.needs if need.rank == self._world_ranks[self.rank]]
+        return bool(own) and all(need.is_met(counts) for need in own)
+
+    def _on_fail(self, sender: int, message: str, is_a_death: bool) -> None:
+        self.has_lost_a_rank |= is_a_death
+        if self.failure is None:
+            self._fail_linked(message)
+            self.failure = message
+            self.notify()
+            self._calls.free_soon([*self._threads.values()], message)
+
+
+def _advice_for(*operations: str) -> str:
+    if any(WITHIN_A_STEP in operation for operation in operations):
+        return f"Within a step, every rank must work on every parameter. {ONE_DEVICE_VARIANT}"
+    if sum(operation.startswith(EDITING) for operation in operations) == 1:
+        return _SAME_EDITS
+    return SAME_LINES

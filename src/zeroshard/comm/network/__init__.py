@@ -1,0 +1,1 @@
+"""How ranks find each other: their addresses, the store and the rendezvous."""

@@ -1,0 +1,1 @@
+"""What the step calls only when it meets an unusual gradient or write. These modules know nothing of the step."""

@@ -1,0 +1,1 @@
+"""What belongs to this process and its device: signals, forks, streams, random generators and the log."""

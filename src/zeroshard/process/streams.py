@@ -1,0 +1,55 @@
+"""Side streams, on which an accelerator copies and communicates while it computes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from zeroshard.process.hardware import is_accelerator
+
+
+class SideStream:
+    """On the CPU there are no streams, and each method does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
+        self._index = 0 if self._stream is None else self._stream.device_index  # cheaper to pass than a device
+
+    def mark(self) -> torch.Event | None:
+        """The point that the calling thread's current stream has reached."""
+        return None if self._stream is None else torch.accelerator.current_stream(self._index).record_event()
+
+    def end(self) -> torch.Event | None:
+        """The point that this stream has reached."""
+        return None if self._stream is None else self._stream.record_event()
+
+    @contextlib.contextmanager
+    def after(self, event: torch.Event | None) -> Iterator[None]:
+        """The block's work goes on this stream, and starts once `event` has passed."""
+        if self._stream is None:
+            yield
+            return
+        torch.accelerator.set_device_index(self._index)
+        with self._stream:
+            if event is not None:
+                self._stream.wait_event(event)
+            yield
+
+
+def current(device: torch.device) -> torch.Stream | None:
+    """The calling thread's current stream on an accelerator."""
+    return torch.accelerator.current_stream(device.index) if is_accelerator(device) else None
+
+
+def join(event: torch.Event | None) -> None:
+    """Make the current stream wait for the event. The host goes on."""
+    if event is not None:
+        torch.accelerator.current_stream(event.device.index).wait_event(event)
+
+
+def block_for(event: torch.Event | None) -> None:
+    """Make the host wait for the event, if it has not passed yet."""
+    if event is not None and not event.query():
+        event.synchronize()
