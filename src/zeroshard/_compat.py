@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import importlib
 import operator
 import os
@@ -62,12 +63,8 @@ UNSCALE_OP = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 CONJUGATING_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
 
 
-def schema_of(op: Op) -> torch.FunctionSchema:
-    return op._schema
-
-
-def overload_name(op: Op) -> str:
-    return op._overloadname
+schema_of: Callable[[Op], torch.FunctionSchema] = operator.attrgetter("_schema")
+overload_name: Callable[[Op], str] = operator.attrgetter("_overloadname")
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -213,7 +210,7 @@ def span(*words: str) -> Any:
     """A named stretch of a profiler's trace. With no profiler it is skipped: it can take a tenth of a millisecond."""
     if profiling():
         return torch.profiler.record_function(" ".join(("zeroshard", *words)))
-    return contextlib.nullcontext()
+    return _NOTHING
 
 
 # DTensors. Their module is slow to import, so that is left to the script.
@@ -335,9 +332,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(finished)
 
 
-def in_transform() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return torch._C._are_functorch_transforms_active()
+in_transform = torch._C._are_functorch_transforms_active  # whether a `torch.func` transform is running
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:
@@ -367,14 +362,11 @@ class Intercepting(TorchDispatchMode):
         return self._call(func, *args, **(kwargs or {}))
 
 
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd gives such a gradient, which has no memory, where the derivative is zero by construction."""
-    return tensor._is_zerotensor()
-
-
-def saving_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
-    """The innermost pair of hooks on saved tensors."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+# Autograd gives such a gradient, which has no memory, where the derivative is zero by construction.
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+# Returns the innermost pair of hooks on saved tensors.
+saving_hooks: Callable[[], tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None]
+saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)  # type: ignore[attr-defined]
 
 
 def in_no_grad_block() -> bool:
@@ -466,12 +458,17 @@ def collectives_issued(group: dist.ProcessGroup) -> int:
     return sum(map(sequence_number, backends.values()))
 
 
+def backend_of(group: dist.ProcessGroup, device: torch.device, kind: str) -> Backend:
+    """Return the group's backend for a device if it is "gloo" or "nccl", as `kind` asks, and else None.
+
+    torch 2.14's "nccl2" and "nccl-lazy" count as "nccl".
+    """
+    return group._get_backend(device) if (backend_name(group, device) or "").startswith(kind) else None
+
+
 def gloo_backend(group: dist.ProcessGroup) -> Backend:
-    """The group's gloo backend, or None."""
-    try:
-        backend = group._get_backend(torch.device("cpu"))
-    except RuntimeError:
-        return None
+    """Return the group's gloo backend, or None. One that torch has wrapped, to debug it, does not count."""
+    backend = backend_of(group, torch.device("cpu"), "gloo")
     return backend if isinstance(backend, dist.ProcessGroupGloo) else None
 
 
@@ -480,15 +477,10 @@ def fake_backend(ranks: Sequence[int]) -> Backend:
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
-    try:
-        return group._get_backend(device).name()  # type: ignore[attr-defined]
-    except RuntimeError:
+    """Return the name of the backend with which the group moves this device's tensors, if it has one."""
+    if all(each.type != device.type for each in group._device_types):  # asking would raise, which is slow
         return None
-
-
-def nccl_backend(group: dist.ProcessGroup, device: torch.device) -> Backend:
-    """The group's NCCL backend, or None. torch 2.14's "nccl2" and "nccl-lazy" count too."""
-    return group._get_backend(device) if (backend_name(group, device) or "").startswith("nccl") else None
+    return group._get_backend(device).name()  # type: ignore[attr-defined]
 
 
 def connected_gloo_backend(group: dist.ProcessGroup) -> Backend:
@@ -523,7 +515,8 @@ def new_nccl(store: dist.Store, rank: int, world_ranks: Sequence[int], name: str
     return dist.ProcessGroupNCCL(store, rank, len(world_ranks), options)
 
 
-# Collectives on a backend. NCCL's run on the current stream, and give no work. gloo's give one, which blocks the host.
+# Collectives on a backend, over flat tensors. NCCL's run on the current stream, and give no work. gloo's give one,
+# which blocks the host. What is only moved goes as bytes, since NCCL lacks some dtypes.
 
 
 def _options(cls: type, backend: Backend) -> Any:
@@ -534,29 +527,38 @@ def _options(cls: type, backend: Backend) -> Any:
 
 def all_gather(backend: Backend, whole: torch.Tensor, part: torch.Tensor) -> Any:
     gather = getattr(backend, "all_gather_single", None) or backend._allgather_base
-    return gather(whole, part, _options(torch._C._distributed_c10d.AllgatherOptions, backend))
+    options = _options(torch._C._distributed_c10d.AllgatherOptions, backend)
+    return gather(whole.view(torch.uint8), part.view(torch.uint8), options)
 
 
 def reduce_scatter(backend: Backend, part: torch.Tensor, whole: torch.Tensor) -> Any:
     reduce = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
-    return reduce(part, whole, _options(dist.ReduceScatterOptions, backend))
+    real = whole.dtype.to_real()  # NCCL has no complex numbers
+    return reduce(part.view(real), whole.view(real), _options(dist.ReduceScatterOptions, backend))
 
 
 def all_reduce(backend: Backend, values: torch.Tensor) -> Any:
-    return backend.allreduce([values], _options(dist.AllreduceOptions, backend))
+    return backend.allreduce([values.view(values.dtype.to_real())], _options(dist.AllreduceOptions, backend))
 
 
 def broadcast(backend: Backend, values: torch.Tensor, root: int) -> Any:
     options = _options(dist.BroadcastOptions, backend)
     options.rootRank = root
-    return backend.broadcast([values], options)
+    return backend.broadcast([values.view(torch.uint8)], options)
 
 
 def all_to_all(
-    backend: Backend, received: torch.Tensor, sent: torch.Tensor, sizes: list[int], sent_sizes: list[int]
+    backend: Backend,
+    received: torch.Tensor,
+    sent: torch.Tensor,
+    sizes: Sequence[int] = (),
+    sent_sizes: Sequence[int] = (),
 ) -> Any:
+    """Exchange runs of so many elements with each rank, or without sizes equal ones."""
     exchange = getattr(backend, "all_to_all_single", None) or backend.alltoall_base
-    return exchange(received, sent, sizes, sent_sizes, _options(dist.AllToAllOptions, backend))
+    in_bytes = [[size * sent.itemsize for size in each] for each in (sizes, sent_sizes)]
+    options = _options(dist.AllToAllOptions, backend)
+    return exchange(received.view(torch.uint8), sent.view(torch.uint8), *in_bytes, options)
 
 
 def orthogonalise(matrix: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

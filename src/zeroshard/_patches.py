@@ -3,7 +3,7 @@
 Importing zeroshard makes none of them. Those that last are made by the first `prepare` or `sharded_init`. All that an
 import leaves behind is the exit handler of checkpoint/background.py, which acts only if a background save has failed.
 signals.py and forks.py say what is done about signal handlers and forks. The drop-in has patches of its own, in
-integrations/drop_in.py, and in integrations/_pretrained.py, which replaces `init_process_group`. docs/architecture.md
+integrations/startup/, and in integrations/_pretrained.py, which replaces `init_process_group`. docs/architecture.md
 lists them all.
 """
 
@@ -28,7 +28,7 @@ from torch.optim import optimizer as optimizer_module
 from torch.utils import _foreach_utils
 from torch.utils._mode_utils import no_dispatch
 
-_registrations = 0
+registrations = 0  # see `count_registrations`
 plain_wait = dist.Work.wait  # as it is before `wrap_waits`
 # The methods of a process group that communicate, in any version of torch, by the function that users call.
 _GROUP_METHODS = {
@@ -85,9 +85,14 @@ def _noting(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 @functools.cache
-def note_what_is_running() -> None:
-    """Keep `running` true. Clipping wants a whole parameter's norm, and a conversion the parameter and not its view."""
+def note_clipping() -> None:
+    """Keep `running.clipping` true. Where parameters are divided, clipping wants norms that span their parts."""
     wrap_clipping(("_get_total_norm",), functools.partial(_noting, "clipping"))
+
+
+@functools.cache
+def note_conversions() -> None:
+    """Keep `running.conversion` true. A conversion wants the parameter, and not its view."""
     apply = nn.Module._apply
 
     @functools.wraps(apply)
@@ -124,16 +129,11 @@ def count_registrations() -> None:
     """Count how often any module gains a parameter or a child. That is a cheap sign that a model may have changed."""
 
     def count(*_: object) -> None:
-        global _registrations
-        _registrations += 1
+        global registrations
+        registrations += 1
 
     nn.modules.module.register_module_parameter_registration_hook(count)
     nn.modules.module.register_module_module_registration_hook(count)
-
-
-def registrations() -> int:
-    """The count that `count_registrations` keeps."""
-    return _registrations
 
 
 @functools.cache
@@ -225,8 +225,8 @@ def wrap_ddp_constructor(around: Callable[..., None]) -> None:
 def wrap_process_groups(around: Callable[..., Any], names: tuple[str, ...] = tuple(_GROUP_METHODS)) -> None:
     """Run each of a group's calls within `around(group, name, args)`, whose value the result is passed through.
 
-    To tell a rank that is stuck in a collective of the user's from one that is slow, since torch reports neither. And
-    to find sharded tensors in lists of lists, where the dispatcher does not look.
+    On the CPU, that tells a rank that is stuck in a collective of the user's from one that is slow. On any device, it
+    finds sharded tensors in lists of lists, where the dispatcher does not look.
     """
 
     def wrap(name: str, attribute: str) -> None:

@@ -33,6 +33,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "pin_memory": (None, True, False),
     "recompute": (False, True, "offload"),
 }
+COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}  # by `precision`
 
 
 @dataclass(frozen=True, kw_only=True)

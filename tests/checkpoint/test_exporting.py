@@ -71,7 +71,7 @@ def test_another_rank_alone_is_told_so_but_waits_for_a_slow_rank_0(tmp_path):
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, mlp())
 
-    with mock.patch.object(first_rank, "_PATIENCE", 0.3):
+    with mock.patch.object(first_rank, "_SECONDS_ELSEWHERE", 0.3):
         if run.rank == 1:
             with refused("rank 0 has not called it"):
                 zeroshard.export(tmp_path, model)

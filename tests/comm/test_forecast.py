@@ -5,7 +5,7 @@ from zeroshard.engine.forecast import Entry, History, covering, with_prefetching
 
 
 def entries(*numbers):
-    return [Entry(1, number) for number in numbers]
+    return [Entry(1, abs(number), is_gather=number > 0) for number in numbers]
 
 
 def forecast_after(*traces):

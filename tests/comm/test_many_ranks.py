@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from zeroshard.comm.control.meetings import Meetings, Wish
+from zeroshard.comm.control.meetings import Request
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.health import watchdog
 
@@ -33,17 +33,15 @@ def sessions_of(size):
         mock.patch.object(dist, "get_process_group_ranks", lambda _: list(range(size))),
     ):
         sessions = [TreeSession(group, None, None, timeout=120) for group in groups]
-    for session in sessions:
-        session.shared(Meetings)
     return sessions
 
 
 def steady_step(session):
-    """The exchanges that tests/device/test_tape.py counts in a real step at stage 3."""
-    meetings, wish = session.shared(Meetings), Wish("a pass", 1, math.inf)
+    """The exchanges that tests/device/test_agreed_order.py counts in a real step at stage 3."""
+    meetings, request = session.meetings, Request("a pass", 1, math.inf)
     meetings.answer(1, 1, True)
-    assert meetings.all_said_yes(wish, 1, 1)
-    met = [meetings.meet(wish, 1, int.__add__) for _ in ("forward", "backward")]
+    assert meetings.all_answered_yes(request, 1, 1)
+    met = [meetings.try_agree(request, 1, int.__add__) for _ in ("forward", "backward")]
     return met + [session.agree(operation, 1, int.__add__) for operation in ("backward", "clipping", "the step")]
 
 

@@ -232,8 +232,8 @@ def test_an_edit_of_a_flat_buffer_that_the_weights_were_views_of_is_refused(when
 def test_loading_a_held_state_dict_hashes_each_tensor_once_more(monkeypatch):
     model, _ = prepared(ShardedRun(stage=3), nn.Sequential(*(nn.Linear(3, 3) for _ in range(20))))
     state = model.state_dict()
-    looks, look = [], state_dict_copies._Entry.look
-    monkeypatch.setattr(state_dict_copies._Entry, "look", lambda entry: looks.append(look(entry)))
+    looks, look = [], state_dict_copies._Entry.find_edit
+    monkeypatch.setattr(state_dict_copies._Entry, "find_edit", lambda entry: looks.append(look(entry)))
     model.load_state_dict(state)
     monkeypatch.undo()
     assert len(looks) == len(state)

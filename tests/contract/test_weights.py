@@ -23,7 +23,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import zeroshard
 from zeroshard.engine.engine import engine_of
-from zeroshard.tensor import fallback
 
 pytestmark = pytest.mark.ranks(2)
 BOTH_STAGES = [{"stage": 2, "units": None}, {"stage": 3}]
@@ -135,7 +134,7 @@ def test_what_asks_for_fp32_has_every_digit(how, stage):
             model._keep_in_fp32_modules = ["layer"]
         model, optimizer = prepared(run, model, keep_fp32=[nn.Linear] if how == "keep_fp32" else None)
         if run.sharded:  # each line warns once, and earlier tests have run these
-            engine_of(model, "").context.session.shared(fallback._GatheringLines).streaks.clear()
+            engine_of(model, "").context.shared.gathering_lines.clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             losses = train(run, model, optimizer, lambda run, model: model(run.randn(4, 5)).square().mean(), steps=4)
         assert any("keep_fp32" in str(each.message) for each in caught) == (run.sharded and how in EXACT)

@@ -16,8 +16,7 @@ from support.paths import PATH
 
 import zeroshard
 from zeroshard.checkpoint import first_rank
-from zeroshard.comm.collective import CollectiveTransport
-from zeroshard.engine import agreed_order
+from zeroshard.comm.control import meetings
 from zeroshard.engine.bucket import Bucket
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard
@@ -70,7 +69,7 @@ def test_while_most_ranks_wait_a_late_one_costs_no_reads(training):
     train(run, model, optimizer)
     x = run.randn(4, 5)
     with (
-        mock.patch.object(agreed_order, "LONG_WAIT", 1.0 if training else agreed_order.LONG_WAIT),
+        mock.patch.object(meetings, "LONG_WAIT", 1.0 if training else meetings.LONG_WAIT),
         torch.set_grad_enabled(training),
         simdevice.counting() as counts,
     ):
@@ -84,7 +83,7 @@ def test_a_lone_pass_with_gradients_ends_while_the_others_wait_for_its_file(tmp_
     model, _ = prepared(run, mlp())
     if run.rank == 0:
         with (
-            mock.patch.object(agreed_order, "LONG_WAIT", 1.0),
+            mock.patch.object(meetings, "LONG_WAIT", 1.0),
             pytest.warns(zeroshard.ZeroshardWarning, match="the host"),
         ):
             assert loss_of(run, model).isfinite()
@@ -104,7 +103,7 @@ def test_a_rank_that_has_begun_to_read_alone_joins_the_others_when_they_come():
         with (
             torch.no_grad(),
             mock.patch.object(Tiers, "free_bytes", lambda *_: 0),  # as for a model too large to keep between passes
-            mock.patch.object(CollectiveTransport, "_read_alone", autospec=True, side_effect=slowly) as reads,
+            mock.patch.object(Bucket, "read_alone", autospec=True, side_effect=slowly) as reads,
         ):
             loss_of(run, model)
             dist.barrier()
@@ -112,7 +111,7 @@ def test_a_rank_that_has_begun_to_read_alone_joins_the_others_when_they_come():
         assert not run.sharded or (reads.call_count == 0 if run.rank == 0 else 1 <= reads.call_count <= 3)
         return seen, train(run, model, optimizer)
 
-    read = CollectiveTransport._read_alone
+    read = Bucket.read_alone
     matches_oracle(loop, stage=3)
 
 
@@ -134,7 +133,7 @@ def test_the_others_wait_in_an_export_while_the_first_rank_evaluates_alone(tmp_p
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, mlp())
     train(run, model, optimizer)
-    with mock.patch.object(first_rank, "_PATIENCE", 0.1), warnings.catch_warnings(action="ignore"):
+    with mock.patch.object(first_rank, "_SECONDS_ELSEWHERE", 0.1), warnings.catch_warnings(action="ignore"):
         for _ in range(3 * (run.rank == 0)):
             with torch.no_grad():
                 loss_of(run, model)

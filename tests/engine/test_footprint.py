@@ -15,6 +15,7 @@ from torch import nn
 
 import zeroshard
 from zeroshard.cli import planning
+from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.engine import engine_of
 
 WIDTH, DEPTH = 96, 12
@@ -116,9 +117,7 @@ def test_stage_3_holds_a_few_units_at_a_time_and_fetches_ahead_unless_it_can_rea
     buckets, seen = engine_of(model, "").buckets, []
 
     def look(*_):
-        tape = engine_of(model, "").context.session.passes
-        ahead = [entry.number for entry, _ in tape._ahead] if tape else []
-        seen.append([i for i, bucket in enumerate(buckets) if bucket.unsharded is not None or bucket.serial in ahead])
+        seen.append([i for i, bucket in enumerate(buckets) if bucket.state is not BucketState.SHARDED])
 
     for layer in model:
         layer.register_forward_pre_hook(look)

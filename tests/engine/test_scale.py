@@ -34,7 +34,7 @@ def simulate(ranks, stage, shard_size):
         mock.patch.object(hardware, "local_device", lambda: META),
         mock.patch.object(building, "on_meta", lambda _: False),
         mock.patch.object(overflow, "overflowed", lambda _: False),
-        mock.patch("zeroshard.engine.forward.autocast_if_off", lambda *_: None),
+        mock.patch("zeroshard.engine.options.precision.autocast_is_on", lambda *_: True),
         mock.patch.object(torch, "is_autocast_enabled", lambda *_: True),
     ):
         optimizer = torch.optim.AdamW(model.parameters())

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm import connect, shm
-from zeroshard.comm.control.meetings import Meetings
+from zeroshard.comm.control.meetings import TreeMeetings
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.health.watchdog import Watchdog
 from zeroshard.process import streams
@@ -34,9 +34,9 @@ class Waits:
         self.unmarked = []  # the operations in which the host waited and the trace does not show it
         self._thread = _Thread()
         TreeSession._exchange = self._marking(TreeSession._exchange, runtime.EXCHANGE)
-        Meetings.meet = self._marking(Meetings.meet, runtime.EXCHANGE)
-        Meetings.answer = self._marking(Meetings.answer, runtime.SAID)
-        Meetings.all_said_yes = self._marking(Meetings.all_said_yes, runtime.HEARD)
+        TreeMeetings.try_agree = self._marking(TreeMeetings.try_agree, runtime.EXCHANGE)
+        TreeMeetings.answer = self._marking(TreeMeetings.answer, runtime.SAID)
+        TreeMeetings.all_answered_yes = self._marking(TreeMeetings.all_answered_yes, runtime.HEARD)
         TreeSession.poll = self._marking_polls(TreeSession.poll)
         streams.block_for = functools.partial(self._with_queries_as, runtime.SYNC_EVENT, streams.block_for)
         Watchdog.until = self._noticing_unmarked_waits(Watchdog.until)
@@ -65,11 +65,11 @@ class Waits:
         return marked
 
     def _marking_polls(self, poll):
-        def marked(session, done, operation, patience=None):
-            if patience == 0:  # it only looks
-                return poll(session, done, operation, patience)
+        def marked(session, done, operation, timeout=None):
+            if timeout == 0:  # it only looks
+                return poll(session, done, operation, timeout)
             rows = runtime.library().null_count()
-            is_done = self._with_queries_as(runtime.POLL, poll, session, done, operation, patience)
+            is_done = self._with_queries_as(runtime.POLL, poll, session, done, operation, timeout)
             if runtime.library().null_count() == rows:  # it asked the runtime nothing, as when an answer is cached
                 self.unmarked.append(operation)
             return is_done

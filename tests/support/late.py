@@ -57,7 +57,7 @@ def late(transport=CpuTransport, seed=0, jitter=0.002):
 class _LateCpuTransport(CpuTransport):
     """Runs the real transport on buffers of its own."""
 
-    def offer_masters(self):
+    def place_masters_in_shared_memory(self):
         """Mapped masters take no message, so nothing of them could be late."""
 
     def _reduce_scatter_runs(self, runs, length, commit):

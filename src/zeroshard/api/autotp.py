@@ -15,7 +15,7 @@ from zeroshard import _compat
 from zeroshard.api import startup
 from zeroshard.api.startup import ConfigSource
 from zeroshard.checkpoint.training_state import distributed_like
-from zeroshard.comm.control.session import PREPARING
+from zeroshard.comm.health.advice import PREPARING
 from zeroshard.config import Config, resolve
 from zeroshard.engine import attachments
 from zeroshard.engine.engine import engine_of

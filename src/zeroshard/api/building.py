@@ -17,6 +17,7 @@ from zeroshard.api.startup import ConfigSource
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import Session
 from zeroshard.config import Config, resolve
+from zeroshard.engine.engine import group_of
 from zeroshard.engine.setup.divisions import Division
 from zeroshard.engine.setup.staging import BUILDING, Staging, replace
 from zeroshard.errors import ZeroshardError
@@ -55,7 +56,7 @@ def new_staging(config: Config, connection: Connection, device: torch.device) ->
         startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
         budget = placement.budget_bytes(config, device)
         tiers = placement.tiers_for(config, device, connection.p2p.pool(device), budget, baseline, None)
-    context = ShardContext(startup.new_transport(config, connection, tiers.pool), tiers)
+    context = ShardContext(startup.new_transport(config, connection, tiers.pool), tiers, group_of(connection).tensors)
     context.preload_cpu_kernels()
     return Staging(config, context, baseline)
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from zeroshard._compat import local_of
-from zeroshard.config import Config
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES, ShardingPlan
+from zeroshard.config import COMPUTE_DTYPES, Config
+from zeroshard.engine.setup.plan import ShardingPlan
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.layout.sizes import format_bytes
 from zeroshard.memory.buffer import HOST

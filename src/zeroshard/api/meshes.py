@@ -19,7 +19,8 @@ from zeroshard import _compat
 from zeroshard.api import startup, validation
 from zeroshard.api.startup import ConfigSource
 from zeroshard.comm import connect
-from zeroshard.comm.control.session import PREPARING, Session
+from zeroshard.comm.control.session import Session
+from zeroshard.comm.health.advice import PREPARING
 from zeroshard.comm.model_parallel import ModelParallel, agree, all_or_none, fail_together
 from zeroshard.config import Config, as_group
 from zeroshard.engine.setup.divisions import ranks_in
@@ -54,7 +55,7 @@ class _Model(NamedTuple):
     values: str | None  # a hash of all those that are whole and plain. None if the model cannot be a copy
 
 
-class Surroundings:
+class MeshSetup:
     """Every rank makes one, and calls its methods in their order. Each may block."""
 
     def __init__(self, model: object, config: ConfigSource, options: dict[str, Any]) -> None:
@@ -79,7 +80,7 @@ class Surroundings:
                 # DTensor's caches may swap its mesh for an equal slice of another, so only a given one is compared.
                 self._world.agree(f"{PREPARING} {_in_words(self._roots[0], ours) if given else 'of DTensors'}")
 
-    def reach(self, session: Session) -> None:
+    def connect(self, session: Session) -> None:
         """Fill `sessions`, of which the process group's is the first. A fault is kept for `check`."""
         ours = ranks_in(session.group)
         for dimension in self._candidates(ours):
@@ -131,7 +132,7 @@ class Surroundings:
                     f'Make the mesh with init_device_mesh("{device.type}", ...).'
                 )
 
-    def settle(self, model: nn.Module, config: Config) -> ModelParallel | None:
+    def classify_dimensions(self, model: nn.Module, config: Config) -> ModelParallel | None:
         """Decide what each dimension is, and refuse ranks that should have the same modules and do not."""
         session = self.sessions[0]
         dimensions = self._dimensions

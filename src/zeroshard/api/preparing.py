@@ -11,16 +11,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _patches, configfile
+from zeroshard import configfile
 from zeroshard._compat import local_of
 from zeroshard.api import autotp, breakdowns, building, cautions, meshes, startup, validation
+from zeroshard.api.assembly import build_engine
 from zeroshard.api.startup import ConfigSource
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.session import PREPARING, Session
+from zeroshard.comm.control.session import Session
+from zeroshard.comm.health.advice import PREPARING
 from zeroshard.comm.model_parallel import ModelParallel, all_or_none
 from zeroshard.comm.transport import BucketTraffic
 from zeroshard.config import Config, resolve
-from zeroshard.engine.engine import Contexts, Engine
+from zeroshard.engine.engine import Contexts, Engine, group_of
 from zeroshard.engine.interop import ddp
 from zeroshard.engine.options import quantised
 from zeroshard.engine.setup import initial_values
@@ -62,11 +64,11 @@ def prepare(
     device = startup.chosen_device(config, options) or _device_of(model, staging)
     ddp_group = model.process_group if isinstance(model, DistributedDataParallel) else None
     options = options | autotp.split(model, optimizer, config, options, device)
-    surroundings = meshes.Surroundings(model, config, options)
+    mesh_setup = meshes.MeshSetup(model, config, options)
     connection = startup.join(config, options, device, ddp_group)
     with connection.session.uninterrupted(PREPARING), connection.session.naming_deaths(PREPARING):
-        surroundings.reach(connection.session)
-        job = _prepare(model, optimizer, config, options, device, connection, surroundings)
+        mesh_setup.connect(connection.session)
+        job = _prepare(model, optimizer, config, options, device, connection, mesh_setup)
     autotp.accept_whole_weights(model, job.config)
     autotp.check_first_inputs(model, job.config)
     breakdowns.print_if_asked(model)
@@ -81,17 +83,17 @@ def _prepare(
     options: dict[str, Any],
     device: torch.device,
     connection: Connection,
-    surroundings: meshes.Surroundings,
+    mesh_setup: meshes.MeshSetup,
 ) -> _Job:
     session = connection.session
 
     # Nothing changes until every rank has passed every check.
-    with all_or_none(surroundings.sessions, PREPARING):
+    with all_or_none(mesh_setup.sessions, PREPARING):
         job = _validate(model, optimizer, resolve(config, options), device, connection)
-        surroundings.check(device)
+        mesh_setup.check(device)
         description = validation.describe(model, job.optimizer, job.config, device.type, job.plan.divisions)
-    _agree(description, surroundings.sessions)
-    model_parallel = surroundings.settle(model, job.config)
+    _agree(description, mesh_setup.sessions)
+    model_parallel = mesh_setup.classify_dimensions(model, job.config)
     staging = staging_of(model)
     job, tiers = _place(job, connection, staging)
     if hardware.is_accelerator(device) and (job.config.compact_state or job.config.compress_traffic):
@@ -176,8 +178,8 @@ def _make_contexts(job: _Job, connection: Connection, tiers: Tiers, model_parall
         experts, replicas = meshes.experts_in(group, connection.session) if group else (None, None)
         transport = startup.new_transport(config, connection, tiers.pool, replicas)
         if masters_stay:
-            transport.offer_masters()
-        contexts[key] = ShardContext(transport, tiers, model_parallel, experts)
+            transport.place_masters_in_shared_memory()
+        contexts[key] = ShardContext(transport, tiers, group_of(connection).tensors, model_parallel, experts)
     return contexts
 
 
@@ -187,7 +189,6 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     context.session.set_timeout(job.config.timeout)
     configfile.note_use(job.config.file)
     configfile.note_options(job.config)
-    _patches.count_registrations()
     ddp.disarm_wrappers(job.model)
     if job.config.precision != "fp32":
         upcast_norm_buffers(job.model)
@@ -195,7 +196,7 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     plain = [each.param for bucket in job.plan.buckets for each in bucket if each.dtensor is each.part_of is None]
     for group in context.model_parallel.tensor_groups if context.model_parallel else ():
         initial_values.broadcast_replicated(plain, group, job.device)
-    engine = Engine(job.model, job.config, job.plan, contexts)  # the model's hooks keep it
+    engine = build_engine(job.model, job.config, job.plan, contexts)
     initial_values.broadcast_rest(job.model, context, {*job.plan.ignored, *job.plan.divisions})
 
     ddp.watch_later_wrappers()

@@ -63,8 +63,9 @@ def memory_report(model: nn.Module) -> MemoryReport:
         if buffer.tier is not None and not buffer.aliases_unsharded:
             rows[buffer.kind.value][buffer.tier.value] += buffer.nbytes
     rows[Kind.PARAMETERS.value][device] += sum(bucket.nbytes for bucket in engine.buckets if bucket.resident)
-    gathered = sum(bucket.nbytes for bucket in engine.buckets if bucket.unsharded is not None and not bucket.resident)
-    gathered += engine.context.transport.bytes_gathered_ahead()
+    sharded = [bucket for bucket in engine.buckets if not bucket.resident]
+    gathered = sum(bucket.nbytes for bucket in sharded if bucket.unsharded is not None)
+    gathered += sum(len(bucket.gathers) * bucket.gathered_bytes for bucket in sharded)
     rows[IN_FLIGHT][device] = max(gathered, engine.context.tiers.pool.nbytes)
     rows[Kind.GRADIENTS.value][device] += _local_gradients(engine)
     for optimizer in engine.optimizers:

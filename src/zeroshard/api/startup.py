@@ -16,12 +16,13 @@ from zeroshard import _compat, _patches
 from zeroshard.comm import connect
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.cpu import CpuTransport
-from zeroshard.comm.transport import Mesh, Ranks, Transport
-from zeroshard.config import Config, as_group, resolve
+from zeroshard.comm.health import blocking_calls
+from zeroshard.comm.health.advice import PREPARING
+from zeroshard.comm.mesh import Mesh, Ranks
+from zeroshard.comm.transport import Transport
+from zeroshard.config import COMPUTE_DTYPES, Config, as_group, resolve
 from zeroshard.engine.engine import engines
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.kernels.checking import checked_kernels
 from zeroshard.kernels.compact import WITH_TORCH, CompactKernels
@@ -55,6 +56,8 @@ def join(
     _patches.check_data_assignment(refuse_as_data)
     hardware.choose_device(device)
     connect.start_process_group(device, timeout_in(config, options))
+    if device.type == "cpu" and dist.get_world_size() > 1:
+        blocking_calls.observe()  # first, so that it sees the backend's own works
     collectives.watch()
     _collect_dropped_models()
     return connect.join(as_group(group) or _compat.world(), timeout_in(config, options))

@@ -12,9 +12,8 @@ from torch import nn
 from zeroshard import _compat
 from zeroshard.comm import connect
 from zeroshard.comm.control.votes import AnyRank
-from zeroshard.engine.engine import Engine, engine_of
+from zeroshard.engine.engine import Engine, engine_for, engine_of
 from zeroshard.engine.interop import ddp
-from zeroshard.engine.options import quantised
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import pinned, raw
@@ -22,7 +21,6 @@ from zeroshard.optim import state
 from zeroshard.optim.adoption import disown
 from zeroshard.tensor import aliases
 from zeroshard.tensor.sharded import ShardedTensor, covers, flatten_like, whole
-from zeroshard.tensor.state_dict_copies import HandedOut
 from zeroshard.tensor.storage import editing
 
 _RELEASING = "zeroshard.release(), having left its loop"
@@ -46,7 +44,7 @@ def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Ten
 def _plain(p: ParamState) -> Iterator[None]:
     """`gathered`, for one parameter."""
     param = p.param
-    p.engine.forward.invalidate(param)
+    engine_for(p).forward.invalidate(param)
     with _compat.no_torch_function(), torch.inference_mode(False):
         other = param._unsharded()
         other.grad = param.grad
@@ -58,7 +56,7 @@ def _plain(p: ParamState) -> Iterator[None]:
         yield
     finally:
         _compat.swap(param, other)
-        p.engine.forward.invalidate(param)
+        engine_for(p).forward.invalidate(param)
         with _compat.no_torch_function(), torch.no_grad():
             param.requires_grad_(other.requires_grad)
             param.grad = other.grad if other.shape == param.shape else param.grad
@@ -95,7 +93,7 @@ def release_engine(engine: Engine, reshard: Callable[[ParamState], None] | None 
 def _release(engine: Engine, reshard: Callable[[ParamState], None] | None) -> None:
     context = engine.context
     session = context.session
-    session.shared(HandedOut).settle()
+    context.shared.copies.settle()
     with session.mutation(_RELEASING):
         pass
     held = aliases.sharded_tensors_in(engine.contexts.values())
@@ -113,7 +111,6 @@ def _release(engine: Engine, reshard: Callable[[ParamState], None] | None) -> No
                 p.dtensor.give_back()
             if reshard is not None:
                 reshard(p)
-        quantised.release(engine.parts)
         while held:
             aliases.make_plain(*held.popitem())
     for optimizer in optimizers:
@@ -122,8 +119,8 @@ def _release(engine: Engine, reshard: Callable[[ParamState], None] | None) -> No
             state.shard_anew_at_next_step(optimizer)
     for wrapper in engine.wrappers:
         ddp.rearm(wrapper)
-    del engine.backward.engines[engine.serial]
-    with session.mutation(_RELEASING, AnyRank(bool(engine.backward.engines))) as other_models_remain:
+    engine.leave_group()
+    with session.mutation(_RELEASING, AnyRank(bool(engine.group.engines))) as other_models_remain:
         session.unpublish([bucket.serial for bucket in engine.buckets])
     for each in engine.contexts.values():
         each.transport.close()

@@ -5,36 +5,29 @@ It cannot be an agreement, since the first rank may be alone. So it leaves the o
 
 from __future__ import annotations
 
-import functools
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from zeroshard.checkpoint.files import checksum
 from zeroshard.checkpoint.group import explained
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.tree import TreeSession
 from zeroshard.errors import ZeroshardError
 
-_PATIENCE = 3.0  # seconds for which other ranks may be blocked elsewhere, before the first rank has begun
+_SECONDS_ELSEWHERE = 3.0  # seconds for which other ranks may be blocked elsewhere, before the first rank has begun
 _NO_MODEL = -1
-
-
-class _Calls(Counter[str]):
-    """How often this rank has made each call, so that the ranks' calls pair up."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__()
+# How often this rank has made each call, so that the ranks' calls pair up.
+_calls: weakref.WeakKeyDictionary[Session, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 def run_on_first_rank(session: Session, operation: str, arguments: str, work: Callable[[], None]) -> None:
     """Run `work` on the first rank. On another, block for the first rank's call with the same `arguments`."""
-    if not isinstance(session, TreeSession):
+    if not session.has_peers:
         with explained(operation):
             work()
         return
-    calls = session.shared(_Calls)
+    calls = _calls.setdefault(session, Counter())
     name = f"first_rank/{session.agreements}/{checksum(ascii(arguments).encode())}"
     calls[name] += 1
     began, ended = (f"{name}/{calls[name]}/{event}" for event in ("began", "ended"))
@@ -52,15 +45,14 @@ def run_on_first_rank(session: Session, operation: str, arguments: str, work: Ca
         raise
     finally:
         session.store.set(ended, outcome.encode(errors="replace"))  # type: ignore[arg-type]
-        session.watchdog.tell_all("done")
+        session.wake_others()
 
 
-def _await(session: TreeSession, operation: str, began: str, ended: str) -> None:
+def _await(session: Session, operation: str, began: str, ended: str) -> None:
     store = session.store
     blocked_for = 0.0
     while True:
-        done: Future[None] = Future()
-        session.mailbox.on("done", functools.partial(_hear, done))
+        done = session.woken()
         if store.check([ended]):
             break
         start = time.monotonic()
@@ -69,15 +61,10 @@ def _await(session: TreeSession, operation: str, began: str, ended: str) -> None
         elif not session.wait_unless_peer_blocked(done, operation, _NO_MODEL, for_good=True):
             # The rest of a long wait was for a rank that was only slow.
             blocked_for += min(time.monotonic() - start, 1.0)
-            if blocked_for > _PATIENCE and not store.check([began]):
+            if blocked_for > _SECONDS_ELSEWHERE and not store.check([began]):
                 raise ZeroshardError(
                     f"{session.name(session.rank)} is in {operation}, but {session.name(0)} has not called it with the "
                     f"same arguments. Call it alike on every rank, or on {session.name(0)} alone."
                 )
     if outcome := store.get(ended):
         raise ZeroshardError(outcome.decode())
-
-
-def _hear(done: Future[None], sender: int) -> None:
-    if not done.done():
-        done.set_result(None)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from zeroshard.comm import model_parallel
-from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.control.votes import Merge
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.context import ShardContext
@@ -22,6 +20,7 @@ class CheckpointGroup:
 
     def __init__(self, context: ShardContext, operation: str) -> None:
         self.session = context.session
+        self.copies = context.shared.copies
         self.operation = operation
         across = context.model_parallel
         self._sessions = context.sessions
@@ -61,10 +60,8 @@ class CheckpointGroup:
         None if there is no way to ask it.
         """
         for session in self._sessions:
-            if isinstance(session, TreeSession) and rank in session.world_ranks and not session.closed.is_set():
-                peer = session.world_ranks.index(rank)
-                session.watchdog.look_around(self.operation, time.monotonic(), [peer])
-                return peer in session.watchdog.gone
+            if (has_died := session.has_died(rank, self.operation)) is not None:
+                return has_died
         return None
 
 

@@ -38,7 +38,6 @@ from zeroshard.optim import state
 from zeroshard.process import randomness
 from zeroshard.scaler import DynamicGradScaler
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like
-from zeroshard.tensor.state_dict_copies import HandedOut
 
 LOADING = "zeroshard.load()"
 _SAME_MODEL = "Build the model as it was built then."
@@ -74,7 +73,7 @@ def _load(
     strict: bool,
 ) -> Any:
     finish_earlier(group)
-    group.session.shared(HandedOut).settle()
+    group.copies.settle()
     with contextlib.ExitStack() as stack, torch.no_grad(), torch.inference_mode(False):
         with group.all_or_none():
             folder = files.as_path(path, LOADING)

@@ -23,7 +23,6 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.memory.buffer import HOST
 from zeroshard.process import randomness
 from zeroshard.scaler import DynamicGradScaler
-from zeroshard.tensor.digest import DeviceNumbers
 
 SAVING = "zeroshard.save()"
 
@@ -78,7 +77,7 @@ def _save(
     frozen: bool,
 ) -> BackgroundSave | None:
     group = CheckpointGroup(engine.context, SAVING)
-    group.session.shared(DeviceNumbers).compare_now()
+    engine.context.shared.device_numbers.compare_now()
     finish_earlier(group)
     job = _Save(group, engine.config.timeout)
     try:

@@ -13,13 +13,12 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from zeroshard import _compat
 from zeroshard.checkpoint.experts import ExpertModules, Share
-from zeroshard.engine.engine import Engine, engine_of, engines
+from zeroshard.engine.engine import Engine, engine_for, engine_of, engines
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.layout.boxes import Box
 from zeroshard.optim.prepared import PreparedOptimizer
 from zeroshard.tensor import parts
-from zeroshard.tensor.state_dict_copies import HandedOut
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 _COMPILED = "_orig_mod"
@@ -31,7 +30,7 @@ def engines_of(model: nn.Module, caller: str) -> list[Engine]:
     found = list({engine: None for module in modules if module in engines and (engine := engines[module]())})
     if not found and isinstance(model, nn.Module):  # the layers of several stages, under their names in the whole model
         held = set(filter(None, map(state_of, model.parameters())))
-        found = sorted({p.engine for p in held}, key=operator.attrgetter("serial"))
+        found = sorted(set(map(engine_for, held)), key=operator.attrgetter("serial"))
         found = found if all(held.issuperset(engine.param_states) for engine in found) else []
     if len({(engine.context.session, engine.context.model_parallel) for engine in found}) > 1:
         raise ZeroshardError(f"The models given to {caller} are prepared on different process groups. Pass one.")
@@ -49,11 +48,12 @@ class TrainingState:
         self.engines = engines_of(model, caller)
         self.context = self.engines[0].context
         for engine in self.engines:
-            for listener in engine.listeners:
-                listener.before_checkpoint()
+            for before_checkpoint in engine.extensions.before_checkpoint:
+                before_checkpoint()
             if not all(state_of(p.param) for p in engine.param_states):
                 raise ZeroshardError(f"{caller} cannot run within zeroshard.gathered(). Call it afterwards.")
-        self.context.session.shared(HandedOut).carry_edits()
+        copies = self.context.shared.copies
+        copies.sync_edits(list(copies.entries))
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._state = model.state_dict(keep_vars=True)  # the parameters themselves, so nothing is gathered
         self._experts = ExpertModules(self.engines, self._modules, self._name)

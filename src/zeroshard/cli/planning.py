@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeroshard.config import Config
+from zeroshard.config import COMPUTE_DTYPES, Config
 from zeroshard.engine.setup.divisions import Division
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES, plan_sharding
+from zeroshard.engine.setup.plan import plan_sharding
 from zeroshard.errors import ZeroshardError
 from zeroshard.layout.estimate import BucketShape, Estimate, estimate
 

@@ -1,249 +1,208 @@
-"""The transport for accelerators: the backend's collectives, in the order of Note [The tape]."""
+"""The transport for accelerators: each call launches the backend's collectives, on a side stream."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from zeroshard.comm import operations
+from zeroshard import _compat
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.meetings import Meetings, Wish
 from zeroshard.comm.control.session import Work
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json
-from zeroshard.comm.launcher import Launcher, Transfer
-from zeroshard.comm.operations import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from zeroshard.comm.launcher import Transfer
+from zeroshard.comm.mesh import Mesh
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.server import READING
-from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Mesh, Model, Transport
-from zeroshard.comm.warm_up import Use, WarmUp
-from zeroshard.engine.agreed_order import Kind, Tape
-from zeroshard.errors import ZeroshardWarning
+from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Transport
+from zeroshard.comm.warm_up import Use, warm_up
 from zeroshard.kernels.compact import CompactKernels
 from zeroshard.kernels.formats import SIGNED
 from zeroshard.layout.splits import BLOCK, CACHE_LINE, Split
-from zeroshard.memory.buffer import HOST
+from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard, load_norm_kernels
 from zeroshard.process.hardware import is_accelerator
 
-_SECONDS_TO_HEAR_OF_CLEARING = 10.0
-
 
 class CollectiveTransport(Transport):
-    """Its communicators, streams and tape are the session's, so all the models of a group share them."""
+    """Its communicators and streams are the session's, so all the models of a group share them."""
 
     packs_whole_buckets = True
 
     def __init__(self, connection: Connection, mesh: Mesh, pool: Pool, reduce_dtype: torch.dtype) -> None:
+        """Every rank makes one, and it blocks until the backend has connected them."""
         super().__init__(connection, mesh, pool, reduce_dtype)
-        self._launcher = self.session.shared(Launcher)
-        # With no other process, there is no order to keep. The engine then prefetches by itself.
-        self._tape = self.session.shared(Tape) if isinstance(self.session, TreeSession) else None
-        self._launcher.connect(connection, mesh, pool.device)
-        self._gathers_by_tape = self._tape is not None and mesh.shard_size > 1
-        self.prefetches = not self._gathers_by_tape
-        self._has_one_rank_a_host = not self._launcher.share_a_host(mesh.shard_ranks)
+        self._launcher = launcher = connection.launcher_for(pool.device)
+        launcher.connect(mesh)
+        self._is_gloo = mesh.shard_ranks in launcher.on_gloo
+        self._has_one_rank_a_host = not launcher.share_a_host(mesh.shard_ranks)
         # Zeros for any gap in a bucket. Gradients may be up to four times as wide as the dtype that it is aligned for.
         self._padding = torch.zeros(4 * CACHE_LINE * (mesh.shard_size + 1), dtype=torch.uint8, device=pool.device)
+        self._scratch: Callable[[], torch.Tensor | None] = lambda: None  # a weak reference; the transfers hold it
 
-        self._warm_up = self.session.shared(WarmUp)
-        kinds = [ALL_REDUCE, ALL_GATHER, ALL_TO_ALL if self._launcher.is_gloo(mesh.shard_ranks) else REDUCE_SCATTER]
-        uses = [*(Use(kind, mesh.shard_ranks) for kind in kinds), Use(ALL_REDUCE, mesh.replica_ranks)]
-        self._warm_up.run(uses, pool.device)
-        self.has_all_to_all = self._warm_up.has_all_to_all
+        reduction = _compat.all_to_all if self._is_gloo else _compat.reduce_scatter
+        uses = [Use(each, mesh.shard_ranks) for each in (_compat.all_reduce, _compat.all_gather, reduction)]
+        warm_up(launcher, [*uses, Use(_compat.all_reduce, mesh.replica_ranks)])
+        self.has_all_to_all = launcher.has_all_to_all
+        self.needs_one_order = self.session.has_peers
 
     def warm_up(self, buckets: Sequence[BucketTraffic], needs_all_to_all: bool) -> None:
         mesh = self.mesh
         device = self.pool.device
-        if self._tape is None or not is_accelerator(device):
+        if not self.session.has_peers or not is_accelerator(device):
             return
         # An all-to-all gives each pair of GPUs buffers of its own, gigabytes in all, so only a user of it gets one.
-        uses = [Use(ALL_TO_ALL, mesh.shard_ranks)] if needs_all_to_all else []
+        uses = [Use(_compat.all_to_all, mesh.shard_ranks)] if needs_all_to_all else []
         for bucket in buckets:
-            uses.append(Use(ALL_GATHER, mesh.shard_ranks, bucket.length, bucket.dtype))
+            uses.append(Use(_compat.all_gather, mesh.shard_ranks, bucket.length, bucket.dtype))
             if bucket.is_trained:
-                sum_dtype = self.sum_dtype(bucket.dtype)
-                uses.append(Use(ALL_REDUCE, mesh.replica_ranks, bucket.length, sum_dtype))
-                if self._exchanges(bucket.dtype, bucket.is_compressed):
-                    uses.append(Use(ALL_TO_ALL, mesh.shard_ranks, bucket.length, bucket.dtype))
+                sum_dtype, _ = self.summing(bucket.dtype)
+                uses.append(Use(_compat.all_reduce, mesh.replica_ranks, bucket.length, sum_dtype))
+                if self._uses_all_to_all(bucket.dtype, sum_dtype, bucket.is_compressed):
+                    uses.append(Use(_compat.all_to_all, mesh.shard_ranks, bucket.length, bucket.dtype))
                 else:
-                    uses.append(Use(REDUCE_SCATTER, mesh.shard_ranks, bucket.length, sum_dtype))
-        self._warm_up.run([use for use in uses if not self._launcher.is_gloo(use.ranks)], device)
+                    uses.append(Use(_compat.reduce_scatter, mesh.shard_ranks, bucket.length, sum_dtype))
+        warm_up(self._launcher, [use for use in uses if use.ranks not in self._launcher.on_gloo])
         load_norm_kernels(device)
         torch.accelerator.empty_cache()  # blocks of these sizes would be cut up for smaller tensors
 
-    def enrol(self, model: Model) -> None:
-        super().enrol(model)
-        if self._tape is not None:
-            self._tape.models[model.serial] = model
-            self._withdraw = weakref.finalize(model, self._tape.remove, model.serial)
-            self._withdraw.atexit = False
-
-    def close(self) -> None:
-        if self._tape is not None:
-            self._withdraw()
-
-    # All-gathers in forward and backward
-
-    def begin_forward(self, training: bool) -> None:
-        if self._tape is not None:
-            with self.session.uninterrupted("forward"):
-                self._tape.begin_forward(training)
-
-    def note_use(self, master: Shard) -> None:
-        if self._tape is not None and self._gathers_by_tape and self.session.on_the_loops_thread():
-            with self.session.uninterrupted("an all-gather"):
-                self._tape.note_use(self.model, master.key.serial)
-
-    def offer_room(self, nbytes: int) -> None:
-        if self._tape is not None:
-            self._tape.room = nbytes
-
-    def agreed_room(self, offered: int) -> int:
-        return offered if self._tape is None else self._tape.room
+    # Weights
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
-        if self._tape is None or not self._gathers_by_tape:
-            unsharded, work = self._launcher.all_gather(master, self.mesh.shard_ranks)
-            return Gather(unsharded, work and work.tracked())
-        # Only the loop's thread launches, or the order would differ by rank.
-        gather = self._tape.gather(self.model, master.key.serial) if self.session.on_the_loops_thread() else None
-        if gather is not None:
-            assert isinstance(gather.work, Transfer)
-            arrived = False
-            try:
-                arrived = self.session.poll(gather.work.is_over, "an all-gather", self._tape.longest_wait)
-            finally:
-                if not arrived:
-                    self._launcher.abandon(gather.work)
-            if arrived:
-                gather.work.wait("an all-gather")
-                return Gather(gather.unsharded, None)
-        return Gather(self._read_alone(master), None)
-
-    @torch.inference_mode(False)
-    def _read_alone(self, master: Shard) -> torch.Tensor:
-        """Through the host, which is slow, and launches nothing that another rank must match."""
-        warnings.warn(
-            f"{self.session.name(self.session.rank)} runs a pass without the other ranks, so it reads the weights "
-            "through the host, which is far slower than an all-gather. Where you can, run it on every rank, and on "
-            "the thread that trains.",
-            ZeroshardWarning,
-            stacklevel=1,
+        if self.session.abandoned:
+            self._free_abandoned()
+        with torch.inference_mode(False):  # the buffer may outlast this pass, and serve one that trains
+            unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self.pool.device)
+        part = unsharded[slice(*master.span)]
+        ready = self._copy_masters(part, master)
+        ranks = self.mesh.shard_ranks
+        return Gather(
+            unsharded, self._launcher.launch(ranks, _compat.all_gather, (unsharded, part), ready, unsharded.nbytes)
         )
-        values = torch.empty(master.split.numel, dtype=master.compute_dtype, device=HOST)
-        self.connection.server.read(master, self.mesh.shard_ranks, 0, values).wait(READING)
-        return values.to(self.pool.device)
 
-    def all_will_read(self, what: Json, nbytes: int, total_bytes: int) -> bool:
-        if self._tape is None or not self.session.on_the_loops_thread() or self.session.is_forked:
-            return False
-        return self._tape.meet_to_read(what, nbytes, total_bytes)
+    def all_gather_for_others(self, master: Shard) -> None:
+        """Gather into scratch memory. Nobody reads that, so all such all-gathers in flight share it."""
+        scratch = self._scratch()
+        self._free_abandoned()
+        nbytes = master.split.numel * master.compute_dtype.itemsize
+        with torch.inference_mode(False):
+            if scratch is None or scratch.numel() < nbytes:
+                scratch = torch.empty(nbytes, dtype=torch.uint8, device=self.pool.device)
+                self._scratch = weakref.ref(scratch)
+            part = torch.empty(master.numel, dtype=master.compute_dtype, device=self.pool.device)
+        ready = self._copy_masters(part, master)
+        transfer = self._launcher.launch(
+            self.mesh.shard_ranks, _compat.all_gather, (scratch[:nbytes], part), ready, nbytes
+        )
+        transfer.holds = scratch, part
+        transfer.abandon()
 
-    # After masters change
+    def _copy_masters(self, into: torch.Tensor, master: Shard) -> torch.Event | None:
+        """Start to copy this rank's masters of a bucket, and return the end of that. Compact ones are decoded there."""
+        buffer = master.buffer
+        if isinstance(buffer, CompactBuffer) and master.cast is None and buffer.is_on_accelerator():
+            decode = functools.partial(buffer.tiers.kernels_on_device.decode, buffer.format)
+            return self._launcher.copy_in(into, buffer.records.load(0, buffer.records.numel), decode)
+        return self._launcher.copy_in(into, master.weights())
+
+    def _free_abandoned(self) -> None:
+        """Free the buffers of the abandoned all-gathers that are over, before another is allocated."""
+        abandoned = self.session.abandoned
+        while abandoned and self.session.poll(abandoned[0].is_over, "an all-gather", 0):
+            abandoned.pop(0)
 
     def all_gather(self, unsharded: torch.Tensor, split: Split, own: torch.Tensor | None = None) -> Work:
         launcher = self._launcher
         ranks = self.mesh.shard_ranks
-        if split.offset == 0 and split.numel == split.length * len(ranks):
-            return launcher.all_gather_in_place(unsharded, split, ranks, own)
-
-        # The ranks' parts differ in size.
         part = unsharded[slice(*split.span(self.mesh.shard_rank))]
-        ready = launcher.inbound.mark() if own is None else launcher.copy_in(part, own)
-        transfer = Transfer(self.session, ready, (), unsharded)
-        launcher.count(unsharded, ranks)
+        if own is None:
+            ready = launcher.inbound.mark()
+        else:
+            ready = launcher.copy_in(part, own)
+        if split.offset == 0 and split.numel == split.length * len(ranks):
+            return launcher.launch(ranks, _compat.all_gather, (unsharded, part), ready, unsharded.nbytes)
+
+        # The ranks' parts differ in size, so each owner broadcasts its own. That counts as one all-gather.
+        transfer = Transfer(self.session, ready, unsharded)
+        moved = unsharded.nbytes
         for shard_rank, start, stop in split.owners(0, split.numel):
             transfer.wait_for_gloo(READING)
-            transfer = launcher.launch(ranks, operations.broadcast(unsharded[start:stop], shard_rank), ready, unsharded)
+            transfer = launcher.launch(ranks, _compat.broadcast, (unsharded[start:stop], shard_rank), ready, moved)
+            moved = 0
         return transfer
 
     def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
-        launcher = self._launcher
-        launcher.count(values, self.mesh.shard_ranks)
-        exchange = operations.all_to_all(into, values, sizes, sent_sizes)
-        return launcher.launch(self.mesh.shard_ranks, exchange, launcher.outbound.mark(), (into, values))
+        ready = self._launcher.outbound.mark()
+        args = into, values, sizes, sent_sizes
+        return self._launcher.launch(self.mesh.shard_ranks, _compat.all_to_all, args, ready, values.nbytes)
 
     def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
         ranks = self.mesh.replica_ranks
-        launcher = self._launcher
-        launcher.count(rows, ranks)
-        gather = operations.all_gather(rows.view(-1), rows[ranks.index(self.mesh.rank)])
-        return launcher.launch(ranks, gather, launcher.outbound.mark(), rows)
+        args = rows.view(-1), rows[ranks.index(self.mesh.rank)]
+        return self._launcher.launch(ranks, _compat.all_gather, args, self._launcher.outbound.mark(), rows.nbytes)
 
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
-        return Transfer(self.session, self._launcher.copy_in(into, values), (), into)
-
-    def masters_changed(self, master: Shard, all_of_them: bool) -> None:
-        # A weight can outlive its model, and nothing is gathered ahead for one that is gone.
-        if self._tape is not None and self._gathers_by_tape and self._model() is not None:
-            self._tape.forget(self.model.serial, master.key.serial)
-            if all_of_them:
-                self._tape.after_update(self.model, master.key.serial)
-
-    def bytes_gathered_ahead(self) -> int:
-        return 0 if self._tape is None else self._tape.early_bytes(self.model.serial)
+        return Transfer(self.session, self._launcher.copy_in(into, values), into)
 
     def broadcast(self, values: torch.Tensor) -> Work:
         launcher = self._launcher
         ready = launcher.inbound.mark()
-        from_first = operations.broadcast(values, 0)
         if self.mesh.in_first_set:
-            first = launcher.launch(self.mesh.shard_ranks, from_first, ready, values)
+            first = launcher.launch(self.mesh.shard_ranks, _compat.broadcast, (values, 0), ready)
             first.wait_for_gloo("a broadcast")
             ready = first.event or launcher.inbound.mark()
-        return launcher.launch(self.mesh.replica_ranks, from_first, ready, values)
+        return launcher.launch(self.mesh.replica_ranks, _compat.broadcast, (values, 0), ready)
 
-    # Reductions
-
-    def request_reductions(self, count: int) -> None:
-        if self._tape is None:
-            super().request_reductions(count)
-        else:
-            self._tape.reduce(self.model, count)
+    # Gradients
 
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
         mesh = self.mesh
         launcher = self._launcher
         compresses = packing.is_compressed and self.has_all_to_all
-        sum_dtype = torch.float32 if compresses else self.sum_dtype(dtype)
-        exchanges = self._exchanges(dtype, compresses)
-        sent = self._pack(packing, grads, dtype if exchanges and sum_dtype.itemsize > 2 else sum_dtype)
+        sum_dtype, headroom = self.summing(dtype)
+        if compresses:
+            sum_dtype, headroom = torch.float32, 1
+        uses_all_to_all = self._uses_all_to_all(dtype, sum_dtype, compresses)
+
+        # A reduce-scatter sums on the way, so it needs the terms in the dtype of the sum.
+        sent = self._pack(packing, grads, dtype if uses_all_to_all and sum_dtype.itemsize > 2 else sum_dtype)
         grads.clear()  # their memory is free for the terms that arrive
-        headroom = self.headroom(sum_dtype)
         if headroom > 1:
             sent.div_(headroom)
         if compresses:
             sent = packing.kernels.encode(SIGNED, sent, noise=packing.noise(mesh.ranks.index(mesh.rank)))
-        # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
-        received = torch.empty_like(sent) if exchanges else sent.view(mesh.shard_size, -1)[mesh.shard_rank]
 
-        operation = (operations.all_to_all if exchanges else operations.reduce_scatter)(received, sent)
-        launcher.count(sent, mesh.shard_ranks)
+        # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
+        if uses_all_to_all:
+            collective: Callable[..., object] = _compat.all_to_all
+            terms = torch.empty_like(sent).view(mesh.shard_size, -1)
+        else:
+            collective = _compat.reduce_scatter
+            terms = sent.view(mesh.shard_size, -1).narrow(0, mesh.shard_rank, 1)
         ready = launcher.outbound.mark()
-        transfer = launcher.launch(mesh.shard_ranks, operation, ready, (sent, received))
-        terms = received.view(mesh.shard_size if exchanges else 1, -1)
+        transfer = launcher.launch(mesh.shard_ranks, collective, (terms.view(-1), sent), ready, sent.nbytes)
         if len(mesh.replica_ranks) > 1:
             transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype, packing.kernels)
+        arrived = transfer.event
 
-        def finish(event: torch.Event | None) -> torch.Event | None:
-            with launcher.outbound.after(event or launcher.outbound.mark()):  # gloo has made this stream wait
-                total = packing.kernels.sum_records(terms)[None] if terms.dtype == torch.uint8 else terms
+        def commit_terms() -> torch.Event | None:
+            """Queue the sum on `outbound`, so that the compute stream goes on with backward meanwhile."""
+            with launcher.outbound.after(arrived or launcher.outbound.mark()):  # gloo has made this stream wait
+                total = terms
+                if terms.dtype == torch.uint8:
+                    total = packing.kernels.sum_records(terms)[None]
                 if sum_dtype.itemsize == 2:
                     total = total.sum(0, keepdim=True).float().mul_(headroom)
                 commit(mesh.shard_rank * packing.length, total)
             return launcher.outbound.end()
 
-        transfer.then = functools.partial(finish, transfer.event)
+        transfer.then = commit_terms
         return transfer
 
-    def _exchanges(self, dtype: torch.dtype, is_compressed: bool) -> bool:
+    def _uses_all_to_all(self, dtype: torch.dtype, sum_dtype: torch.dtype, is_compressed: bool) -> bool:
         """Say whether gradients go by an all-to-all, to be summed by their owner, and not by a reduce-scatter.
 
         An all-to-all can send 16-bit terms for a sum in fp32, which is half the bytes. But it crosses the network once
@@ -251,14 +210,14 @@ class CollectiveTransport(Transport):
         """
         if self.mesh.shard_size == 1:
             return False
-        if is_compressed or self._launcher.is_gloo(self.mesh.shard_ranks):
+        if is_compressed or self._is_gloo:
             return True
-        return self._has_one_rank_a_host and self.sum_dtype(dtype).itemsize > dtype.itemsize
+        return self._has_one_rank_a_host and sum_dtype.itemsize > dtype.itemsize
 
     def _pack(self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype) -> torch.Tensor:
         """Copy a bucket's gradients into one flat tensor of `dtype`, with one call."""
         numel = packing.length * self.mesh.shard_size
-        flat = self.pool.take(numel, dtype)
+        flat = torch.empty(numel, dtype=dtype, device=self.pool.device)
         present = [grad for grad in grads if grad is not None]
         if len(present) < len(grads) or any(grad.dtype != present[0].dtype for grad in present):
             places = [flat.narrow(0, split.offset, split.numel) for split in packing.splits]
@@ -297,23 +256,11 @@ class CollectiveTransport(Transport):
                 rows = kernels.sum_records(terms)[None] if is_encoded else terms
                 torch.sum(rows, 0, keepdim=True, dtype=dtype, out=summed)
             ready = launcher.outbound.end()
-        launcher.count(summed, ranks, passes=2)
-        return launcher.launch(ranks, operations.all_reduce(summed.view(-1)), ready, (within.holds, summed)), summed
+        transfer = launcher.launch(ranks, _compat.all_reduce, (summed.view(-1),), ready, 2 * summed.nbytes)
+        transfer.holds = within.holds, summed
+        return transfer, summed
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
         ready = self._launcher.outbound.mark()
-        ranks = self.mesh.shard_ranks
-        self._launcher.launch(ranks, operations.all_reduce(squares), ready, squares).wait(operation)
+        self._launcher.launch(self.mesh.shard_ranks, _compat.all_reduce, (squares,), ready).wait(operation)
         return squares.sqrt().unbind()
-
-    # Gradient shards that no rank holds any more
-
-    def say_cleared(self, passes: int, cleared: bool) -> None:
-        if isinstance(self.session, TreeSession):
-            self.session.shared(Meetings).answer(self.model.serial, passes, cleared)
-
-    def all_have_cleared(self, passes: int) -> bool:
-        if not isinstance(self.session, TreeSession):
-            return True
-        wish = Wish("forward", Kind.FORWARD, _SECONDS_TO_HEAR_OF_CLEARING)
-        return self.session.shared(Meetings).all_said_yes(wish, self.model.serial, passes)

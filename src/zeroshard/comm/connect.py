@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +16,13 @@ import torch.distributed as dist
 
 from zeroshard import _compat, _patches
 from zeroshard.comm import shm
-from zeroshard.comm.control.meetings import Meetings
-from zeroshard.comm.control.session import PREPARING, LocalSession, Session
+from zeroshard.comm.control.session import LocalSession, Session
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.health import blocking_calls, monitor
+from zeroshard.comm.health.advice import PREPARING
+from zeroshard.comm.launcher import Launcher
 from zeroshard.comm.network import addresses
 from zeroshard.comm.network.addresses import Interface
-from zeroshard.comm.network.rendezvous import Joining
+from zeroshard.comm.network.rendezvous import Rendezvous
 from zeroshard.comm.network.store import endpoint, serve
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
@@ -38,6 +38,19 @@ class Connection:
     p2p: P2P
     server: Server
     gloo_devices: list[Any]
+    on_leaving: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _launcher: Launcher | None = None
+
+    def launcher_for(self, device: torch.device) -> Launcher:
+        """Return what launches the group's collectives. Every rank calls this, and the first call blocks."""
+        if self._launcher is None:
+            self._launcher = Launcher(self.session, self.p2p, self.gloo_devices, device)
+        if device != self._launcher.device:
+            raise ZeroshardError(
+                f"This rank trains on {self._launcher.device} in this process group, and cannot add a model on "
+                f"{device}. Give that model a process group of its own."
+            )
+        return self._launcher
 
 
 _connections: dict[dist.ProcessGroup, Connection] = {}
@@ -99,32 +112,34 @@ def _start_between_hosts(
 
     def connect(interface: Interface | None) -> None:
         assert interface is not None
-        addresses.listen_on(interface, nccl="nccl" in backend and joining.is_on_one_host)
+        addresses.listen_on(interface, nccl="nccl" in backend and rendezvous.is_on_one_host)
         dist.init_process_group(backend, timeout=group_timeout, store=store, rank=rank, world_size=size)
 
     _joined[_STARTS] += 1
-    for_joining = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))
-    joining = Joining(for_joining, rank, range(size), timeout, gloo=None)
-    joining.run(connect)
+    own_store = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))
+    rendezvous = Rendezvous(own_store, rank, range(size), timeout, gloo=None)
+    rendezvous.run(connect)
 
 
 def join(group: dist.ProcessGroup, timeout: float) -> Connection:
-    """The group's connection. Every rank of the group calls this. The first call makes it, and blocks."""
+    """Return the group's connection. Every rank of the group calls this. The first call makes it, and blocks."""
     for destroyed in [known for known in _connections if _compat.find_group(known.group_name) is not known]:
         leave(_connections[destroyed])
-    if group in _connections and not _connections[group].session.usable:
-        _refuse_if_a_rank_is_lost(_connections[group].session)
-    # The script has gone on after a failure. A failed session would end any long wait of the new job's.
-    for failed in [
-        each for each in _connections.values() if not (each.session.usable or _has_lost_a_rank(each.session))
-    ]:
-        leave(failed, linger=False)
+    for known, connection in list(_connections.items()):
+        if connection.session.usable:
+            continue
+        error = connection.session.lost_rank(PREPARING)
+        if error is None:  # the script has gone on after a failure, which would end any long wait of the new job's
+            leave(connection, linger=False)
+        elif known is group:
+            raise error
     if group not in _connections:
         _connections[group] = connection = _new_connection(group, timeout)
         _patches.call_at_exit(_on_exit, os.getpid())
-        if isinstance(connection.session, TreeSession):
-            with connection.session.uninterrupted(PREPARING), connection.session.failing_together(PREPARING):
-                connection.p2p.shm = shm.connect(connection.session)
+        session = connection.session
+        if isinstance(session, TreeSession):
+            with session.uninterrupted(PREPARING), session.failing_together(PREPARING):
+                connection.p2p.shm = shm.connect(session)
     return _connections[group]
 
 
@@ -132,20 +147,8 @@ def leave(connection: Connection, linger: bool = True) -> None:
     """End a connection. With `linger`, block and serve until the other ranks leave too."""
     if _connections.get(connection.session.group) is connection:
         del _connections[connection.session.group]
-    connection.session.leave(linger)
-
-
-def _refuse_if_a_rank_is_lost(session: Session) -> None:
-    if isinstance(session, TreeSession) and not session.closed.is_set():
-        error = session.watchdog.error(PREPARING)
-        if session.watchdog.has_lost_a_rank:
-            raise error
-
-
-def _has_lost_a_rank(session: Session) -> bool:
-    if not isinstance(session, TreeSession) or session.closed.is_set():
-        return False
-    return session.watchdog.has_lost_a_rank or not session.watchdog.failure
+    with connection.on_leaving:
+        connection.session.leave(linger)
 
 
 def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
@@ -157,7 +160,6 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
         local = LocalSession(group, store)
         return Connection(local, P2P(None), Server(local), [])
 
-    blocking_calls.observe()
     for_backends = _compat.own_connection(store)
 
     def connect(interface: Interface | None) -> tuple[list[Any], list[_compat.Backend]]:
@@ -166,25 +168,14 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
         return devices, [_compat.new_gloo(each, group.rank(), group.size(), devices) for each in stores]
 
     gloo = group if _compat.connected_gloo_backend(group) else None
-    joining = Joining(store, group.rank(), dist.get_process_group_ranks(group), timeout, gloo)
-    devices, (control, data) = joining.run(connect)
+    rendezvous = Rendezvous(store, group.rank(), dist.get_process_group_ranks(group), timeout, gloo)
+    devices, (control, data) = rendezvous.run(connect)
     session = TreeSession(group, for_backends, control, timeout)
     session.backends.append(data)
     p2p = P2P(data)
     server = RemoteServer(session, p2p)
-    session.shared(Meetings)  # another rank's offer may come at any time
-    session.watchdog.open()
-    monitor.watch_blocked_calls(session, server.check_progress)
+    session.open(server.check_progress)
     return Connection(session, p2p, server, devices)
-
-
-def _announce_crash(session: TreeSession, error: BaseException) -> None:
-    """A RuntimeError may be the backend's, and only follow from another rank's death. Then that one is to blame."""
-    if (cause := session.death_behind(error, "its script")) is not None:
-        print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
-    elif session.watchdog.gone:
-        session.watchdog.error("its script")
-    session.watchdog.fail(f"{session.name(session.rank)} has died of {type(error).__name__}: {error}", is_a_death=True)
 
 
 def _on_exit(pid: int) -> None:
@@ -192,12 +183,8 @@ def _on_exit(pid: int) -> None:
         return
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     crashed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    for connection in list(_connections.values()):
-        session = connection.session
-        if crashed and error is not None and isinstance(session, TreeSession):
-            _announce_crash(session, error)
-        elif isinstance(session, TreeSession):
-            session.announce_leaving()  # on every group, before lingering on any
+    for connection in list(_connections.values()):  # on every group, before lingering on any
+        connection.session.announce_exit(error if crashed else None)
     for connection in list(_connections.values()):
         with contextlib.suppress(KeyboardInterrupt):
             leave(connection, linger=not crashed)

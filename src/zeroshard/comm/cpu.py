@@ -16,11 +16,12 @@ import torch
 from zeroshard.comm.connect import Connection
 from zeroshard.comm.control.session import BackgroundWork, Work
 from zeroshard.comm.mapped import MappedMasters, map_masters
+from zeroshard.comm.mesh import Mesh, Ranks
 from zeroshard.comm.p2p import finish_all
 from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
-from zeroshard.comm.transport import Commit, Gather, Mesh, Ranks, Terms, Transport
+from zeroshard.comm.transport import Commit, Gather, Terms, Transport
 from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.formats import SIGNED, Noise
 from zeroshard.layout.splits import BLOCK, Split
@@ -49,9 +50,9 @@ class CpuTransport(Transport):
 
     # All-gathers
 
-    def offer_masters(self) -> None:
+    def place_masters_in_shared_memory(self) -> None:
         self._mapped = map_masters(self.connection, self.mesh)
-        self.prefetches = self._mapped is None
+        self.gathers_at_once = self._mapped is not None
 
     def allocate_masters(self, serial: int, length: int, dtype: torch.dtype) -> torch.Tensor | None:
         return None if self._mapped is None else self._mapped.allocate(serial, length, dtype)
@@ -106,10 +107,10 @@ class CpuTransport(Transport):
     # Reductions
 
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
-        sum_dtype = self.sum_dtype(dtype)
+        sum_dtype, headroom = self.summing(dtype)
         if sum_dtype.itemsize < 4:
             dtype = sum_dtype
-            commit = _rounding(commit, sum_dtype, self.headroom(sum_dtype))
+            commit = _rounding(commit, sum_dtype, headroom)
         return self._reduce_scatter_runs(packing.pack(grads, dtype, self.pool), packing, commit)
 
     def _reduce_scatter_runs(self, runs: Sequence[Run], packing: Packing, commit: Commit) -> Work:

@@ -12,9 +12,9 @@ import torch
 
 from zeroshard.comm import shm
 from zeroshard.comm.connect import Connection
-from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.votes import union
-from zeroshard.comm.transport import Mesh
+from zeroshard.comm.health.advice import PREPARING
+from zeroshard.comm.mesh import Mesh
 from zeroshard.memory import raw
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard
@@ -38,7 +38,7 @@ class MappedMasters:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     def allocate(self, serial: int, length: int, dtype: torch.dtype) -> torch.Tensor:
-        """Make room for a bucket, and return this rank's shard. Every rank calls this, in the same order."""
+        """Allocate a bucket, and return this rank's shard. Every rank calls this, in the same order."""
         nbytes = length * dtype.itemsize
         self._starts[serial] = self._end
         own_start = self._end + self._mesh.shard_rank * nbytes

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json, Merge
+from zeroshard.comm.control.votes import Merge
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,12 @@ class ModelParallel:
 
 def fail_together(sessions: Sequence[Session]) -> None:
     """From now on, a failure of one ends them all. Their ranks cannot go on without each other."""
-    watchdogs = [session.watchdog for session in sessions if isinstance(session, TreeSession)]
-    for watchdog in watchdogs:
-        watchdog.linked = tuple({*watchdog.linked, *watchdogs} - {watchdog})
+    for session in sessions:
+        session.fail_with(sessions)
 
 
 def agree(sessions: Sequence[Session], operation: str, payload: Json, merge: Merge) -> Json:
-    """As `Session.agree`, through one session after another. `merge` must not mind getting a payload twice."""
+    """Agree through one session after another. `merge` must not mind getting a payload twice."""
     for session in sessions:
         payload = session.agree(operation, payload, merge)
     return payload
@@ -46,7 +45,7 @@ def agree(sessions: Sequence[Session], operation: str, payload: Json, merge: Mer
 
 @contextlib.contextmanager
 def all_or_none(sessions: Sequence[Session], operation: str) -> Iterator[None]:
-    """As `Session.all_or_none`, for the ranks of them all."""
+    """Run a block on the ranks of all these sessions. If it raised on any, raise on all."""
     with contextlib.ExitStack() as stack:
         for session in reversed(sessions):
             stack.enter_context(session.all_or_none(operation))

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import torch
 
 from zeroshard.comm.channels import worker
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.channels.worker import Worker
 from zeroshard.comm.control.session import BackgroundWork, Session, Work
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json
 from zeroshard.comm.p2p import P2P, finish_all
 from zeroshard.comm.shm import Finish
 from zeroshard.memory.shard import Key, Shard, merge_norms, partial_norms
@@ -173,7 +173,7 @@ class RemoteServer(Server):
 
     @property
     def _is_on_accelerator(self) -> bool:
-        return self.session.watchdog.users.stream is not None
+        return self.session.watchdog.issued.stream is not None
 
     def _shards_are_written(self) -> bool:
         written = self.session.written
@@ -243,7 +243,7 @@ class RemoteServer(Server):
         unused = list(self.session.unused)
         self.session.watchdog.tell_all("unused", unused)
         with contextlib.suppress(RuntimeError):  # a collective that has failed
-            self.session.let_go_of_transfers()
+            self.session.free_completed_transfers()
         self._note_unused(self.session.rank, unused)
         peers = [peer for peer in range(self.session.size) if peer != self.session.rank]
         return list(self._request_norms([], peers, 2).values())

@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import torch
 
-from zeroshard.comm.channels.mailbox import Mailbox
-from zeroshard.comm.control.session import PREPARING
+from zeroshard.comm.channels.mailbox import Json, Mailbox
 from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json
+from zeroshard.comm.health.advice import PREPARING
 from zeroshard.comm.network.addresses import own_host
 from zeroshard.comm.network.rendezvous import free_descriptors
 from zeroshard.errors import ZeroshardWarning

@@ -7,89 +7,75 @@ watches for a death.
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
-from zeroshard.comm import operations
+from zeroshard import _compat
 from zeroshard.comm.channels import worker
-from zeroshard.comm.control.session import PREPARING, Session
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.launcher import Launcher, Transfer
-from zeroshard.comm.operations import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, Operation
-from zeroshard.comm.transport import Ranks
+from zeroshard.comm.health.advice import PREPARING
+from zeroshard.comm.health.launches import kind_in_words
+from zeroshard.comm.launcher import Collective, Launcher, Transfer
+from zeroshard.comm.mesh import Ranks
 
 
 class Use(NamedTuple):
     """A collective that a model will launch."""
 
-    kind: str
+    collective: Collective
     ranks: Ranks
     length: int = 1  # the elements of one rank's part
     dtype: torch.dtype = torch.float32
 
 
-class WarmUp:
-    """One session's. Every rank makes the same calls, and they block."""
+def warm_up(launcher: Launcher, uses: Iterable[Use]) -> None:
+    """Launch each collective that is new, and wait for it. Every rank calls this.
 
-    def __init__(self, session: Session) -> None:
-        self.has_all_to_all = True  # gloo lacks it for some devices
-        self._session = session
-        self._launcher = session.shared(Launcher)
-        self._done: set[Use] = set()
-
-    def run(self, uses: Iterable[Use], device: torch.device) -> None:
-        """Launch each collective that is new, and wait for it. Sizes within a factor of two count as one."""
-        session = self._session
-        new = []
+    Sizes within a factor of two count as one.
+    """
+    session = launcher.session
+    if not session.has_peers:
+        return
+    with session.mutation(PREPARING):  # even with nothing new, since other ranks' communicators may have
         for use in uses:
             similar = use._replace(length=use.length.bit_length())
-            if len(use.ranks) > 1 and similar not in self._done:
-                self._done.add(similar)
-                new.append(use)
-        if not isinstance(session, TreeSession):
-            return
+            if len(use.ranks) == 1 or similar in launcher.warmed_up:
+                continue
+            launcher.warmed_up.add(similar)
+            launched = worker.run_apart("connect", _launching(launcher, use))
+            if not session.wait_for_all_ranks(launched, PREPARING):
+                raise session.fail(
+                    f"NCCL has stalled: all ranks are in {PREPARING}, but it has not connected them for their first "
+                    f"{kind_in_words(use.collective.__name__)} within the process group's time limit. NCCL_DEBUG=INFO "
+                    "shows where it waits."
+                )
+            transfer = session.wait(launched, PREPARING)
+            if transfer is not None:
+                session.poll(transfer.is_over, PREPARING)
+                transfer.wait(PREPARING)
+            del launched, transfer  # the next one may be as large
 
-        with session.mutation(PREPARING):  # even with nothing new, since other ranks' communicators may have
-            for use in new:
-                self._run(session, use, device)
 
-    def _run(self, session: TreeSession, use: Use, device: torch.device) -> None:
-        operation = _operation(use, session.rank, device)
-        ready = self._launcher.inbound.mark()
-        launched = worker.run_apart("connect", lambda: self._launch(use.ranks, operation, ready))
-        launched.add_done_callback(session.watchdog.notify)
-        deadline = time.monotonic() + max(session.time_limit, session.watchdog.timeout)
-        if not session.watchdog.until(launched.done, PREPARING, give_up=lambda _: False, deadline=lambda: deadline):
-            raise session.fail(
-                f"NCCL has stalled: all ranks are in {PREPARING}, but it has not connected them for their first "
-                f"{use.kind} within the process group's time limit. NCCL_DEBUG=INFO shows where it waits."
-            )
-        transfer = session.wait(launched, PREPARING)
-        if transfer is not None:
-            session.poll(transfer.is_over, PREPARING)
-            transfer.wait(PREPARING)
+def _launching(launcher: Launcher, use: Use) -> Callable[[], Transfer | None]:
+    """Make zeros for the collective, and return the call that launches it. Like the step's, it works in place."""
+    rows = 1 if use.collective is _compat.all_reduce else len(use.ranks)
+    whole = torch.zeros(use.length * rows, dtype=use.dtype, device=launcher.device)
+    args: tuple[torch.Tensor, ...] = (whole,)
+    if use.collective is _compat.all_to_all:
+        args = torch.empty_like(whole), whole
+    elif rows > 1:
+        part = whole.view(rows, -1)[use.ranks.index(launcher.session.rank)]
+        args = (whole, part) if use.collective is _compat.all_gather else (part, whole)
+    ready = launcher.inbound.mark()
 
-    def _launch(self, ranks: Ranks, operation: Operation, ready: torch.Event | None) -> Transfer | None:
+    def launch() -> Transfer | None:
         try:
-            return self._launcher.queue(ranks, operation, ready, operation)
+            return launcher.launch(use.ranks, use.collective, args, ready)
         except RuntimeError as error:
-            if operation.kind != ALL_TO_ALL or "not support" not in str(error):
+            if use.collective is not _compat.all_to_all or "not support" not in str(error):
                 raise
-        self.has_all_to_all = False
+        launcher.has_all_to_all = False
         return None
 
-
-def _operation(use: Use, rank: int, device: torch.device) -> Operation:
-    """Make the collective, over zeros. Like the step's, it works in place where it can."""
-    if use.kind == ALL_REDUCE:
-        return operations.all_reduce(torch.zeros(use.length, dtype=use.dtype, device=device))
-    whole = torch.zeros(use.length * len(use.ranks), dtype=use.dtype, device=device)
-    part = whole.view(len(use.ranks), -1)[use.ranks.index(rank)]
-    if use.kind == ALL_GATHER:
-        return operations.all_gather(whole, part)
-    if use.kind == REDUCE_SCATTER:
-        return operations.reduce_scatter(part, whole)
-    return operations.all_to_all(torch.empty_like(whole), whole)
+    return launch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,13 @@ class Inert:
         return None
 
 
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    """Return the forward of a copy of a bypassed DDP wrapper. Pickled models name this function."""
+    return functools.partial(operator.call, module)
+
+
 def hook(function: Callable[..., Any]) -> Attachment:
+    """Wrap a hook so that a copy of the model gets one that does nothing."""
     return Attachment(function, (Inert, ()))
 
 
@@ -60,13 +67,14 @@ class _WatchedParameters(dict[str, Any]):
 
 
 def watch_parameters(undo: contextlib.ExitStack, module: nn.Module, before_change: Callable[[Any], None]) -> None:
+    """Call back with each parameter of the module that is about to be replaced or deleted, until `undo` closes."""
     module._parameters = watched = _WatchedParameters(module._parameters)
     watched.before_change = before_change
     undo.callback(lambda: module.__dict__.update(_parameters=dict(module._parameters)))
 
 
 def own_forward(module: nn.Module) -> tuple[Any, ...]:
-    """How a copy of `module` gets the forward that the module has now."""
+    """Say how a copy of `module` gets the forward that the module has now."""
     earlier = module.__dict__.get("forward")
     return (functools.partial, (earlier,) if earlier else (type(module).forward, module))
 
@@ -79,7 +87,7 @@ def attach(undo: contextlib.ExitStack, module: nn.Module, name: str, method: Cal
 
 
 def leave_hooks_out_of_copies(undo: contextlib.ExitStack, module: nn.Module) -> None:
-    """An inert hook would do for a copy, but TorchScript tries to compile each."""
+    """Give copies of the module none of our hooks. Inert ones would do, but TorchScript tries to compile each."""
     if "__getstate__" in vars(module):
         return
     own = (functools.partial, (type(module).__getstate__, module))

@@ -4,95 +4,93 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 
-from zeroshard import _compat
-from zeroshard.comm.control.session import Session
 from zeroshard.engine.bucket import Bucket
+from zeroshard.memory import meter
 from zeroshard.tensor.context import ShardContext
 
-Result = TypeVar("Result")
-_GROWTH = 1.25
 
+class WeightCaches:
+    """The caches of a process group's models. Any model's training needs their memory."""
 
-class Keepers:
-    """The models of a session that may have kept buckets. Any model's training needs their room."""
-
-    def __init__(self, session: Session) -> None:
-        self.all: weakref.WeakSet[KeptBuckets] = weakref.WeakSet()
+    def __init__(self) -> None:
+        self.in_use: weakref.WeakSet[WeightCache] = weakref.WeakSet()
+        # The bytes that the running pass may keep. Ranks that all-gather together must keep the same buckets, so their
+        # meeting lowers this to the least of any rank.
+        self.limit = 0
 
     def release(self) -> None:
-        for kept in list(self.all) if self.all else ():
-            kept.release()
+        for cache in list(self.in_use):
+            cache.release()
 
 
-class KeptBuckets:
-    """A bucket stays once a second pass has gathered it, so a single pass, as a reference model makes, keeps nothing.
+class WeightCache:
+    """One model's. A bucket stays once a second pass has gathered it, so a reference model's one pass keeps nothing.
 
-    They take at most half of the memory that is free, which leaves the rest to a growing cache of keys and values.
-    A pass with a larger input than the earlier ones may need more. On an accelerator its operations are therefore
-    watched, and if one runs out of memory, the buckets go and it runs again.
+    The buckets take at most half of the memory that is free, which leaves the rest to a growing cache of keys and
+    values. On an accelerator they also leave each pass what its input may need: see `fit_to`.
     """
 
-    def __init__(self, context: ShardContext, reshard: Callable[[], None]) -> None:
+    def __init__(self, context: ShardContext, caches: WeightCaches, reshard: Callable[[], None]) -> None:
         self.buckets: set[Bucket] = set()
+        self.awaits_input = False  # whether `fit_to` has yet to see this pass's
         self._context = context
+        self._caches = caches
         self._reshard = reshard
-        self._keepers = context.session.shared(Keepers)
         self._first_passes: dict[Bucket, int] = {}  # in which each was gathered
         self._passes = 0
         self._version = 0
         self._nbytes = 0
-        self._room = 0
-        self._largest_input = 0  # of a pass that has been watched
-        self.awaits_input = False  # whether `watch` has yet to see this pass's
+        self._first_input = 0  # the elements of the first pass's
+        self._first_need: int | None = None  # the most bytes that the first pass can have taken
 
     def begin_pass(self) -> None:
-        """On the loop's thread, for a pass without gradients."""
+        """Decide how much a pass without gradients may keep. The loop's thread calls this."""
         context = self._context
         free = context.tiers.free_bytes(context.mesh.shard_size) if self._first_passes else 0
         if self._version != context.session.version or free < self._nbytes / 2:
             self.release()
-        self._keepers.all.add(self)
         self._version = context.session.version
         self._passes += 1
-        self._room = (free + self._nbytes) // 2 if self._first_passes else 0
-        context.transport.offer_room(self._room)
-        self.awaits_input = self._room > 0 and not context.on_host
+        self._caches.limit = (free + self._nbytes) // 2 if self._first_passes else 0
+        self.awaits_input = not context.on_host
 
-    def watch(self, first_input: torch.Tensor) -> _compat.Intercepting | None:
-        """Given the first tensor that the pass hands to a unit: a context for the rest of it, if it needs one."""
+    def fit_to(self, first_input: torch.Tensor) -> None:
+        """Keep less, or release the buckets, if the pass's first tensor is so large that it may need their memory.
+
+        The first pass kept nothing, and cannot have taken more than the device's peak. A later one is taken to need as
+        much for each element of its input.
+        """
         self.awaits_input = False
-        if first_input.numel() <= _GROWTH * self._largest_input:
-            return None
-        self._largest_input = first_input.numel()
-        return _compat.Intercepting(self.making_room)
+        device = self._context.device
+        if self._first_passes and self._first_input:
+            free = meter.free(device, 1)
+            if self._first_need is None:
+                self._first_need = free - meter.headroom(device)
+            spare = free + self._nbytes - self._first_need * first_input.numel() // self._first_input
+            self._caches.limit = max(0, min(self._caches.limit, spare))
+            if spare >= self._nbytes or not self.buckets:
+                return
+            self.release()
+        self._first_input = first_input.numel()
 
-    def making_room(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-        """Call the function and, if memory runs out, call it again without the kept buckets."""
-        try:
-            return function(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            if not self.buckets:
-                raise
-        self.release()
-        return function(*args, **kwargs)
-
-    def note(self, bucket: Bucket) -> None:
-        """That pass has gathered the bucket."""
-        is_again = self._first_passes.setdefault(bucket, self._passes) < self._passes
-        if is_again and self._nbytes + bucket.nbytes <= self._context.transport.agreed_room(self._room):
+    def keep_if_repeated(self, bucket: Bucket) -> None:
+        """Keep a bucket that has just been gathered, if an earlier pass gathered it too, and it fits."""
+        self._caches.in_use.add(self)
+        is_repeated = self._first_passes.setdefault(bucket, self._passes) < self._passes
+        if is_repeated and self._nbytes + bucket.nbytes <= self._caches.limit:
             self.buckets.add(bucket)
             self._nbytes += bucket.nbytes
 
     def release(self) -> None:
-        self._keepers.all.discard(self)
+        """Reshard the buckets, and start again as before the first pass."""
+        self._caches.in_use.discard(self)
         self._first_passes.clear()
         self._nbytes = 0
-        self._room = 0
-        self._largest_input = 0
+        self._first_input = 0
+        self._first_need = None
         self.awaits_input = False
         if self.buckets:
             self.buckets.clear()

@@ -1,4 +1,4 @@
-"""What a pass will want, going by earlier passes, and in which order to launch it. Pure arithmetic."""
+"""Which collectives a pass will need, going by earlier passes, and in which order to launch them. Pure arithmetic."""
 
 from __future__ import annotations
 
@@ -15,29 +15,26 @@ class Entry(NamedTuple):
     """One collective of one model: the all-gather of a bucket, or a reduce-scatter."""
 
     model: int  # its serial
-    number: int  # the bucket's serial; or -n, for the n-th reduction in the agreed order
-
-    @property
-    def is_gather(self) -> bool:
-        return self.number > 0
+    number: int  # the bucket's serial, or n for the n-th reduction of the pass
+    is_gather: bool
 
 
 class History:
-    """What this rank wanted in its latest passes of one kind."""
+    """The collectives that this rank needed in its latest passes of one kind. Each pass's list is its trace."""
 
     def __init__(self) -> None:
-        self._traces: collections.deque[list[Entry]] = collections.deque(maxlen=_REMEMBERED)
-        self._passes = 0
+        self.traces: collections.deque[list[Entry]] = collections.deque(maxlen=_REMEMBERED)
+        self.passes = 0
 
     def add(self, trace: list[Entry]) -> None:
-        if self._passes == 1:
-            self._traces.clear()  # in the first pass, the prefetcher kept buckets by a guess
-        self._passes += 1
-        self._traces.append(trace)
+        if self.passes == 1:
+            self.traces.clear()  # in the first pass, the scheduler kept buckets by a guess
+        self.passes += 1
+        self.traces.append(trace)
 
     def forecast(self) -> list[Entry]:
-        """All that earlier passes wanted. If they repeat, or the models in them do, only those of the same phase."""
-        traces = list(self._traces)
+        """Return all that earlier passes needed. If they repeat, or their models do, take those of the same phase."""
+        traces = list(self.traces)
         if not traces:
             return []
         period = _period(traces) or _period([{entry.model for entry in trace} for trace in traces]) or 1
@@ -45,13 +42,13 @@ class History:
 
 
 def _period(items: Sequence[object]) -> int | None:
-    """After how many items they repeat, if they have done so at least once."""
+    """Return after how many items they repeat, if they have done so at least once."""
     periods = range(1, max(1, len(items) // 2) + 1)
     return next((period for period in periods if items[period:] == items[:-period]), None)
 
 
 def covering(ours: list[Entry], theirs: list[Entry]) -> list[Entry]:
-    """A short sequence with the all-gathers of both, each in its own order, and each reduction at its later place."""
+    """Merge two orders. Each keeps the order of its all-gathers, and each reduction comes at its later place."""
     if ours == theirs:
         return ours
     merged: list[Entry] = []
@@ -66,15 +63,15 @@ def covering(ours: list[Entry], theirs: list[Entry]) -> list[Entry]:
 
 def with_prefetching(trace: Sequence[Entry], nbytes: Callable[[Entry], int], lookahead: float) -> list[Entry]:
     """Move each reduction behind the next `lookahead` bytes of all-gathers, which will be launched ahead of it."""
-    tape = []
+    order = []
     waiting: collections.deque[tuple[Entry, float]] = collections.deque()  # each with the total that it waits for
     gathered = 0
     for entry in trace:
         if entry.is_gather:
-            tape.append(entry)
+            order.append(entry)
             gathered += nbytes(entry)
         else:
             waiting.append((entry, gathered + lookahead))
         while waiting and waiting[0][1] <= gathered:
-            tape.append(waiting.popleft()[0])
-    return [*tape, *(entry for entry, _ in waiting)]
+            order.append(waiting.popleft()[0])
+    return [*order, *(entry for entry, _ in waiting)]

@@ -5,19 +5,16 @@ from __future__ import annotations
 import enum
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from zeroshard import _compat
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.setup.plan import PlannedParam
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, original_class, users_attributes
 from zeroshard.tensor.storage import ShardedStorage
-
-if TYPE_CHECKING:
-    from zeroshard.engine.bucket import Bucket
-    from zeroshard.engine.engine import Engine
-    from zeroshard.engine.setup.plan import PlannedParam
 
 
 class GradState(enum.Enum):
@@ -29,6 +26,9 @@ class GradState(enum.Enum):
     SHARDED_PLUS_LOCAL = enum.auto()  # an averaged one, to which passes under no_sync() have added
 
 
+UNAVERAGED = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)
+
+
 class ParamState:
     """One prepared parameter. No method here involves another rank, unless it says so.
 
@@ -36,9 +36,9 @@ class ParamState:
     since ranks divide the bucket and not each parameter.
     """
 
-    def __init__(self, engine: Engine, index: int, planned: PlannedParam, bucket: Bucket, place: int) -> None:
+    def __init__(self, owner: object, index: int, planned: PlannedParam, bucket: Bucket, place: int) -> None:
         param = planned.param
-        self.engine = engine
+        self.owner = owner  # its engine, which the step never needs from here. See `engine_for`
         self.index = index  # among all the model's parameters, bucket after bucket
         self.name = planned.name
         self.param: Any = param  # a PreparedParameter, except within `gathered`
@@ -69,11 +69,11 @@ class ParamState:
         self.grad_may_be_sparse = False  # at our own request, so the user must never see that
 
     def make_view(self, unsharded: torch.Tensor) -> torch.Tensor:
-        """The parameter as a plain tensor, within its unsharded bucket."""
+        """Return the parameter as a plain tensor, within its unsharded bucket."""
         return unsharded.as_strided(self.shape, self.stride, unsharded.storage_offset() + self.split.offset)
 
     def like_outer(self, local: torch.Tensor) -> Any:
-        """A tensor in this parameter's layout, as the user gets it: within a DTensor, if the parameter is."""
+        """Return a tensor in this parameter's layout as the user gets it: within a DTensor, if the parameter is."""
         return local if self.dtensor is None else self.dtensor.around(local)
 
     def shard(self, cls: type[ShardedParameter]) -> None:
@@ -112,7 +112,7 @@ class ParamState:
             param.requires_grad_(requires_grad)
 
     def grad_state(self) -> GradState:
-        """Call it within `_compat.no_torch_function`."""
+        """Say what `param.grad` is now. Call it within `_compat.no_torch_function`."""
         grad = _compat.grad_of(self.param)
         if grad is None:
             return GradState.NONE
@@ -125,14 +125,14 @@ class ParamState:
         return GradState.SHARDED if storage.unsynced is None else GradState.SHARDED_PLUS_LOCAL
 
     def new_grad(self) -> torch.Tensor:
-        """A tensor for `param.grad`, which stands for the whole averaged gradient."""
+        """Make a tensor for `param.grad`, which stands for the whole averaged gradient."""
         storage = ShardedStorage(self.bucket.context, self.grad_shard, f"{self.name}.grad", owner=self.bucket)
         grad = ShardedTensor.over(storage, self.shape, self.stride)
         grad._entire = True
         return grad
 
     def materialize_aliases(self) -> None:
-        """The parameter is plain again. Have the sharded tensors that the user still holds outlive the shards."""
+        """Have the sharded tensors that the user still holds outlive the shards, once the parameter is plain again."""
         if (storage := self.master.holder()) is not None and storage.materialized is None:
             storage.materialize(None if self.is_own else self.param)
         if (storage := self.grad_shard.holder()) is not None and storage.materialized is None:
@@ -140,7 +140,7 @@ class ParamState:
 
 
 def state_of(param: object) -> ParamState | None:
-    """The record of a prepared parameter. None for anything else, within `gathered`, and once its model is gone."""
+    """Return a prepared parameter's record. It is None for all else, within `gathered`, and once the model is gone."""
     reference = getattr(param, "_param_state", None)
     return None if reference is None else reference()
 

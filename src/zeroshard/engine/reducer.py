@@ -1,11 +1,4 @@
-"""Reduce: average one model's gradients over the ranks, bucket by bucket, while backward runs."""
-
-# Note [Reduction order]
-# Ranks reduce-scatter buckets in an order that they agreed on at the end of the previous pass. A rank sends a bucket
-# once the gradients that it expects are there, or once later buckets pile up behind it, with zeros for what is missing.
-# When backward ends it sends the rest of that order, and the ranks agree. They then reduce, in a second round, whatever
-# any rank still holds, and make the next order. So any rank may use any parameters in any order, and a loop that
-# repeats itself has no second round.
+"""Reduce: hold one model's gradients, and average them over the ranks, a bucket at a time. The scheduler says when."""
 
 from __future__ import annotations
 
@@ -13,16 +6,15 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
-from zeroshard.comm.control.votes import Json
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.extensions import Extensions
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.reports import BucketReport, Report, as_flags, as_mask
 from zeroshard.engine.special import sparse_embedding
@@ -33,11 +25,10 @@ from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
 BACKWARD = "backward"
-_IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the order
 
 
-class _BucketGrads:
-    """One bucket's gradients: what earlier passes taught, and where they stand in this one."""
+class BucketGrads:
+    """One bucket's gradients: how many to expect, and where they stand in this pass."""
 
     def __init__(self, index: int, param_states: Sequence[ParamState], first_norm: int) -> None:
         self.index = index
@@ -54,90 +45,63 @@ class _BucketGrads:
 
         self.expected = sum(p.param.requires_grad for p in param_states)  # gradients; a guess until it is `learned`
         self.learned = False
-        self.turn = -float(index)  # its place in the order: at first, the last bucket goes first
-        self.idle_passes = _IDLE_PASSES - 1 if self.expected else _IDLE_PASSES
         self.reduce_in_fp32 = False  # rather than in the compute dtype
         self.begin()
 
     def begin(self) -> None:
         self.unsent: dict[ParamState, Flat] = {}  # this rank's gradients, until they are sent
-        self.leaving: dict[ParamState, Flat] | None = None  # those that were here when it was due, if it had to wait
+        self.set_aside: dict[ParamState, Flat] | None = None  # those that were here when it was due, if it had to wait
         self.arrived = 0
         self.last_arrival = 0
         self.saw_fp32 = False
-        self.due = False
-        self.sent = False
+        self.is_sent = False
 
     def have_grads(self) -> list[bool]:
-        """For each parameter, whether its `grad` is set."""
+        """Say for each parameter whether its `grad` is set."""
         return [grad is not None for grad in map(grad_of, self.params)]
-
-    @property
-    def ready(self) -> bool:
-        return self.arrived >= self.expected
-
-    @property
-    def in_order(self) -> bool:
-        return self.idle_passes < _IDLE_PASSES
-
-    def learn(self, report: BucketReport | None) -> None:
-        """At the end of a pass, from the ranks' merged report. There is none if no rank used the bucket."""
-        if report is None:
-            self.idle_passes += 1
-        else:
-            self.turn = report.finished_at
-            self.idle_passes = 0
-        if self.arrived:
-            self.expected = max(self.arrived, self.expected) if self.learned else self.arrived
-            self.learned = True
-        elif report is not None and not self.expected:
-            self.expected = 1
 
 
 class Reducer:
-    """One model's reductions. `Backward` calls it on every rank, within `_compat.no_torch_function`."""
+    """One model's reductions. Every rank calls it, within `_compat.no_torch_function`."""
 
     def __init__(
         self,
+        serial: int,
         context: ShardContext,
         buckets: Sequence[Sequence[ParamState]],
         overlap: bool,
-        on_complete: Callable[[Bucket], None],
+        extensions: Extensions,
     ) -> None:
+        self.serial = serial  # of the model
         self.context = context
-        self._on_complete = on_complete
-        self._serial = context.session.serial()
+        self.extensions = extensions
+        self.is_syncing = True  # false within no_sync()
         self._downloads = Downloads(context.device)
         self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
-        self._buckets: list[_BucketGrads] = []
+
+        self.buckets: list[BucketGrads] = []
         self._counts: collections.Counter[ShardContext] = collections.Counter()  # of parameters
         for index, param_states in enumerate(buckets):
-            self._buckets.append(_BucketGrads(index, param_states, self._counts[param_states[0].bucket.context]))
+            self.buckets.append(BucketGrads(index, param_states, self._counts[param_states[0].bucket.context]))
             self._counts[param_states[0].bucket.context] += len(param_states)
-        self._param_states = [p for param_states in buckets for p in param_states]
-        self._bucket_of = [grads for grads in self._buckets for _ in grads.param_states]  # by parameter
-        self._listed: dict[ShardContext, list[ParamState]] = {}  # the parameters of experts in lists
-        for p in self._param_states:
-            if p.division is not None and p.division.in_list:
-                self._listed.setdefault(p.bucket.context, []).append(p)
-        self._truly_used: dict[str, int] = {}  # as `Report.used_at`, of all the passes that `grad` now sums
-        # Twice the second largest bucket, since the largest may be a huge embedding.
-        sizes = sorted((grads.bucket.nbytes for grads in self._buckets), reverse=True)
-        self._max_waiting_bytes = 2 * sizes[1] if len(sizes) > 1 else 0
-        self._choose_order()
-        self.begin(1.0)
+        self.param_states = [p for param_states in buckets for p in param_states]
+        self._bucket_of = [grads for grads in self.buckets for _ in grads.param_states]  # by parameter
 
-    def _choose_order(self) -> None:
-        self._order = sorted((grads for grads in self._buckets if grads.in_order), key=lambda grads: grads.turn)
+        self.listed_experts: dict[ShardContext, list[ParamState]] = {}  # the parameters of experts in lists
+        for p in self.param_states:
+            if p.division is not None and p.division.in_list:
+                self.listed_experts.setdefault(p.bucket.context, []).append(p)
+        self._truly_used: dict[str, int] = {}  # as `Report.used_at`, of all the passes that `grad` now sums
+        self.begin(1.0)
 
     def begin(self, loss_scale: float) -> None:
         """Start a pass whose gradients are `loss_scale` times too large."""
+        for before_backward in self.extensions.before_backward:
+            before_backward()
         self._loss_scale = loss_scale
-        self._due = 0  # how many of the order's buckets this rank is ready to send
-        self.sent = 0  # and how many it has sent. On an accelerator the other ranks have a say in that
+        self.sent = 0  # how many of the order's buckets have left
         self._arrivals = 0
-        self._waiting_bytes = 0  # of buckets that are ready, behind one that is not
-        self._used = bytearray(len(self._param_states))  # a flag for each parameter
+        self._used = bytearray(len(self.param_states))  # a flag for each parameter
         self._in_flight: collections.deque[Work] = collections.deque()
         self._peer_is_blocked = False
         self._all_have_come = False  # to the agreement that ends the pass
@@ -146,27 +110,20 @@ class Reducer:
             context: torch.zeros(count, dtype=torch.float64, device=context.device)
             for context, count in self._counts.items()
         }
-        for grads in self._buckets:
+        for grads in self.buckets:
             grads.begin()
 
-    def learned(self) -> Json:
-        """For each bucket, what earlier passes have taught all ranks alike, and what they have taught this one."""
-        return [
-            [[grads.turn, grads.idle_passes, grads.reduce_in_fp32], [grads.expected, grads.learned]]
-            for grads in self._buckets
-        ]
+    def will_average(self) -> bool:
+        """Say whether the running backward pass is one that every rank runs, before it has brought a gradient."""
+        if not self.is_syncing or not _compat.in_plain_backward():
+            return False
+        with _compat.no_torch_function():
+            return any(p.param.requires_grad for p in self.param_states)
 
-    def restore(self, learned: Json) -> None:
-        """Take back what `learned` gave. Every rank calls this, between passes."""
-        for grads, (agreed, own) in zip(self._buckets, learned, strict=True):
-            grads.turn, grads.idle_passes, grads.reduce_in_fp32 = agreed
-            grads.expected, grads.learned = own
-        self._choose_order()
+    # Taking gradients
 
-    # While backward runs
-
-    def add(self, p: ParamState, grad: torch.Tensor | None) -> None:
-        """Take this rank's gradient, and send the buckets whose turn has come. It may block for earlier ones."""
+    def add(self, p: ParamState, grad: torch.Tensor | None) -> BucketGrads | None:
+        """Hold this rank's gradient. If it is the last that its bucket expects, return the bucket's gradients."""
         grads = self._bucket_of[p.index]
         if grad is not None and _is_usual(p, grad) and not grad.requires_grad and p not in grads.unsent:
             grads.unsent[p] = grad if len(p.shape) == 1 else grad.view(-1)
@@ -176,21 +133,15 @@ class Reducer:
             rows = sparse_embedding.as_rows(p, grad) if grad.is_sparse else None
             self._hold(grads, p, _flatten(p, grad) if rows is None else rows)
         elif grads.bucket.bound_in_backward:
-            return  # each reentrant checkpoint reports all that it did not use, and another may yet use it
+            return None  # each reentrant checkpoint reports all that it did not use, and another may yet use it
 
         self._arrivals += 1
         grads.arrived += 1
         grads.last_arrival = self._arrivals
-        if grads.arrived == grads.expected and grads.in_order and not grads.due:
-            self._on_complete(grads.bucket)
-            self._waiting_bytes += grads.bucket.nbytes
-            while self._due < len(self._order):
-                if not self._order[self._due].ready and self._waiting_bytes <= self._max_waiting_bytes:
-                    break
-                self._request_next()
+        return grads if grads.arrived == grads.expected else None
 
     def add_local(self, p: ParamState, grad: torch.Tensor, loss_scale: float) -> None:
-        """Under no_sync: add to this rank's own whole gradient, in the master's dtype. One rank alone may."""
+        """Add to this rank's own whole gradient, under no_sync(). It has the master's dtype. One rank alone may."""
         earlier = grad_of(p.param)
         if type(earlier) is torch.Tensor and type(grad) is torch.Tensor:
             earlier.add_(grad, alpha=1 / loss_scale)
@@ -213,7 +164,7 @@ class Reducer:
                 storage.unsynced = torch.zeros_like(flat, dtype=p.bucket.dtype)
             storage.unsynced.add_(flat, alpha=1 / loss_scale)
 
-    def _hold(self, grads: _BucketGrads, p: ParamState, flat: Flat, factor: float = 1.0) -> None:
+    def _hold(self, grads: BucketGrads, p: ParamState, flat: Flat, factor: float = 1.0) -> None:
         if p in grads.unsent:
             flat = torch.add(grads.unsent[p][:], flat[:], alpha=factor)
         elif factor != 1:
@@ -222,8 +173,8 @@ class Reducer:
         grads.saw_fp32 |= flat.dtype != grads.bucket.compute_dtype
         self._used[p.index] = True
 
-    def _hold_local_grads(self, grads: _BucketGrads) -> None:
-        """A gradient that is this rank's own, from no_sync or from the user, is averaged with the rest."""
+    def _hold_local_grads(self, grads: BucketGrads) -> None:
+        """Take the gradients that are this rank's own, from no_sync() or from the user, to average them too."""
         for p in itertools.compress(grads.param_states, grads.have_grads()):
             grad = grad_of(p.param)
             state = p.grad_state()
@@ -234,19 +185,8 @@ class Reducer:
                 self._hold(grads, p, grad._sharded_storage.unsynced, self._loss_scale)
                 grad._sharded_storage.unsynced = None
 
-    def _request_next(self) -> None:
-        with self.context.session.uninterrupted(BACKWARD):
-            grads = self._order[self._due]
-            self._due += 1
-            grads.due = True
-            if grads.ready:
-                self._waiting_bytes -= grads.bucket.nbytes
-            self.context.transport.request_reductions(self._due)
-            if not grads.sent:  # a peer was elsewhere. Timing must not decide in which round a later gradient goes
-                grads.leaving = self._take_unsent(grads)
-
-    def _take_unsent(self, grads: _BucketGrads) -> dict[ParamState, Flat]:
-        """An fp32 gradient in a bucket that travels in 16 bits stays for the second round."""
+    def _take_unsent(self, grads: BucketGrads) -> dict[ParamState, Flat]:
+        """Take what can be sent now. An fp32 gradient in a bucket that travels in 16 bits goes in the second round."""
         self._hold_local_grads(grads)
         taken = grads.unsent
         grads.unsent = {}
@@ -255,33 +195,44 @@ class Reducer:
             taken = {p: flat for p, flat in taken.items() if p not in grads.unsent}
         return taken
 
-    def send(self, count: int) -> None:
-        """Send the order's buckets, ready or not, until so many are sent. The transport says when."""
-        while self.sent < min(count, len(self._order)):
-            if self.context.transport.packs_whole_buckets:
+    def set_aside(self, grads: BucketGrads) -> None:
+        """Fix what a bucket will carry, since it is due and cannot leave yet."""
+        grads.set_aside = self._take_unsent(grads)
+
+    # Sending them
+
+    def send(self, order: Sequence[BucketGrads], count: int) -> None:
+        """Send the order's buckets, ready or not, until so many have left. It may block for earlier ones."""
+        while self.sent < min(count, len(order)):
+            if self.context.transport.packs_whole_buckets:  # two such buffers would raise the peak
                 self._wait_until_in_flight(0)
-            grads = self._order[self.sent]
+            grads = order[self.sent]
             self.sent += 1
             self._reduce_scatter(grads)
             self._wait_until_in_flight(self._max_in_flight)
 
     def _wait_until_in_flight(self, most: int) -> None:
-        """Waiting bounds the memory in flight. But a rank that never gets here must not be waited for."""
+        """Wait for the oldest reductions, to bound their memory. Stop if a peer cannot come until this rank goes on."""
         while len(self._in_flight) > most and not self._peer_is_blocked:
-            if not self._all_have_come and not self._in_flight[0].wait_unless_peer_blocked(BACKWARD, self._serial):
+            if not self._all_have_come and not self._in_flight[0].wait_unless_peer_blocked(BACKWARD, self.serial):
                 # On an accelerator the peer goes on once this rank has issued the user's next collective.
                 self._peer_is_blocked = not self.context.transport.packs_whole_buckets
                 return
             self._in_flight.popleft().wait(BACKWARD)
 
-    def _reduce_scatter(self, grads: _BucketGrads) -> None:
-        """Send the bucket's gradients, with zeros for those that are missing."""
+    def _reduce_scatter(self, grads: BucketGrads) -> None:
+        """Send the bucket's gradients, with zeros for those that are missing. `Sum` will write the result."""
         bucket = grads.bucket
         dtype = bucket.dtype if grads.reduce_in_fp32 else bucket.compute_dtype
-        sending = self._take_unsent(grads) if grads.leaving is None else grads.leaving
-        grads.leaving = None
+        sending = grads.set_aside
+        if sending is None:
+            sending = self._take_unsent(grads)
+        grads.set_aside = None
 
-        had_grad = set(grads.param_states if grads.sent else itertools.compress(grads.param_states, grads.have_grads()))
+        # The sum is added to the gradients that are there: those of earlier passes, and those of the first round.
+        had_grad = set(grads.param_states)
+        if not grads.is_sent:
+            had_grad = set(itertools.compress(grads.param_states, grads.have_grads()))
         for p, shard in zip(grads.param_states, grads.shards, strict=True):
             shard.norm = None
             cleared = shard.holder()
@@ -294,40 +245,37 @@ class Reducer:
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             factor = 1 / (self.context.mesh.size * self._loss_scale)
             squares = self._squares[bucket.context][grads.norms]
-            commit = Sum(grads.param_states, grads.offsets, had_grad, grads.sent, factor, squares, self._downloads)
-            grads.sent = True
+            commit = Sum(grads.param_states, grads.offsets, had_grad, grads.is_sent, factor, squares, self._downloads)
+            grads.is_sent = True
             if bucket.is_compressed:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
             self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
 
-    # At the end of backward. `Backward.finish` explains these four.
-
-    def flush(self) -> None:
-        """Send the rest of the order, ready or not."""
-        while self._due < len(self._order):
-            self._request_next()
+    # At the end of backward. `Backward.finish` explains these three.
 
     def report(self) -> Report:
-        """What this rank brings to the agreement."""
+        """Say what this rank has used and what it still holds, for the agreement."""
         buckets = {}
-        for grads in self._buckets:
+        for grads in self.buckets:
             self._hold_local_grads(grads)
             if grads.unsent or any(self._used[grads.span]):
                 finished_at = grads.last_arrival / max(1, self._arrivals)
                 buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
-        had_grad = b"".join(bytes(grads.have_grads()) for grads in self._buckets)
+        had_grad = b"".join(bytes(grads.have_grads()) for grads in self.buckets)
         used = as_mask(self._used)
-        used_at = {_place_key(number, context.mesh.ranks[0]): used for number, context in enumerate(self._listed)}
+        used_at = {
+            _place_key(number, context.mesh.ranks[0]): used for number, context in enumerate(self.listed_experts)
+        }
         return Report(used, as_mask(had_grad), buckets, used_at)
 
-    def second_round(self, merged: Report) -> None:
+    def second_round(self, order: Sequence[BucketGrads], merged: Report) -> None:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
         self._peer_is_blocked = False
         self._all_have_come = True
-        self.send(len(self._order))  # something is left only if this rank's pass, or its meeting, missed the model
-        for grads in self._buckets:
+        self.send(order, len(order))  # something is left only if this rank's pass, or its meeting, missed the model
+        for grads in self.buckets:
             report = merged.buckets.get(str(grads.index))
             if report is None:
                 continue
@@ -337,40 +285,43 @@ class Reducer:
                 self._wait_until_in_flight(1)
 
     def conclude(self, merged: Report, completed: bool) -> list[ParamState]:
-        """Block for the sums, set `param.grad` and its norm, and learn. Returns the parameters that any rank used."""
+        """Block for the sums, and set `param.grad` and its norm. Return the parameters that any rank used."""
         self._wait_until_in_flight(0)
-        norms = {
-            context: context.transport.all_reduce_norms(squares, BACKWARD) if completed else []
-            for context, squares in self._squares.items()
-        }
-        self._downloads.finish()
-        self.context.tiers.end_pass()
+        norms = {}
+        if completed:
+            for context, squares in self._squares.items():
+                norms[context] = context.transport.all_reduce_norms(squares, BACKWARD)
+        if self._downloads.last is not None:
+            self._downloads.finish()
         self.sent = 0
         if not completed:
             return []
 
-        used = list(itertools.compress(self._param_states, as_flags(merged.used)))
+        used = list(itertools.compress(self.param_states, as_flags(merged.used)))
         for p in used:
             if grad_of(p.param) is None:
                 grad = GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
                 _compat.raw_grad.__set__(p.param, grad)
-        for grads in self._buckets:
-            if grads.sent:
+        for grads in self.buckets:
+            if grads.is_sent:
                 for shard, norm in zip(grads.shards, norms[grads.bucket.context][grads.norms], strict=True):
                     shard.norm = norm
                     shard.factor = 1.0
-            if merged.buckets:  # a pass that gave the model nothing says nothing of its order
-                grads.learn(merged.buckets.get(str(grads.index)))
-        self._choose_order()
+            # The next pass waits for as many gradients as any pass has brought.
+            if grads.arrived and merged.buckets:
+                grads.expected = max(grads.arrived, grads.expected) if grads.learned else grads.arrived
+                grads.learned = True
+            elif not grads.expected and str(grads.index) in merged.buckets:
+                grads.expected = 1
         for key in self._truly_used.keys() | merged.used_at.keys():
             earlier = self._truly_used.get(key, 0) & int(merged.had_grad or "0", 16)
             self._truly_used[key] = earlier | int(merged.used_at.get(key, "0"), 16)
         return used
 
     def idle_experts(self) -> dict[ParamState, bool]:
-        """The listed experts' parameters that some place of their group has not used, each with whether ours is one."""
+        """Find the listed experts' parameters that some place of their group has not used, and if ours is one."""
         idle = {}
-        for number, (context, param_states) in enumerate(self._listed.items()):
+        for number, (context, param_states) in enumerate(self.listed_experts.items()):
             assert context.experts is not None
             masks = [self._truly_used.get(_place_key(number, rank), 0) for rank in context.experts.first_ranks]
             everywhere = functools.reduce(operator.and_, masks)
@@ -385,14 +336,14 @@ def _place_key(number: int, first_rank: int) -> str:
 
 
 def _is_usual(p: ParamState, grad: torch.Tensor) -> bool:
-    """Whether the gradient is in its bucket's dtype and order of elements already."""
+    """Say whether the gradient is in its bucket's dtype and order of elements already."""
     return (
         type(grad) is torch.Tensor and grad.dtype is p.usual_grad_dtype and not grad.is_sparse and grad.is_contiguous()
     )
 
 
 def _flatten(p: ParamState, grad: torch.Tensor) -> torch.Tensor:
-    """A gradient in its bucket's order of elements: in the compute dtype if it came so, and else in the master's."""
+    """Put a gradient in its bucket's order of elements, and in the master's dtype unless it has the compute dtype."""
     if _is_usual(p, grad):
         return grad.view(-1)
     grad = whole(grad) if isinstance(grad, ShardedTensor) else grad.detach()

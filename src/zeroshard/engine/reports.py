@@ -1,10 +1,10 @@
-"""What ranks tell each other at the end of backward. See Note [Reduction order]."""
+"""What ranks tell each other at the end of backward. See Note [Order of reductions]."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.comm.control.votes import if_alike
 from zeroshard.tensor.digest import DigestVote
 
 _BINARY_DIGITS = bytes.maketrans(b"\0\1", b"01")
@@ -24,10 +24,6 @@ class Report(NamedTuple):
     had_grad: str | None  # the mask of those that had one before; None once two ranks differ
     buckets: dict[str, BucketReport]  # for those that were used, by index
     used_at: dict[str, str]  # only with experts in lists: `used` of the ranks that hold the same, by the first of them
-
-    @classmethod
-    def from_json(cls, used: Json, had_grad: Json, buckets: Json, used_at: Json) -> Report:
-        return cls(used, had_grad, {index: BucketReport(*fields) for index, fields in buckets.items()}, used_at)
 
     def merge(self, other: Report) -> Report:
         buckets = dict(self.buckets)
@@ -55,7 +51,11 @@ class Reports(NamedTuple):
         return Reports(merged, DigestVote(self.numbers).merge(DigestVote(other.numbers)).numbers)
 
     def parsed(self) -> dict[str, Report]:
-        return {serial: Report.from_json(*fields) for serial, fields in self.by_model.items()}
+        """Rebuild the reports, which have travelled as JSON."""
+        return {
+            serial: Report(used, had_grad, {index: BucketReport(*each) for index, each in buckets.items()}, used_at)
+            for serial, (used, had_grad, buckets, used_at) in self.by_model.items()
+        }
 
 
 def _either(ours: str, theirs: str) -> str:
@@ -63,11 +63,11 @@ def _either(ours: str, theirs: str) -> str:
 
 
 def as_mask(flags: bytes | bytearray) -> str:
-    """In hexadecimal, with the first flag as the lowest bit."""
+    """Write flags in hexadecimal, with the first flag as the lowest bit."""
     highest_first = flags.translate(_BINARY_DIGITS)[::-1]
     return f"{int(highest_first or b'0', 2):x}"
 
 
 def as_flags(mask: str) -> bytes:
-    """The inverse of `as_mask`, less any zeros at the end."""
+    """Read the flags of a mask, less any zeros at the end."""
     return f"{int(mask, 16):b}".encode().translate(_FLAGS)[::-1]

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.engine.weights.classes import UnshardedView, WeightSlice
-
-if TYPE_CHECKING:
-    from zeroshard.engine.bucket import Bucket
-    from zeroshard.engine.forward import Prefetcher
-
-_PLAIN_TYPES = (torch.Tensor, UnshardedView, WeightSlice)
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.schedule import Scheduler
+from zeroshard.engine.views import PlainSubclass
 
 
 class _Place(NamedTuple):
@@ -40,7 +37,7 @@ def users_hooks_are_active() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") not in (__name__, "torch.utils.checkpoint")
 
 
-def hooks_for(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hooks | None:
+def hooks_for(scheduler: Scheduler) -> torch.autograd.graph.saved_tensors_hooks | None:
     """Return a context with hooks that save this model's weights by their place, or None if none is needed."""
     if not torch.is_grad_enabled() or _compat.in_transform():
         return None
@@ -49,19 +46,26 @@ def hooks_for(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hook
         return None
 
     def pack(saved: torch.Tensor) -> _Saved:
-        tensor = saved if type(saved) in _PLAIN_TYPES else _compat.local_of(saved)
-        is_plain = type(tensor) in _PLAIN_TYPES and _compat.has_storage(tensor)
-        bucket = prefetcher.bucket_of(tensor) if is_plain else None
-        if bucket is not None:
+        """Keep a weight's place, or any other tensor as it is."""
+        tensor = saved
+        is_plain = type(tensor) is torch.Tensor or isinstance(tensor, PlainSubclass)
+        if not is_plain:  # it may be a DTensor around a view
+            tensor = _compat.local_of(saved)
+            is_plain = type(tensor) is torch.Tensor or isinstance(tensor, PlainSubclass)
+        bucket = scheduler.bucket_of(tensor) if is_plain and _compat.has_storage(tensor) else None
+        if bucket is not None and bucket.unsharded is not None:
             with _compat.no_torch_function():
                 if tensor.dtype == bucket.compute_dtype and not tensor.is_conj():
                     layout = None if tensor is saved else _compat.layout_of(saved)
                     place = _Place(bucket, tensor.shape, tensor.stride(), int(tensor.storage_offset()), layout)
-                    probe = prefetcher.views[bucket].version_probe_at(place.offset)
+                    views = scheduler.views[bucket]
+                    index = bisect.bisect_right(views.offsets, place.offset - bucket.unsharded.storage_offset()) - 1
+                    probe = views.param_states[index].version_probe
                     return probe, _compat.version_of(probe), place
         return saved.detach(), _compat.version_of(saved), None
 
     def unpack(saved: _Saved) -> torch.Tensor:
+        """Give backward its tensor. This is where it unshards a bucket: there is no hook before a unit's backward."""
         tensor, expected, place = saved
         actual = _compat.version_of(tensor)
         if actual != expected:  # autograd leaves this check to whoever installs hooks
@@ -73,7 +77,7 @@ def hooks_for(prefetcher: Prefetcher) -> torch.autograd.graph.saved_tensors_hook
         if place is None:
             return tensor
         with _compat.unobserved():
-            view = prefetcher.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
+            view = scheduler.unshard(place.bucket).as_strided(place.shape, place.stride, place.offset)
         return view if place.layout is None else _compat.new_dtensor(view, place.layout)
 
     if earlier is None:
@@ -87,7 +91,7 @@ def _before_users_hooks(
     users_pack: Callable[[torch.Tensor], Any],
     users_unpack: Callable[[Any], torch.Tensor],
 ) -> torch.autograd.graph.saved_tensors_hooks:
-    """The user's hooks get all but the weights, which they would keep whole, and whose addresses are used again.
+    """Give the user's hooks all but the weights, which they would keep whole, and whose addresses are used again.
 
     For each weight they get an empty tensor, since a checkpoint that is made of such hooks counts its tensors.
     """

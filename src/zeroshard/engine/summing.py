@@ -48,6 +48,7 @@ class Sum:
         self._seed = self._bucket.context.tiers.seed_of_pass("stored") if self._bucket.is_compact else 0
 
     def __call__(self, offset: int, terms: Terms) -> None:
+        """Sum the ranks' terms for the elements from `offset` in the bucket on."""
         if not self._begun:
             self._begin()
         bucket = self._bucket
@@ -55,7 +56,10 @@ class Sum:
         device = terms[0].device
         start = offset - bucket.shard_start
         buffer = bucket.grad_buffer
-        if not isinstance(buffer, CompactBuffer):
+        if buffer.tensor is not None and buffer.tensor.device == device:
+            self._sum(buffer.tensor[start : start + numel], offset, terms)
+            return
+        if not isinstance(buffer, CompactBuffer):  # it is offloaded
             with self._editing(buffer, start, start + numel, device) as total:
                 self._sum(total, offset, terms)
             return
@@ -88,7 +92,7 @@ class Sum:
 
     @contextlib.contextmanager
     def _editing(self, buffer: Buffer, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:
-        """Part of the buffer, on the device where the terms are."""
+        """Give part of the buffer, on the device where the terms are, and store it afterwards."""
         adds = bool(self._had_grad)
         stored = (buffer.load if adds else buffer.blank)(start, stop)
         values = stored
@@ -104,7 +108,7 @@ class Sum:
             buffer.store(start, values)
 
     def _params_within(self, offset: int, numel: int) -> slice:
-        """The parameters that have a part of these elements, or of whose padding those are."""
+        """Find the parameters that have a part of these elements, or of whose padding those are."""
         return slice(bisect.bisect_right(self._offsets, offset) - 1, bisect.bisect_left(self._offsets, offset + numel))
 
     def _sum(self, total: torch.Tensor, offset: int, terms: Terms) -> None:
@@ -118,13 +122,14 @@ class Sum:
 
     @staticmethod
     def _clear_padding(total: torch.Tensor, offset: int, param_states: Sequence[ParamState], ends: list[int]) -> None:
-        """A NaN that was sent in 8 bits fills its block, padding included, and `zero_grad` would leave it there."""
+        """Zero the padding. A NaN that was sent in 8 bits fills its block, and `zero_grad` would leave it there."""
         starts = [max(0, p.split.offset + p.split.numel - offset) for p in param_states]
         padding = [total[start:end] for start, end in zip(starts, ends, strict=True) if start < end]
         if padding:
             torch._foreach_zero_(padding)
 
     def _begin(self) -> None:
+        """Make the stored values the true ones, before the sum is added to them."""
         self._begun = True
         if self._is_second:
             self._squares.zero_()

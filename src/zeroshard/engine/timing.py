@@ -5,9 +5,13 @@ from __future__ import annotations
 import collections
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from zeroshard import _compat
+from zeroshard.engine.extensions import Extension
+from zeroshard.engine.reducer import Reducer
 from zeroshard.tensor.context import ShardContext
 
 _KEPT = 20  # steps
@@ -44,12 +48,13 @@ class _Totals(NamedTuple):
     copied: int
 
 
-class StepTimer:
+class StepTimer(Extension):
     """One model's. Waiting and bytes are those of its process group, which other models may share."""
 
-    def __init__(self, context: ShardContext) -> None:
+    def __init__(self, context: ShardContext, reducer: Reducer) -> None:
         self.records: collections.deque[StepRecord] = collections.deque(maxlen=_KEPT)
-        self.backward_began: float | None = None
+        self._reducer = reducer
+        self._backward_began: float | None = None
         self._session = context.session
         self._traffic = context.transport.connection.p2p
         self._forward_began = 0.0
@@ -62,32 +67,36 @@ class StepTimer:
         session = self._session
         return _Totals(time.perf_counter(), session.waited, self._traffic.bytes_sent, session.bytes_copied)
 
-    def begin_forward(self) -> None:
+    def before_forward(self, module: nn.Module) -> None:
         self._start = self._start or self._totals()
-        self.backward_began = None  # if it is still set, that pass raised
+        self._backward_began = None  # if it is still set, that pass raised
         self._forward_began = time.perf_counter()
 
-    def end_forward(self) -> None:
-        if self._forward_began:
+    def after_forward(self, output: Any) -> Any:
+        if self._forward_began and self._session.on_the_loops_thread():
             self._forward += time.perf_counter() - self._forward_began
-        self._forward_began = 0.0
+            self._forward_began = 0.0
+        return output
 
-    def begin_backward(self) -> None:
-        self.backward_began = time.perf_counter()
-        _compat.after_backward(self._end_backward)
+    def on_first_gradient(self, begins_pass: bool) -> None:
+        if self._backward_began is None:
+            self._backward_began = time.perf_counter()
+            if not self._reducer.is_syncing:  # nothing else tells of the end of such a pass
+                _compat.after_backward(self.after_backward)
 
-    def _end_backward(self) -> None:
-        if self.backward_began is not None:
-            self._backward += time.perf_counter() - self.backward_began
-        self.backward_began = None
+    def after_backward(self) -> None:
+        if self._backward_began is not None:
+            self._backward += time.perf_counter() - self._backward_began
+        self._backward_began = None
 
     def seconds_at_work(self) -> float:
-        """Since the last step, and without waiting."""
+        """Return the seconds since the last step, less those in which this rank waited for others."""
         now = self._totals()
         start = self._start or now
         return (now.clock - start.clock) - (now.waited - start.waited)
 
     def end_step(self, update_seconds: float, slowest_rank: int) -> None:
+        """Record the step that has just ended."""
         now = self._totals()
         start = self._start or now
         self._steps += 1

@@ -12,7 +12,7 @@ from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import nn
 from torch.optim import Optimizer
 
-from zeroshard import ZeroshardError
+from zeroshard import ZeroshardError, frameworks
 from zeroshard.configfile import Arguments, ConfigFile
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine
@@ -30,7 +30,7 @@ class Stepped(AcceleratedOptimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if self.gradient_state.sync_gradients and self.updates_the_unused:
-            _models.give_zeros_to_the_unused(self.optimizer)
+            frameworks.give_zeros_to_the_unused(self.optimizer)
         super().step(closure)
         if self.gradient_state.sync_gradients and self.after_step is not None:
             self.after_step()

@@ -15,11 +15,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning
-from zeroshard.api import autotp
-from zeroshard.checkpoint import opening
-from zeroshard.engine.engine import engines_in
-from zeroshard.integrations import _models, _preparing, _together
+from zeroshard import Config, ZeroshardWarning, frameworks
+from zeroshard.integrations import _models
 from zeroshard.integrations._accelerate_optimizers import optimizers_of
 from zeroshard.integrations._settings import temporarily
 
@@ -44,11 +41,11 @@ class WithShardedState(accelerate.Accelerator):
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole weights in host memory. One rank may call this alone, unless the config has `autotp_size`."""
         exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
-        if autotp.size_in(self.zero) > 1 and _preparing.is_prepared(model):
-            return _models.joined_state(self.unwrap_model(model), self._writes, exact)
+        if frameworks.autotp_size(self.zero) > 1 and frameworks.is_prepared(model):
+            return frameworks.joined_state(self.unwrap_model(model), self._writes, exact)
         if self._saving is not None and not self._writes:  # save_state asks on every rank
             return {}
-        return _models.host_state(self.unwrap_model(model) if unwrap else model, exact=exact)
+        return frameworks.host_state(self.unwrap_model(model) if unwrap else model, exact=exact)
 
     @property
     def _writes(self) -> bool:
@@ -79,10 +76,10 @@ class WithShardedState(accelerate.Accelerator):
 
     def _all_are_saving(self) -> bool:
         """Scripts for DDP save on the main process alone, and those for DeepSpeed on all."""
-        engines = [engine for model in self._models for engine in engines_in(model)]
-        if not engines or _together.all_have_come(engines[0].context.sessions[-1], "save_state()"):
+        prepared = [model for model in self._models if frameworks.weight_bytes(model)]
+        if not prepared or frameworks.all_have_come(prepared[0], "save_state()"):
             return True
-        if self._writes and sum(engine.nbytes for engine in engines) > _WORTH_A_WARNING:
+        if self._writes and sum(map(frameworks.weight_bytes, prepared)) > _WORTH_A_WARNING:
             warnings.warn(
                 "save_state() was called on the main process alone, which therefore gathers the optimizer's whole "
                 "state in its host's memory. Call it on every rank, and each writes only its shards.",
@@ -95,7 +92,7 @@ class WithShardedState(accelerate.Accelerator):
         """As `_pairs`, and empty too if a sharded checkpoint cannot hold them. Every rank calls this."""
         pairs = self._pairs()
         otherwise = "Checkpoints will be pickles, for which the main process gathers the optimizer's whole state."
-        return pairs if all(_models.can_save_sharded(*pair, otherwise) for pair in pairs.values()) else {}
+        return pairs if all(frameworks.can_save_sharded(*pair, otherwise) for pair in pairs.values()) else {}
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
         """Load a folder of this class's `save_state`, or of Accelerate's own under DDP or DeepSpeed."""
@@ -143,7 +140,7 @@ def _numbered(name: str, index: int) -> str:
 
 
 def _shards(folder: Path, index: int) -> Path:
-    return folder / _numbered(opening.SHARDS, index)
+    return folder / _numbered(frameworks.SHARDS, index)
 
 
 def _saved_shards(folder: Path, index: int) -> Path | None:

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-import zeroshard
-from zeroshard import Config, _patches
-from zeroshard.api import startup
-from zeroshard.comm.connect import Connection
+from zeroshard import Config, frameworks
 from zeroshard.config import is_left_to_defaults, resolve
-from zeroshard.engine import attachments
-from zeroshard.engine.setup import staging
-from zeroshard.integrations import _own_weights, _settings, _together
-from zeroshard.process import hardware
+from zeroshard.integrations import _settings
 
 _scripts_config: Config | None = None
 _scripts_plugin: Any = None
@@ -52,12 +44,12 @@ def _config() -> Config | None:
     return config if config.stage == 3 and not is_refused else None
 
 
-def _connect(config: Config) -> Connection:
+def _connect(config: Config) -> None:
     global _has_connected
     if not dist.is_initialized():
         _excuse_next_init()
     _has_connected = True
-    return startup.join(config, {}, hardware.local_device())
+    frameworks.connect(config)
 
 
 def _excuse_next_init() -> None:
@@ -74,41 +66,8 @@ def _excuse_next_init() -> None:
 
 def load(build: Callable[[], Any], identity: str) -> Any:
     """Sharded if all ranks build the same model now. A rank that is alone gets it whole."""
-    config = None if staging.is_building() or torch.get_default_device().type == "meta" else _config()
-    if config is None or not _together.all_have_come(_connect(config).session, "from_pretrained()", identity):
+    config = None if frameworks.is_building() or torch.get_default_device().type == "meta" else _config()
+    if config is None:
         return build()
-    with zeroshard.sharded_init(config):
-        built = build()
-    model = built[0] if isinstance(built, tuple) else built
-    if (found := staging.staging_of(model)) is not None:
-        found.context.lone_edits = _own_weights.LoadedWeights(found.context)
-        _patches.wrap_ddp_constructor(_whole_for_ddp)
-        undo = contextlib.ExitStack()
-        hook = attachments.hook(torch.compiler.disable(functools.partial(_before_call, undo)))
-        undo.enter_context(model.register_forward_pre_hook(hook, prepend=True))
-    return built
-
-
-def _make_whole(model: nn.Module) -> None:
-    for param in model.parameters():
-        if isinstance(param, staging.StagedParameter) and param._staging.context.lone_edits is not None:
-            staging.unstage(param)
-
-
-def _whole_for_ddp(
-    construct: Callable[..., None], wrapper: Any, module: nn.Module, /, *args: Any, **kwargs: Any
-) -> None:
-    """The script trains this model in a DDP of its own, which must hook the parameters that forward will use."""
-    _make_whole(module)
-    construct(wrapper, module, *args, **kwargs)
-
-
-def _before_call(undo: contextlib.ExitStack, model: nn.Module, args: object) -> None:
-    """A model that is still not prepared once training is under way, such as a frozen text encoder, never will be.
-
-    Each use of its weights would fetch them anew, so it becomes whole, as the script expects it to be.
-    """
-    found = staging.staging_of(model)
-    if found is None or found.context.session.steps:
-        undo.close()
-        _make_whole(model)
+    _connect(config)
+    return frameworks.build_sharded(config, build, identity)

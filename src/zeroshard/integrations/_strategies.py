@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from zeroshard import Config, ZeroshardError
-from zeroshard.api import autotp
+from zeroshard import Config, ZeroshardError, frameworks
 from zeroshard.config import resolve
 from zeroshard.integrations import _models, _settings
 
@@ -47,7 +46,7 @@ def scaler_settings(plugin: Any) -> dict[str, Any] | None:
 
 
 def refuse_autotp(config: Config) -> None:
-    if autotp.size_in(config) > 1:
+    if frameworks.autotp_size(config) > 1:
         raise ZeroshardError(
             "The config has `autotp_size`, which is for a transformers model, and Lightning would give each rank a "
             "batch of its own. Remove the key."

@@ -17,17 +17,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, configfile
-from zeroshard.api import autotp
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, _compat, configfile, frameworks
 from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.engine.setup.staging import staging_of
-from zeroshard.integrations import _extras, _models, _preparing, _pretrained, _scaling, _settings, _wrapping
+from zeroshard.integrations import _extras, _models, _pretrained, _scaling, _settings, _wrapping
 from zeroshard.integrations._settings import temporarily
 from zeroshard.integrations.deepspeed.engine import DeepSpeedEngine
 from zeroshard.integrations.deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
-from zeroshard.optim.adoption import adopt
-from zeroshard.tensor.sharded import original_class
 
 _OVERRIDDEN = "prepare prepare_model prepare_optimizer backward no_sync unscale_gradients get_state_dict save_state"
 _HOOKS = [f"Accelerator.{name}" for name in (*_OVERRIDDEN.split(), "load_state", "register_load_state_pre_hook")]
@@ -191,14 +187,14 @@ class Accelerator(WithShardedState):
 
     def _placed(self, model: nn.Module, device_placement: bool | None) -> Config:
         """The model's options, with the device where it is to train."""
-        if self._is_unstated and (staging := staging_of(model)) is not None:
+        if self._is_unstated and (built_with := frameworks.config_of_sharded_init(model)) is not None:
             self._is_unstated = False
-            self._configure(staging.config)
+            self._configure(built_with)
         places = self.device_placement if device_placement is None else device_placement
         has_subclasses = any(not _is_ordinary(param) for param in model.parameters())
         if places and self.zero.device is None and has_subclasses:
             model.to(self.device)  # bitsandbytes quantises as it moves. Other models move bucket by bucket
-        return _preparing.on_device(self.zero, self.device if places else None)
+        return _models.on_device(self.zero, self.device if places else None)
 
     def _shard(
         self, model: nn.Module, device_placement: bool | None, optimizers: Sequence[Optimizer], trains: bool = False
@@ -209,20 +205,16 @@ class Accelerator(WithShardedState):
             return
         own = next(iter(_optimizers.optimizers_of(model, optimizers)), None)
         trains = trains or any(not params.isdisjoint(_models.parameters_of(optimizer)) for optimizer in optimizers)
-        _preparing.prepare_once(model, own, self._placed(model, device_placement), trains)
+        _models.prepare_once(model, own, self._placed(model, device_placement), trains)
         for wrapper in self._optimizers:
-            adopt(_optimizers.inner(wrapper))
+            frameworks.adopt(_optimizers.inner(wrapper))
 
     def _start_engine(self, model: nn.Module, place: bool | None, optimizer: Optimizer, file: ConfigFile) -> None:
         steps = self.gradient_accumulation_steps
         config = _settings.with_file(self._placed(model, place), file.with_default("accumulation_steps", steps))
         engine = self._engines[model] = self._engines[optimizer] = DeepSpeedEngine(model, config, optimizer)
         earlier = self.deepspeed_engine_wrapped
-        if (
-            earlier is None
-            or not _preparing.is_current(earlier.engine.held_gradients.engine)
-            or earlier.engine.module is model
-        ):
+        if earlier is None or earlier.engine.held_gradients.is_released or earlier.engine.module is model:
             self.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
         if self._plugin is not None:
             settled = {
@@ -238,16 +230,16 @@ class Accelerator(WithShardedState):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         model = _unwrapped(model)
-        is_whole = self.zero.stage < 3 and not (self._is_unstated and staging_of(model))
-        if evaluation_mode and is_whole and not _preparing.is_prepared(model):  # there is nothing to shard
+        is_whole = self.zero.stage < 3 and not (self._is_unstated and frameworks.config_of_sharded_init(model))
+        if evaluation_mode and is_whole and not frameworks.is_prepared(model):  # there is nothing to shard
             return super().prepare_model(model, device_placement, evaluation_mode=True)
-        if not _preparing.is_prepared(model):
+        if not frameworks.is_prepared(model):
             self._shard(model, device_placement, [] if evaluation_mode else self._optimizers)
-        wrapper = model if evaluation_mode or not _preparing.is_prepared(model) else self._wrap(model)
+        wrapper = model if evaluation_mode or not frameworks.is_prepared(model) else self._wrap(model)
         # Accelerate still lists and compiles it. It must add no DDP, and no autocast, which the model now has.
         listed = [] if model in self._models else [model]
         with (
-            temporarily(self, "native_amp", self.native_amp and not _preparing.is_prepared(model)),
+            temporarily(self, "native_amp", self.native_amp and not frameworks.is_prepared(model)),
             temporarily(self, "_models", []),
         ):
             prepared = super().prepare_model(wrapper, device_placement and wrapper is model, evaluation_mode=True)
@@ -261,7 +253,7 @@ class Accelerator(WithShardedState):
         shares_buffers = trains and not is_deepspeeds and getattr(self.ddp_handler, "broadcast_buffers", True)
         if not (self._is_unchanged_script or self._is_trainers):
             if shares_buffers:
-                _wrapping.share_buffers_at_each_call(model)
+                frameworks.share_buffers_at_each_call(model)
             return model
         if model in self._engines:
             return self._engines[model]
@@ -274,7 +266,7 @@ class Accelerator(WithShardedState):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
         own = _optimizers.inner(optimizer)
         for model in self._models:
-            if _preparing.lacks_masters(model):
+            if frameworks.lacks_masters(model):
                 self._shard(model, None, [own])
         if own in self._engines:
             wrapper = _optimizers.OfEngine(self._engines[own])
@@ -282,7 +274,7 @@ class Accelerator(WithShardedState):
             wrapper = optimizer if type(optimizer) is _optimizers.Stepped else _optimizers.Stepped(own)
             wrapper.updates_the_unused = _models.follows_deepspeed(self.zero)
             wrapper.after_step = self._after_step
-        adopt(own)
+        frameworks.adopt(own)
         self._optimizers = [*(each for each in self._optimizers if _optimizers.inner(each) is not own), wrapper]
         return wrapper
 
@@ -331,7 +323,7 @@ class Accelerator(WithShardedState):
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        with _wrapping.accumulating(self.unwrap_model(model, keep_torch_compile=False)):
+        with frameworks.accumulating(self.unwrap_model(model, keep_torch_compile=False)):
             yield
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -339,11 +331,13 @@ class Accelerator(WithShardedState):
 
     @property
     def _tp_size(self) -> int:
-        return autotp.size_in(self.zero)
+        return frameworks.autotp_size(self.zero)
 
     def _prepare_device_mesh(self) -> Any:
         """By this, a loader gives tensor-parallel ranks the same batch."""
-        return autotp.mesh_for_loaders(self.zero, self.device) if self._tp_size > 1 else super()._prepare_device_mesh()
+        return (
+            frameworks.mesh_for_loaders(self.zero, self.device) if self._tp_size > 1 else super()._prepare_device_mesh()
+        )
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """A batch that tensor-parallel ranks share counts once."""
@@ -371,7 +365,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _is_ordinary(param: nn.Parameter) -> bool:
-    return original_class(param) is nn.Parameter
+    return frameworks.original_class(param) is nn.Parameter
 
 
 def _is_deepspeeds_schedule(item: Any) -> bool:

@@ -13,11 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import ZeroshardError, configfile
+from zeroshard import ZeroshardError, configfile, frameworks
 from zeroshard.configfile import Arguments
-from zeroshard.engine.engine import engine_of
-from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _strategies, _wrapping
-from zeroshard.optim.adoption import adopt
+from zeroshard.integrations import _extras, _models, _scaling, _settings, _strategies
 
 _OVERRIDDEN = (
     "setup_environment setup_module setup_optimizer module_init_context backward optimizer_step get_module_state_dict "
@@ -62,38 +60,38 @@ class ZeroStrategy(DDPStrategy):
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """For `fabric.init_module()`."""
-        config = _preparing.on_device(self.zero, self.root_device)
+        config = _models.on_device(self.zero, self.root_device)
         with zeroshard.sharded_init(config) if config.stage == 3 else contextlib.nullcontext():  # noqa: SIM117
             with super().module_init_context(empty_init):
                 yield
 
     def setup_module(self, module: nn.Module) -> Any:
-        _preparing.prepare_once(module, None, _preparing.on_device(self.zero, self.root_device))
+        _models.prepare_once(module, None, _models.on_device(self.zero, self.root_device))
         if _strategies.shares_buffers(self.zero, self._broadcast_buffers):
-            _wrapping.share_buffers_at_each_call(module)
+            frameworks.share_buffers_at_each_call(module)
         self._models.append(weakref.ref(module))
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        adopt(optimizer)
+        frameworks.adopt(optimizer)
         if self.zero.file is not None:
             configfile.follow(self.zero.file, optimizer)
         return optimizer
 
     def _prepared(self) -> list[nn.Module]:
         models = (reference() for reference in self._models)
-        return [model for model in models if model is not None and _preparing.is_prepared(model)]
+        return [model for model in models if model is not None and frameworks.is_prepared(model)]
 
     def backward(self, tensor: torch.Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        optimizers = [each for model in self._prepared() for each in engine_of(model, "backward").optimizers]
+        optimizers = [each for model in self._prepared() for each in frameworks.optimizers_of(model)]
         _scaling.backward(optimizers, tensor, **inspect.signature(tensor.backward).bind(*args, **kwargs).arguments)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-        return _wrapping.accumulating(module) if enabled else contextlib.nullcontext()
+        return frameworks.accumulating(module) if enabled else contextlib.nullcontext()
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         if _models.follows_deepspeed(self.zero):
-            _models.give_zeros_to_the_unused(optimizer)
+            frameworks.give_zeros_to_the_unused(optimizer)
         return super().optimizer_step(optimizer, **kwargs)
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -105,7 +103,7 @@ class ZeroStrategy(DDPStrategy):
             self._is_saving = False
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return _models.checkpoint_state(module, writes=self.is_global_zero or not self._is_saving)
+        return frameworks.checkpoint_state(module, writes=self.is_global_zero or not self._is_saving)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return optimizer.state_dict() if self.is_global_zero or not self._is_saving else {}

@@ -16,10 +16,9 @@ import torch
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, configfile
+from zeroshard import Config, ZeroshardError, configfile, frameworks
 from zeroshard.configfile import Arguments
-from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _strategies, _wrapping
-from zeroshard.optim.adoption import adopt
+from zeroshard.integrations import _extras, _models, _scaling, _settings, _strategies
 
 _OVERRIDDEN = (
     "setup setup_environment setup_optimizers block_backward_sync optimizer_step optimizer_state on_train_start "
@@ -114,8 +113,8 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         """Around `configure_model`."""
-        builds = self.zero.stage == 3 and not _preparing.is_prepared(self._module)
-        config = _preparing.on_device(self.zero, self.root_device)
+        builds = self.zero.stage == 3 and not frameworks.is_prepared(self._module)
+        config = _models.on_device(self.zero, self.root_device)
         with zeroshard.sharded_init(config) if builds else contextlib.nullcontext():
             yield
 
@@ -124,17 +123,17 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
         self.accelerator.setup(trainer)
         module = self._module
         fitting = trainer.state.fn == "fit"
-        if not _preparing.is_prepared(module):
+        if not frameworks.is_prepared(module):
             if fitting and self._layer_sync:
                 self._layer_sync.apply(module)
             self.precision_plugin.convert_module(module)
             if self.zero.device is None and not any(param.is_meta for param in module.parameters()):
                 self.model_to_device()
-        _preparing.prepare_once(module, None, _preparing.on_device(self.zero, self.root_device))
+        _models.prepare_once(module, None, _models.on_device(self.zero, self.root_device))
         if fitting:
             self.setup_optimizers(trainer)
         elif _strategies.shares_buffers(self.zero, True):  # as DDPStrategy does, whatever `broadcast_buffers` says
-            _wrapping.share_buffers(module)
+            frameworks.share_buffers(module)
         self.setup_precision_plugin()
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -145,7 +144,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             super().setup_optimizers(trainer)
         own = [optimizer for optimizer in self.optimizers if _models.parameters_of(optimizer)]
         for optimizer in own:
-            adopt(optimizer)  # the module may have built it in its constructor
+            frameworks.adopt(optimizer)  # the module may have built it in its constructor
         if file is None:
             return
         if not own and file.has_optimizer:
@@ -173,7 +172,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
 
     def _share_buffers(self) -> None:
         if self._module.trainer.state.fn == "fit" and _strategies.shares_buffers(self.zero, self._broadcast_buffers):
-            _wrapping.SharedBuffers.of(self._module).before_forward()
+            frameworks.SharedBuffers.of(self._module).before_forward()
 
     def _as_forward(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a step as the module's forward pass, as DDP does, so that its weights are gathered ahead of time."""
@@ -197,20 +196,20 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with _wrapping.accumulating(self._module):
+        with frameworks.accumulating(self._module):
             yield
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         def closure_with_zeros() -> Any:
             result = closure()
-            _models.give_zeros_to_the_unused(optimizer)
+            frameworks.give_zeros_to_the_unused(optimizer)
             return result
 
         chosen = closure_with_zeros if _models.follows_deepspeed(self.zero) else closure
         return super().optimizer_step(optimizer, chosen, *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return _models.checkpoint_state(self._module, self.is_global_zero)
+        return frameworks.checkpoint_state(self._module, self.is_global_zero)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return super().optimizer_state(optimizer) if self.is_global_zero and not self._sharded_checkpoints else {}

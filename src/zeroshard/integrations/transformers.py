@@ -16,13 +16,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
-from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile
-from zeroshard.api import autotp, breakdowns
-from zeroshard.checkpoint import opening
+from zeroshard import Config, ZeroshardError, ZeroshardWarning, configfile, frameworks
 from zeroshard.config import is_left_to_defaults, resolve
 from zeroshard.configfile import Arguments, ConfigFile
-from zeroshard.engine.setup.staging import staging_of
-from zeroshard.integrations import _extras, _models, _preparing, _scaling, _settings, _wrapping
+from zeroshard.integrations import _extras, _models, _scaling, _settings, _wrapping
 
 _OVERRIDDEN = (
     "create_accelerator_and_postprocess _inner_training_loop create_optimizer create_scheduler _save "
@@ -43,7 +40,14 @@ from zeroshard.integrations.accelerate import Accelerator  # noqa: E402
 __all__ = ["Trainer", "TrainingArguments"]
 
 # What the Accelerator must still know of the config file. The Trainer has taken charge of the rest.
-_ACCELERATORS_SETTINGS = ("kind", "autotp_size", "stage", "max_grad_norm", "scaling.power", *breakdowns.SETTINGS)
+_ACCELERATORS_SETTINGS = (
+    "kind",
+    "autotp_size",
+    "stage",
+    "max_grad_norm",
+    "scaling.power",
+    *frameworks.BREAKDOWN_SETTINGS,
+)
 
 
 class _TrainersAccelerator(Accelerator):
@@ -126,7 +130,7 @@ class Trainer(transformers.Trainer):
             "deepspeed_plugin": None,
             "mixed_precision": "no" if config.precision == "fp32" else config.precision,
         }
-        if autotp.size_in(config) > 1:  # an earlier Trainer may have split the model
+        if frameworks.autotp_size(config) > 1:  # an earlier Trainer may have split the model
             arguments.pop("parallelism_config", None)
         return _TrainersAccelerator(**arguments, zero=config)
 
@@ -150,7 +154,7 @@ class Trainer(transformers.Trainer):
         return dataclasses.replace(self.zero, file=file)
 
     def get_tp_size(self) -> int:
-        return max(autotp.size_in(self.zero), super().get_tp_size())
+        return max(frameworks.autotp_size(self.zero), super().get_tp_size())
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         if _plugins.is_unread(self.args.deepspeed_plugin):
@@ -211,15 +215,15 @@ class Trainer(transformers.Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict is None and autotp.size_in(self.zero) > 1 and _preparing.is_prepared(self._model):
-            state_dict = _models.joined_state(self._model, self.args.should_save, exact=self._saves_masters)
+        if state_dict is None and frameworks.autotp_size(self.zero) > 1 and frameworks.is_prepared(self._model):
+            state_dict = frameworks.joined_state(self._model, self.args.should_save, exact=self._saves_masters)
             earlier, self.is_distributed_loading_by_transformers = self.is_distributed_loading_by_transformers, True
             try:  # every rank must then call save_pretrained
                 return super()._save(output_dir, state_dict=state_dict)
             finally:
                 self.is_distributed_loading_by_transformers = earlier
         if state_dict is None and self.args.should_save:
-            state_dict = _models.host_state(self._model, _adapter_filter(self._model), exact=self._saves_masters)
+            state_dict = frameworks.host_state(self._model, _adapter_filter(self._model), exact=self._saves_masters)
         return super()._save(output_dir, state_dict=state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -238,7 +242,7 @@ class Trainer(transformers.Trainer):
         if not self._saves_shards():
             return super()._save_optimizer_and_scheduler(output_dir)
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        zeroshard.save(Path(output_dir, opening.SHARDS), self._model, self.optimizer)
+        zeroshard.save(Path(output_dir, frameworks.SHARDS), self._model, self.optimizer)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         return None
@@ -274,9 +278,9 @@ class Trainer(transformers.Trainer):
 
 def _shards_in(checkpoint: str) -> Path | None:
     """Ours, or DeepSpeed's."""
-    if Path(checkpoint, opening.SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file():
-        return Path(checkpoint, opening.SHARDS)
-    return Path(checkpoint) if Path(checkpoint, opening.LATEST).is_file() else None
+    if Path(checkpoint, frameworks.SHARDS).is_dir() and Path(checkpoint, SCHEDULER_NAME).is_file():
+        return Path(checkpoint, frameworks.SHARDS)
+    return Path(checkpoint) if Path(checkpoint, frameworks.LATEST).is_file() else None
 
 
 def _adapter_filter(model: Any) -> Any:
@@ -294,8 +298,10 @@ def _source(zero: _settings.Source, args: Any, model: nn.Module | None) -> Confi
         raise ZeroshardError("The Trainer is given `zero`, and its arguments have `deepspeed`. Drop one.")
     if zero is None and (stated := _training_arguments.stated(args)) is not None:
         return stated
-    staging = staging_of(model) if isinstance(model, nn.Module) and is_left_to_defaults(zero) else None
-    return resolve(zero, {}) if staging is None else staging.config
+    built_with = None
+    if isinstance(model, nn.Module) and is_left_to_defaults(zero):
+        built_with = frameworks.config_of_sharded_init(model)
+    return built_with or resolve(zero, {})
 
 
 def _follow_default_clipping(args: Any, config: Config) -> None:

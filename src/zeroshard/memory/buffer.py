@@ -100,10 +100,10 @@ class Tiers:
         return compact_cpu.load() if self.use_kernels else WITH_TORCH
 
     def observe(self, in_forward: bool) -> None:
-        """A moment at which memory may peak. Only a budget cares."""
+        """Measure the memory in use, since it may peak now. Only a budget does."""
 
     def rebalance(self) -> None:
-        """A moment at which any buffer may move. Only a budget cares."""
+        """Move buffers between tiers, since nobody reads them now. Only a budget does."""
 
     def place(self, kind: Kind, nbytes: int) -> Tier:
         return self.default.get(kind, Tier.DEVICE)
@@ -140,6 +140,7 @@ class Buffer:
         self.kind = kind
         self.numel = numel
         self.dtype = dtype
+        self.nbytes = numel * dtype.itemsize
         self.tier: Tier | None = None
         self.tensor: torch.Tensor | None = None
         self.aliases_unsharded = False  # whether it is this rank's part of a bucket's unsharded buffer
@@ -164,10 +165,6 @@ class Buffer:
         buffer.fixed = aliases_unsharded or fixed
         buffer.placed = buffer.fixed
         return buffer
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
 
     def is_on_accelerator(self) -> bool:
         return self.tier is Tier.DEVICE and self.tiers.device != HOST

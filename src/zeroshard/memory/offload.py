@@ -50,7 +50,7 @@ class Downloads:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = SideStream(device)
-        self._event: torch.Event | None = None
+        self.last: torch.Event | None = None  # follows the latest copy, until the host has waited for it
         self._values: torch.Tensor | None = None  # held until the stream that made them has waited for their copy
 
     def start(self, into: torch.Tensor, values: torch.Tensor) -> None:
@@ -58,16 +58,16 @@ class Downloads:
         self.join()
         with self._stream.after(self._stream.mark()):
             into.copy_(values, non_blocking=True)
-        self._event = self._stream.end()
+        self.last = self._stream.end()
         self._values = values
 
     def join(self) -> None:
         """Make the current stream wait for every copy so far."""
-        streams.join(self._event)
+        streams.join(self.last)
         self._values = None
 
     def finish(self) -> None:
         """Block until the host may use what was copied."""
-        streams.block_for(self._event)
-        self._event = None
+        streams.block_for(self.last)
+        self.last = None
         self._values = None

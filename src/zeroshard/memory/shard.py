@@ -78,12 +78,12 @@ class Shard:
         return self._scaled(self.stored(start, stop).to(HOST))
 
     def weights(self) -> torch.Tensor:
-        """A bucket's masters as an all-gather takes them: in the compute dtype, unless that takes another pass."""
+        """Return a bucket's masters for an all-gather: in the compute dtype, unless that would take another pass."""
         if self.cast is not None:
             return self.cast
         if isinstance(self.buffer, CompactBuffer) and self.buffer.is_on_accelerator():
             return self.buffer.load(self.start, self.start + self.numel, dtype=self.compute_dtype)
-        return self.read()
+        return self.buffer.load(self.start, self.start + self.numel)  # only gradients have a factor
 
     def _scaled(self, stored: torch.Tensor) -> torch.Tensor:
         factor = self.factor

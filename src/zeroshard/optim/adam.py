@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import inspect
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,12 @@ class HybridAdam(Adam):
     """`torch.optim.AdamW`, or `Adam` without `adamw_mode`, with their defaults and always in one pass.
 
     After `prepare`, each shard is updated on the tier where it lives.
+
+    Args:
+        params: The parameters, or their groups.
+        lr, betas, eps: As for `torch.optim.Adam`.
+        weight_decay: By default 0.01 with `adamw_mode`, and else 0.
+        adamw_mode: Whether the decay is decoupled from the gradient, as AdamW's is.
     """
 
     def __init__(
@@ -63,33 +70,32 @@ class _Shards(NamedTuple):
     square: Shard
 
 
-def applies(optimizer: Optimizer, cls: type, param_states: Iterable[ParamState]) -> bool:
-    """Whether the optimizer is stock Adam, with options that the kernels have, and the parameters have their dtype."""
+def applies(optimizer: Optimizer, cls: type) -> bool:
+    """Say whether the optimizer is stock Adam, with options that the kernels have. They take only fp32 masters."""
     return (
         issubclass(cls, Adam)
         # torch wraps these class by class, for hooks and for torch.compile.
         and all(inspect.unwrap(getattr(cls, name)) is inspect.unwrap(getattr(Adam, name)) for name in _ADAMS_OWN)
         and not any(group["amsgrad"] or group["differentiable"] for group in optimizer.param_groups)
-        and all(bucket.dtype == torch.float32 for bucket in {p.bucket for p in param_states})
     )
 
 
 def refuse_others(optimizer: Optimizer, cls: type) -> None:
-    """For an optimizer of compact parameters."""
-    if not applies(optimizer, cls, ()):
+    """Raise unless this optimizer can step compact parameters."""
+    if not applies(optimizer, cls):
         raise ZeroshardError(
             f"compact_state is for torch's Adam and AdamW, without amsgrad or differentiable, and this {cls.__name__} "
             "is none of those. Drop the option, or name the parameters that it steps in `keep_fp32`."
         )
 
 
-def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: OverflowFlag | None) -> None:
-    """Update the parameters, each by its group's settings, unless `flag` is set. Every rank calls this, in a mutation.
+def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: OverflowFlag | None) -> Iterator[Bucket]:
+    """Update the parameters by their groups' settings, unless `flag` is set. Every rank calls this, in a mutation.
 
-    It goes bucket by bucket, so that each is all-gathered while the next is updated. All the state has its room before
-    the first weight changes.
+    It yields each bucket once that is updated, so that the caller can start its all-gather. All the state is allocated
+    before the first weight changes, since running out of memory halfway would lose the run.
     """
-    in_order = sorted(groups, key=operator.attrgetter("engine.serial", "index"))
+    in_order = sorted(groups, key=operator.attrgetter("owner.serial", "index"))
     if not in_order:
         return
     all_states = optimizer.state
@@ -108,6 +114,7 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
     fused = FusedUpdate(None if flag is None else flag.on_device)
     for each, following in itertools.zip_longest(updates, updates[1:]):
         each.run(list(itertools.islice(settings, len(each.counts))), fused, following)
+        yield each.bucket
 
 
 class _Table(NamedTuple):
@@ -121,51 +128,72 @@ class _Table(NamedTuple):
 _tables: weakref.WeakKeyDictionary[Bucket, _Table] = weakref.WeakKeyDictionary()
 
 
+class _Route(enum.Enum):
+    """How a bucket is updated."""
+
+    ON_DEVICE = enum.auto()  # all its shards are on an accelerator: torch's fused kernel
+    AS_LAST_STEP = enum.auto()  # all are on the host, where they were in the last step: the CPU kernel, by its table
+    COMPACT = enum.auto()  # the kernels of the compact formats
+    BY_TIER = enum.auto()  # each parameter wherever its shards are
+
+
 class _BucketUpdate:
-    """The update of one bucket's parameters that have gradients. Making it gives their state its room."""
+    """The update of one bucket's parameters that have gradients."""
 
     def __init__(self, param_states: list[ParamState], states: list[dict[str, Any]]) -> None:
-        self._bucket = param_states[0].bucket
+        """Allocate the parameters' state, and choose the route."""
+        self.bucket = bucket = param_states[0].bucket
         self._param_states = param_states
         self._states = states
-        self._table = self._table_of_last_step()
-        self._shards = [] if self._table else list(map(_complete_state, states, param_states))
+        self._shards: list[_Shards] = []
+        if bucket in _tables and self._is_as_in(_tables[bucket]):
+            self._route = _Route.AS_LAST_STEP
+        else:
+            self._shards = list(map(_complete_state, states, param_states))
+            tiers = {shard.buffer.tier for shards in self._shards if shards.master.numel for shard in shards}
+            if bucket.is_compact:
+                self._route = _Route.COMPACT
+            elif tiers <= {Tier.DEVICE} and not bucket.context.on_host:
+                self._route = _Route.ON_DEVICE
+            else:
+                self._route = _Route.BY_TIER
         self.counts = [state["step"] for state in states]
 
     def _moments(self) -> list[Key]:
         return [state[name]._sharded_storage.shard.key for state in self._states for name in _MOMENTS]
 
-    def _table_of_last_step(self) -> _Table | None:
-        table = _tables.get(self._bucket)
-        if table is not None:
-            with contextlib.suppress(KeyError, AttributeError):  # the user has dropped or replaced some state
-                same_counts = all(map(operator.is_, table.counts, map(operator.itemgetter("step"), self._states)))
-                return table if same_counts and table.moments == self._moments() else None
-        return None
+    def _is_as_in(self, table: _Table) -> bool:
+        """Say whether the optimizer still has the very state that a table was made from."""
+        with contextlib.suppress(KeyError, AttributeError):  # the user has dropped or replaced some state
+            same_counts = all(map(operator.is_, table.counts, map(operator.itemgetter("step"), self._states)))
+            return same_counts and table.moments == self._moments()
+        return False
 
     def run(self, settings: list[Settings], fused: FusedUpdate, following: _BucketUpdate | None) -> None:
-        """Update the bucket, with these settings for its parameters, and start its all-gather."""
-        if self._bucket.is_compact:
-            for p, shards, each in zip(self._param_states, self._shards, settings, strict=True):
-                compact_adam.update(p, shards, each, fused.skip, _threads(self._bucket))
-        elif self._table is None:
-            self._run_by_tier(settings, fused, [] if following is None else following._shards)
-        else:
+        """Update the bucket, with these settings for its parameters."""
+        bucket = self.bucket
+        if self._route is _Route.AS_LAST_STEP:
             pairs = zip(self._param_states, settings, strict=True)
             rest = [(each, float(p.grad_shard.factor)) for p, each in pairs if p.master.numel]
-            kernels = self._bucket.context.cpu_kernels()
+            kernels = bucket.context.cpu_kernels()
             assert kernels is not None
-            kernel.update_rows(self._table.rows, rest, kernels, _threads(self._bucket))
-        self._bucket.after_update()
+            kernel.update_rows(_tables[bucket].rows, rest, kernels, _threads(bucket))
+        elif self._route is _Route.COMPACT:
+            for p, shards, each in zip(self._param_states, self._shards, settings, strict=True):
+                compact_adam.update(p, shards, each, fused.skip, _threads(bucket))
+        else:
+            work = [pair for pair in zip(self._shards, settings, strict=True) if pair[0].master.numel]
+            if self._route is _Route.ON_DEVICE:
+                _update_on_device(work, fused)
+            else:
+                self._run_by_tier(work, fused, [] if following is None else following._shards)
 
-    def _run_by_tier(self, all_settings: list[Settings], fused: FusedUpdate, later: list[_Shards]) -> None:
-        """Shards that lie together, on an accelerator or on the host, are updated in place by one call."""
-        bucket = self._bucket
+    def _run_by_tier(self, work: list[tuple[_Shards, Settings]], fused: FusedUpdate, later: list[_Shards]) -> None:
+        """Update in place the shards that lie together, on an accelerator or on the host, and the rest in pieces."""
+        bucket = self.bucket
         unsharded = bucket.part_to_update()
-        work = [pair for pair in zip(self._shards, all_settings, strict=True) if pair[0].master.numel]
         following = iter([shards for shards in (*self._shards, *later) if shards.master.numel][1:])
-        on_accelerator = not bucket.context.on_host
-        device_runs: dict[Shard, Run] = {}  # by gradient
+        on_device = []
         host_runs = []
         for shards, settings in work:
             next_shards = next(following, ())
@@ -175,16 +203,12 @@ class _BucketUpdate:
                 for shard in next_shards:
                     shard.read_ahead()
                 _update_in_pieces(bucket, shards, unsharded, settings)
-                continue
-            places = _place(master), _place(grad), _place(mean), _place(square)
-            if on_accelerator and tier is Tier.DEVICE:
-                device_runs[grad] = Run(master.numel, *places, None, settings, grad.factor)
+            elif tier is Tier.DEVICE and not bucket.context.on_host:
+                on_device.append((shards, settings))
             else:
                 target = None if unsharded is None else (unsharded, master.start)
-                host_runs.append(Run(master.numel, *places, target, settings, float(grad.factor)))
-        if device_runs:
-            for grad, factor in zip(device_runs, fused.run(list(device_runs.values())), strict=True):
-                grad.factor = factor
+                host_runs.append(_in_place(shards, target, settings, float(grad.factor)))
+        _update_on_device(on_device, fused)
         if host_runs:
             _run(bucket, host_runs, HOST)
             stays_put = len(host_runs) == len(work) and not isinstance(bucket.context.tiers, Budget)
@@ -192,17 +216,27 @@ class _BucketUpdate:
                 _tables[bucket] = _Table(self._moments(), self.counts, rows)
 
 
+def _update_on_device(work: list[tuple[_Shards, Settings]], fused: FusedUpdate) -> None:
+    """Launch torch's fused kernel on shards that are all on the accelerator. It applies the gradients' factors."""
+    if work:
+        factors = fused.run([_in_place(shards, None, settings, shards.grad.factor) for shards, settings in work])
+        for (shards, _), factor in zip(work, factors, strict=True):
+            shards.grad.factor = factor
+
+
+def _in_place(shards: _Shards, target: Place | None, settings: Settings, factor: torch.Tensor | float) -> Run:
+    """Describe a parameter's shards to a kernel, where they lie in memory."""
+    places: list[Any] = [(shard.buffer.tensor, shard.start) for shard in shards]
+    master, grad, mean, square = places
+    return Run(shards.master.numel, master, grad, mean, square, target, settings, factor)
+
+
 def _count(counts: list[torch.Tensor], steps: int) -> None:
     torch._foreach_add_(counts, torch.ones((), dtype=torch.float32, device=HOST), alpha=steps)
 
 
-def _place(shard: Shard) -> Place:
-    assert shard.buffer.tensor is not None
-    return shard.buffer.tensor, shard.start
-
-
 def _update_in_pieces(bucket: Bucket, shards: _Shards, unsharded: torch.Tensor | None, settings: Settings) -> None:
-    """The moments are the most to move, so the rest goes to where they are, a piece at a time."""
+    """Update a piece at a time, where the moments are, since they are the most to move."""
     first, last = shards.master.span
     factor = float(shards.grad.factor)
     device = bucket.context.device if shards.mean.buffer.tier is Tier.DEVICE else HOST

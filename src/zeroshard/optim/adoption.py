@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from zeroshard import _compat, _patches
-from zeroshard.engine.engine import Engine
+from zeroshard.engine.engine import Engine, engine_for
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim import refusals, state
@@ -22,7 +22,7 @@ _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning
 
 def adopt(optimizer: Optimizer) -> None:
     """Make the optimizer a prepared one, if any of its parameters is."""
-    engines = list(dict.fromkeys(p.engine for _, p in state.param_states_of(optimizer)))
+    engines = list(dict.fromkeys(engine_for(p) for _, p in state.param_states_of(optimizer)))
     if not engines:
         return
     if not isinstance(optimizer, PreparedOptimizer):
@@ -34,7 +34,7 @@ def adopt(optimizer: Optimizer) -> None:
     for engine in engines:
         engine.optimizers.add(optimizer)
         if engine.config.max_grad_norm is not None or engine.autocast_dtype is not None or engine.scaler is not None:
-            engine.backward.before_next_pass = _adopt_wrappers
+            engine.group.backward.before_next_pass.add(_adopt_wrappers)
 
 
 def _adopt_wrappers() -> None:
@@ -80,8 +80,8 @@ def adopt_every_optimizer() -> None:
 
 
 def _refuse_strangers(optimizer: Optimizer, *_: object) -> None:
-    """`gc.freeze()` hides objects, and an optimizer can be made without its constructor."""
-    if isinstance(optimizer, PreparedOptimizer) or not _compat.is_initialised(optimizer):
+    """Refuse the step of an optimizer that was missed. `gc.freeze()` hides objects, and some skip `__init__`."""
+    if hasattr(type(optimizer), "_unprepared") or not _compat.is_initialised(optimizer):
         return
     p = next((p for group, p in state.param_states_of(optimizer)), None)
     if p is None:
@@ -99,7 +99,7 @@ def disown(optimizer: Optimizer, engine: Engine) -> None:
     assert isinstance(optimizer, PreparedOptimizer)
     optimizer._engines.remove(engine)
     if not optimizer._engines:
-        optimizer.step_was_skipped  # noqa: B018 (settles the last step)
+        optimizer._resolve_skip()
         optimizer.__class__ = optimizer._unprepared  # type: ignore[assignment]
         if _compat.runs_step_hooks(optimizer):
             _compat.restore_step_hooks(optimizer)

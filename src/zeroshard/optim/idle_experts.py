@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.comm.control.votes import AnyRank
+from zeroshard.engine.engine import Engine
+from zeroshard.engine.extensions import Extension
 from zeroshard.engine.param import ParamState
 from zeroshard.memory.buffer import HOST
 from zeroshard.memory.shard import Shard
@@ -22,22 +24,39 @@ from zeroshard.optim import state
 from zeroshard.tensor.sharded import ShardedTensor
 
 
-class IdleExperts:
-    """Every rank makes one before the update, from the parameters that have gradients, and calls `put_back` after."""
+class IdleExperts(Extension):
+    """For a model whose experts are the members of lists."""
 
-    def __init__(self, optimizer: Optimizer, with_grads: Sequence[ParamState], engines: Sequence[Any]) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._reducer = engine.reducer
+        self._set_aside: _SetAside | None = None
+
+    def before_update(self, optimizer: Optimizer, with_grads: Sequence[ParamState]) -> None:
+        self._set_aside = _SetAside(optimizer, with_grads, self._reducer.idle_experts())
+
+    def after_step(
+        self, optimizer: Optimizer, with_grads: Sequence[ParamState], was_skipped: Callable[[], bool] | None
+    ) -> None:
+        set_aside, self._set_aside = self._set_aside, None
+        if set_aside is not None:
+            set_aside.put_back("optimizer.step()")
+
+
+class _SetAside:
+    """The weights and state of this rank's idle experts, from before an update."""
+
+    def __init__(self, optimizer: Optimizer, with_grads: Sequence[ParamState], idle: dict[ParamState, bool]) -> None:
         self._optimizer = optimizer
-        idle = {p: is_here for engine in engines for p, is_here in engine.reducer.idle_experts().items()}
-        self._anywhere = [p for p in with_grads if p in idle] if idle else []
+        self._anywhere = [p for p in with_grads if p in idle]
         self._values: dict[Shard, torch.Tensor] = {}
         self._states: dict[ParamState, Any] = {}
         for p in self._anywhere:
             if idle[p]:
                 with _compat.no_torch_function():
                     self._values[p.master] = p.master.read().to(HOST, copy=True)
-                    self._states[p] = _compat.tree_map_only(torch.Tensor, self._set_aside, optimizer.state.get(p.outer))
+                    self._states[p] = _compat.tree_map_only(torch.Tensor, self._copy, optimizer.state.get(p.outer))
 
-    def _set_aside(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         shard = _shard_of(tensor)
         if shard is None:
             return tensor.clone()
@@ -45,7 +64,7 @@ class IdleExperts:
         return tensor
 
     def put_back(self, operation: str) -> None:
-        """It blocks, if any rank has such an expert."""
+        """Undo the update of those experts. Every rank calls this, and it blocks if any has one."""
         if not self._anywhere:
             return
         session = self._anywhere[0].bucket.context.session
@@ -71,7 +90,7 @@ class IdleExperts:
                 bucket.refresh_all()
 
     def _serials_in(self, updated: Any) -> list[int]:
-        """Of the sharded tensors that the update has added to an expert's state."""
+        """List the serials of the sharded tensors that the update has added to an expert's state."""
         shards = filter(None, map(_shard_of, _compat.tree_leaves(updated)))
         return [shard.key.serial for shard in shards if shard not in self._values and shard.key.serial < 0]
 

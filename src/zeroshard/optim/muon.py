@@ -41,7 +41,7 @@ def _has_usual_state(optimizer: Optimizer, p: ParamState) -> bool:
 
 
 def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], operation: str) -> None:
-    """Every rank calls this, in a mutation. In each round every rank takes one matrix, which bounds the memory."""
+    """Update the masters, within a mutation. In each round every rank takes one matrix, which bounds the memory."""
     momenta = {}
     for p in groups:
         state = optimizer.state[p.param]
@@ -66,8 +66,6 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], operation
             context.transport.all_gather_between_replicas(rows).wait(operation)
         for p in present:
             _apply(p, parts[p], groups[p])
-    for bucket in dict.fromkeys(p.bucket for p in groups):
-        bucket.refresh_all(is_an_update=True)
 
 
 def _part_sizes(matrices: Sequence[ParamState | None]) -> list[int]:

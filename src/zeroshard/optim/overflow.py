@@ -15,7 +15,7 @@ from zeroshard.tensor import norms
 
 
 def overflowed(param_states: Sequence[ParamState]) -> bool:
-    """Whether a gradient has a non-finite value in this rank's shards. A finite norm clears it without a look."""
+    """Say whether a gradient is not finite in this rank's shards. One with a finite norm need not be read."""
     if not param_states:
         return False
     device = param_states[0].bucket.context.device
@@ -29,13 +29,13 @@ def overflowed(param_states: Sequence[ParamState]) -> bool:
 
 
 def in_plain(params: Sequence[torch.Tensor]) -> bool:
-    """Whether a gradient of these plain parameters has a non-finite value."""
+    """Say whether a gradient of these plain parameters has a non-finite value."""
     grads = [param.grad.to_dense() for param in params if param.grad is not None]
     return bool(grads) and not torch.stack([grad.isfinite().all() for grad in grads]).all().item()
 
 
 def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
-    """Whether an accelerator can decide by itself. Every rank gets the same answer."""
+    """Say whether an accelerator can decide by itself. Every rank gets the same answer."""
     contexts = {p.bucket.context for p in param_states}
     return (
         bool(contexts)
@@ -55,7 +55,11 @@ class OverflowFlag:
     def __init__(self, param_states: Sequence[ParamState]) -> None:
         device = param_states[0].bucket.context.device
         total = norms.stack([p.grad_shard.norm for p in param_states], device).sum(dtype=torch.float32)  # type: ignore[misc]
-        for group in _groups_with_other_parts(param_states):
+        model_parallel = param_states[0].bucket.context.model_parallel
+        groups = [p.division.expert_group for p in param_states if p.division and p.division.expert_group]
+        if model_parallel is not None:
+            groups += model_parallel.tensor_groups
+        for group in dict.fromkeys(groups):  # their ranks hold other parts of the model
             dist.all_reduce(total, group=group)
         self.on_device = total.mul_(0).nan_to_num_(1.0)  # 1 if it is infinite or not a number, and else 0
         self.if_set: list[Callable[[], None]] = []  # undo what the host has done as if the step were taken
@@ -63,7 +67,7 @@ class OverflowFlag:
         self._copied = torch.accelerator.current_stream(device).record_event()
 
     def read(self) -> bool:
-        """It blocks until the device has come this far."""
+        """Say whether the step was skipped. It blocks until the device has come this far."""
         streams.block_for(self._copied)
         is_set = bool(self._on_host)
         while self.if_set:
@@ -71,9 +75,3 @@ class OverflowFlag:
             if is_set:
                 undo()
         return is_set
-
-
-def _groups_with_other_parts(param_states: Sequence[ParamState]) -> list[dist.ProcessGroup]:
-    model_parallel = param_states[0].bucket.context.model_parallel
-    of_experts = [p.division.expert_group for p in param_states if p.division and p.division.expert_group]
-    return list(dict.fromkeys([*of_experts, *(model_parallel.tensor_groups if model_parallel else ())]))

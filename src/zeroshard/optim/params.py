@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
+from zeroshard.engine.engine import Engine, engine_for
 from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
@@ -16,8 +17,16 @@ from zeroshard.optim.state import ParamGroup
 from zeroshard.tensor import norms
 
 
+class AdoptedOptimizer(Optimizer):
+    """The attributes that adoption.py gives an optimizer of prepared parameters."""
+
+    _unprepared: type[Optimizer]  # its own class
+    _engines: list[Engine]  # keeps them alive
+    _wrapped_step: Callable[..., Any] | None  # the user's own, from before `prepare`
+
+
 def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
-    """The optimizer's parameters, each with its group. They must all be prepared on one process group."""
+    """Return the optimizer's parameters, each with its group. They must all be prepared on one process group."""
     groups = {}
     with _compat.no_torch_function():
         for number, group in enumerate(optimizer.param_groups):
@@ -31,7 +40,7 @@ def prepared_params(optimizer: Optimizer) -> dict[ParamState, ParamGroup]:
                         "prepared model, or is within zeroshard.gathered(). Put it in a module and prepare() that too, "
                         "name it in `ignore`, or give it an optimizer of its own."
                     )
-    if len({engine.context.session for engine in {p.engine for p in groups}}) != 1:
+    if len({engine.context.session for engine in set(map(engine_for, groups))}) != 1:
         raise ZeroshardError(
             "The optimizer's parameters must be prepared on one process group. Use one for each group."
         )
@@ -43,7 +52,7 @@ def _is_ignored(optimizer: Any, param: torch.Tensor) -> bool:
 
 
 def ignored_params(optimizer: Any) -> list[torch.Tensor]:
-    """Those of the optimizer's that train as each rank's own."""
+    """List the optimizer's parameters that train as each rank's own."""
     if not any(engine.ignored for engine in optimizer._engines):
         return []
     params = (param for group in optimizer.param_groups for param in group["params"])
@@ -59,6 +68,7 @@ def refuse_to_clip(ignored: Sequence[torch.Tensor]) -> None:
 
 
 def clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> torch.Tensor:
+    """Clip these parameters' gradients, and return their norm. Every rank calls this."""
     with _compat.no_torch_function(), torch.no_grad():
         unaveraged.average(param_states)
         grads = [grad for p in param_states if (grad := _compat.grad_of(p.param)) is not None]

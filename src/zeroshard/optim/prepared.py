@@ -6,20 +6,17 @@ import contextlib
 import copyreg
 import functools
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from zeroshard import _compat, scaler
-from zeroshard.engine.engine import Engine
 from zeroshard.engine.options.loss_scale import unscaling_other_leaves
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
-from zeroshard.optim import refusals, rounding, state_dicts
+from zeroshard.optim import rounding, state_dicts
 from zeroshard.optim.overflow import OverflowFlag
-from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
-from zeroshard.optim.step import STEPPING, Closure, Step, own_step
+from zeroshard.optim.params import AdoptedOptimizer, clip, ignored_params, prepared_params, refuse_to_clip
+from zeroshard.optim.step import STEPPING, Closure, own_step, run_step
 from zeroshard.scaler import DynamicGradScaler
 
 _TOO_MANY_SKIPS = 50  # more than a loss scale needs to come down from 2**32
@@ -30,12 +27,10 @@ class _ByMark(type):
         return hasattr(type(instance), "_unprepared")
 
 
-class PreparedOptimizer(Optimizer, metaclass=_ByMark):
+class PreparedOptimizer(AdoptedOptimizer, metaclass=_ByMark):
     """What a prepared optimizer adds to its own class, of which it stays an instance. See adoption.py."""
 
-    _unprepared: type[Optimizer]
-    _engines: list[Engine]  # keeps them alive
-    _wrapped_step: Callable[..., Any] | None = None  # the user's own, from before `prepare`
+    _wrapped_step = None
     _skips_in_a_row = 0
     _has_scaled_a_loss = False
     _has_warned = False
@@ -47,8 +42,7 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
 
         On an accelerator, asking may block until the device has reached that step.
         """
-        if isinstance(self._skipped, OverflowFlag):
-            self.step_was_skipped = self._skipped.read()
+        self._resolve_skip()
         return self._skipped is True
 
     @step_was_skipped.setter
@@ -63,10 +57,15 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
                 stacklevel=2,
             )
 
+    def _resolve_skip(self) -> None:
+        """Ask the accelerator whether it skipped the last step, if that is still open, and correct the step counts."""
+        if isinstance(self._skipped, OverflowFlag):
+            self.step_was_skipped = self._skipped.read()
+
     @property  # type: ignore[override]
     def state(self) -> Any:
-        """Its counts of steps are right only once it is known whether the last step was skipped."""
-        self.step_was_skipped  # noqa: B018
+        """The optimizer's state. Its counts of steps are right only once it is known whether the last was skipped."""
+        self._resolve_skip()
         if "state" not in vars(self):
             raise AttributeError("state")  # so that a wrapper's `__getattr__` is asked
         return vars(self)["state"]
@@ -83,14 +82,25 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
         return float(self._scaler or 1)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        """`loss.backward(**kwargs)` under the loss scale. The gradients that it leaves are the true ones."""
+        """Run `loss.backward()` under the loss scale. The gradients that it leaves are the true ones.
+
+        Args:
+            loss: A tensor with one element.
+            kwargs: As for `torch.autograd.backward`, such as `retain_graph`.
+        """
         if loss.numel() != 1:
             raise ZeroshardError("optimizer.backward() takes a scalar loss. Reduce it, or use backward_by_grad().")
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         self.backward_by_grad(wide, torch.ones_like(wide), **kwargs)
 
     def backward_by_grad(self, tensor: torch.Tensor, grad: torch.Tensor, **kwargs: Any) -> None:
-        """`tensor.backward(grad, **kwargs)` under the loss scale. `grad` is a true gradient, not a scaled one."""
+        """Run `tensor.backward(grad)` under the loss scale.
+
+        Args:
+            tensor: An output of the model, such as a pipeline stage's.
+            grad: Its true gradient, not a scaled one.
+            kwargs: As for `torch.autograd.backward`, such as `retain_graph`.
+        """
         for engine in self._engines:
             for optimizer in engine.optimizers:  # one pass may serve several
                 optimizer._has_scaled_a_loss = True  # type: ignore[attr-defined]
@@ -103,61 +113,59 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
                     torch.autograd.backward(tensor, grad * scale, **kwargs)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Clip this optimizer's gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm."""
+        """Clip this optimizer's gradients as `torch.nn.utils.clip_grad_norm_` does, and return their norm.
+
+        Args:
+            max_norm: The norm that they have at most afterwards, as one vector with the rest of a split model's.
+            norm_type: The order of that norm.
+        """
         refuse_to_clip(ignored_params(self))
         return clip(list(prepared_params(self)), float(max_norm), float(norm_type))
 
     @_compat.hooked_step
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Every rank calls this. It blocks until all have come, but not for the all-gather of the new weights."""
+        """Update the weights. Every rank calls this. It blocks until all have come, but not for the all-gathers."""
         _compat.mark_stepped(self)
-        if self._engines[0].context.region is not None:  # within the step of an optimizer that wraps this one
+        engine = self._engines[0]
+        if engine.group.tensors.region is not None:  # within the step of an optimizer that wraps this one
             return own_step(self, closure, args, kwargs)
-        with self._engines[0].context.session.uninterrupted(STEPPING):
-            return self._step_all_ranks(closure, args, kwargs)
-
-    def _step_all_ranks(self, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.step_was_skipped  # noqa: B018 (settles the last step)
-        for engine in self._engines:
-            for listener in engine.listeners:
-                listener.before_step()
-        step = Step(self, closure, args, kwargs)
-        if any(engine.autocast_dtype is not None for engine in step.engines):
-            refusals.refuse_without_masters(step.groups)
-        step.run()
-        if step.flag is None:
-            self.step_was_skipped = step.skipped
-        else:
-            self._skipped = step.flag
-        if isinstance(self._scaler, DynamicGradScaler):
-            self._warn_if_unscaled()
-            overflowed = functools.partial(bool, step.skipped) if step.flag is None else step.flag.read
-            self._scaler._observe(self, overflowed, self._engines[0].backward.passes)
+        with engine.context.session.uninterrupted(STEPPING):
+            self._resolve_skip()
+            step = run_step(self, closure, args, kwargs)
+            if step.flag is None:
+                self.step_was_skipped = step.skipped
+            else:
+                self._skipped = step.flag
+            if isinstance(engine.scaler, DynamicGradScaler):
+                self._warn_if_unscaled()
+                overflowed = functools.partial(bool, step.skipped) if step.flag is None else step.flag.read
+                engine.scaler._observe(self, overflowed, engine.group.backward.running.count)
         return step.loss
 
     @_compat.never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        context = self._engines[0].context
-        sets_to_none = args[0] if args else kwargs.get("set_to_none", True)
-        announcing: Any = contextlib.nullcontext()
-        if context.session.join is not None and context.region is None and not sets_to_none:
-            announcing = context.session.join.zeroing(self)
-        with announcing:
+        """Clear the gradients, as the optimizer's own class does."""
+        set_to_none = args[0] if args else kwargs.get("set_to_none", True)
+        with contextlib.ExitStack() as stack:
+            for around in dict.fromkeys(
+                call for engine in self._engines for call in engine.extensions.around_zero_grad
+            ):
+                stack.enter_context(around(self, set_to_none))
             self._unprepared.zero_grad(self, *args, **kwargs)
-        for engine in self._engines:
-            engine.cleared.after_zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """With whole, plain tensors. One rank alone may call this, and it blocks."""
+        """Return the state with whole, plain tensors. One rank alone may call this, and it blocks."""
         return state_dicts.unsharded(self._unprepared.state_dict(self), self._engines[0].context)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Every rank calls this, and it blocks."""
+        """Load whole tensors into the shards. Every rank calls this, and it blocks."""
         context = self._engines[0].context
         own_load = functools.partial(self._unprepared.load_state_dict, self)
         if context.region is None and _compat.takes_load_hooks(self):
             state_dicts.load(self, own_load, state_dict, context)
-            rounding.restart(self, self._engines)
+            for engine in self._engines:
+                if engine.config.compact_state or engine.config.compress_traffic:
+                    rounding.restart(engine, self)
         else:  # this wraps another optimizer, which shards what it loads, or is within the step of a wrapper
             own_load(state_dict)
 
@@ -183,7 +191,7 @@ class PreparedOptimizer(Optimizer, metaclass=_ByMark):
             "In fp16, `loss.backward()` applies no loss scale, so small gradients become zero. "
             "Use `optimizer.backward(loss)` instead.",
             ZeroshardWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
 
     def __reduce_ex__(self, protocol: object) -> Any:

@@ -16,7 +16,6 @@ from zeroshard.optim import state
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor, whole
-from zeroshard.tensor.state_dict_copies import HandedOut
 
 _LOADING = "optimizer.load_state_dict()"
 StateDict = dict[str, Any]
@@ -28,13 +27,12 @@ def unsharded(state_dict: StateDict, context: ShardContext) -> StateDict:
     nbytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, ShardedTensor))
     device = context.tiers.device_for_whole(nbytes)
     joint = JointRead(nbytes)
-    handed_out = context.session.shared(HandedOut)
 
     def plain(tensor: Any) -> torch.Tensor:
         local = _compat.local_of(tensor)
         if not isinstance(local, ShardedTensor):
             return tensor
-        values = handed_out.hand_out(local, device, joint)
+        values = context.shared.copies.hand_out(local, device, joint)
         return values if local is tensor else tensor.around(values)
 
     return _compat.tree_map_only(torch.Tensor, plain, state_dict)
@@ -47,7 +45,7 @@ def load(
 
     torch would move every whole tensor to the device. So the last of its pre-hooks shards them first, one at a time.
     """
-    context.session.shared(HandedOut).settle()
+    context.shared.copies.settle()
     with optimizer.register_load_state_dict_pre_hook(functools.partial(_shard_on_the_way_in, context)):
         own_load(state_dict)
     with context.session.mutation(_LOADING):

@@ -8,7 +8,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -16,19 +16,16 @@ from torch.optim import LBFGS, Optimizer
 
 from zeroshard import _compat
 from zeroshard.comm.control.votes import if_alike, union
-from zeroshard.engine.param import GradState, ParamState
+from zeroshard.engine.engine import engine_for
+from zeroshard.engine.param import UNAVERAGED, GradState, ParamState
 from zeroshard.errors import ZeroshardError
-from zeroshard.optim import adam, muon, overflow, refusals, rounding, state
-from zeroshard.optim.idle_experts import IdleExperts
+from zeroshard.optim import adam, muon, overflow, refusals, state
 from zeroshard.optim.overflow import OverflowFlag
-from zeroshard.optim.params import clip, ignored_params, prepared_params, refuse_to_clip
+from zeroshard.optim.params import AdoptedOptimizer, clip, ignored_params, prepared_params, refuse_to_clip
 from zeroshard.process import signals, states, stopping
-from zeroshard.process.hardware import refuse_graph_capture
+from zeroshard.process.streams import refuse_graph_capture
 from zeroshard.tensor.context import SpmdRegion
 from zeroshard.tensor.digest import Digest, DigestVote
-
-if TYPE_CHECKING:
-    from zeroshard.optim.prepared import PreparedOptimizer
 
 STEPPING = "optimizer.step()"
 Closure = Callable[[], Any]
@@ -64,7 +61,7 @@ class _StepVote(NamedTuple):
             if_alike(self.which_grads, other.which_grads),
             DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
             max(self.slowest, other.slowest),
-            union(self.signals, other.signals),
+            sorted({*self.signals, *other.signals}),
         )
 
 
@@ -72,92 +69,129 @@ class _Overflow(Exception):
     """Skips the step. It is an exception, since it may have to leave the optimizer's own code from a closure."""
 
 
+def run_step(optimizer: AdoptedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
+    """Make one call of `optimizer.step()`, and return its record. Every rank calls this, on its training thread."""
+    first = optimizer._engines[0]
+    refuse_graph_capture(first.context.device, STEPPING)
+    if _compat.in_autograd_node() and first.reducer.is_syncing:
+        raise ZeroshardError(
+            f"{STEPPING} was called within backward, before the ranks have averaged the gradients. Step "
+            "afterwards, or from a register_post_accumulate_grad_hook, which runs once they have."
+        )
+    loss = None
+    if closure is not None and _calls_closure_once(optimizer):
+        with torch.enable_grad(), signals.allowed():
+            loss = closure()
+        closure = None
+    # Once each, since one extension may serve several of the models.
+    for before_step in dict.fromkeys(call for engine in optimizer._engines for call in engine.extensions.before_step):
+        before_step(optimizer)
+
+    step = Step(optimizer, closure, args, kwargs)
+    step.loss = loss
+    step.run()
+    return step
+
+
 class Step:
-    """One call of `optimizer.step()`, on the training thread of every rank."""
+    """One step of an optimizer, from the ranks' agreement to the all-gathers of the new weights."""
 
     def __init__(
-        self, optimizer: PreparedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self, optimizer: AdoptedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
+        """Find the optimizer's parameters, and refuse what cannot be stepped. The optimizer will call the `closure`."""
         self.optimizer = optimizer
         self.closure = closure
         self.args = args
         self.kwargs = kwargs
         self.groups = prepared_params(optimizer)
-        self.ignored = ignored_params(optimizer)
-        self.engines = list(dict.fromkeys(p.engine for p in self.groups))
+        self.engines = list(dict.fromkeys(map(engine_for, self.groups)))
         self.context = self.engines[0].context
-        self.with_grads: list[ParamState] = []
+        self.ignored: list[torch.Tensor] = []
+        if any(engine.ignored for engine in optimizer._engines):
+            self.ignored = ignored_params(optimizer)
+
+        buckets = {p.bucket for p in self.groups}
+        is_mixed = any(engine.autocast_dtype is not None for engine in self.engines)
+        if is_mixed and any(bucket.dtype.itemsize == 2 for bucket in buckets):
+            refusals.refuse_without_masters(self.groups)
+        if self.ignored and self.engines[0].config.max_grad_norm is not None:
+            refuse_to_clip(self.ignored)
+        if any(bucket.is_compact for bucket in buckets):
+            adam.refuse_others(optimizer, optimizer._unprepared)
 
         self.state = StepState.AGREEING
+        self.with_grads: list[ParamState] = []
         self.loss: Any = None  # what `step` returns
         self.skipped = False
         self.flag: OverflowFlag | None = None  # in place of `skipped`, if the accelerator decides
         self._checks_overflow = any(e.autocast_dtype is not None or e.scaler is not None for e in optimizer._engines)
+        # Our own updates may replace the optimizer's code only if that would do nothing more.
+        self._is_plain = closure is None and optimizer._wrapped_step is None
+        self._is_adam = self._is_plain and adam.applies(optimizer, optimizer._unprepared)
         self._device_decides = False
         self._open = contextlib.ExitStack()  # the mutation and the region
         self._region: SpmdRegion | None = None
         self._slowest_rank = 0
 
-    def _transition(self, new: StepState) -> None:
-        self.state = states.transition("step", self.state, new, _TRANSITIONS)
-
     def run(self) -> None:
-        """Agree, check for overflow and clip. Then run the first of `UPDATES` that applies."""
-        refuse_graph_capture(self.context.device, STEPPING)
-        if _compat.in_autograd_node() and self.engines[0].syncing:
-            raise ZeroshardError(
-                f"{STEPPING} was called within backward, before the ranks have averaged the gradients. Step "
-                "afterwards, or from a register_post_accumulate_grad_hook, which runs once they have."
-            )
-        if self.engines[0].config.max_grad_norm is not None:
-            refuse_to_clip(self.ignored)
-        if any(e.config.compact_state for e in self.engines) and any(p.bucket.is_compact for p in self.groups):
-            adam.refuse_others(self.optimizer, self.optimizer._unprepared)
-        if self.closure is not None and _calls_closure_once(self.optimizer):
-            with torch.enable_grad(), signals.allowed():
-                self.loss = self.closure()
-            self.closure = None
-        if self.context.session.join is not None:
-            self.context.session.join.before_step(self.optimizer)
+        """Agree, check for overflow, clip and update."""
+        session = self.context.session
         began = time.perf_counter()
         try:
             self._enter_region(grads_are_ready=self.closure is None)
-            update = next(update for update in UPDATES if update.applies(self))
-            with self._failing_for_good():
-                idle = IdleExperts(self.optimizer, self.with_grads if self.closure is None else [], self.engines)
-                update.run(self)
-            self._open.close()
-            idle.put_back(STEPPING)
+            self._update()
         except _Overflow:
             self.skipped = True
         finally:
             self._open.close()
-            self._transition(StepState.DONE)
-        self.context.session.steps += 1
-        rounding.restart(self.optimizer, self.engines, self.with_grads, self.flag)
+            self.state = states.transition("step", self.state, StepState.DONE, _TRANSITIONS)
+
+        session.steps += 1
         for engine in self.engines:
+            for after_step in engine.extensions.after_step:
+                after_step(self.optimizer, self.with_grads, None if self.flag is None else self.flag.read)
             engine.timer.end_step(time.perf_counter() - began, self._slowest_rank)
         for p in self.groups:
             p.bound_since_step = False
 
+    # Agreeing
+
     def _enter_region(self, grads_are_ready: bool) -> None:
-        """Raises _Overflow on every rank if any has a non-finite gradient."""
-        vote = self._agree(grads_are_ready)
+        """Agree to step, and clip. Raise _Overflow on every rank if any has a gradient that is not finite."""
+        session = self.context.session
+        group = self.engines[0].group
+        for engine in self.engines:
+            engine.forward.unbind_for_step()
+        if group.caches.in_use:
+            group.caches.release()
+        if group.tensors.copies.entries:  # the user may have edited the weights through a state dict
+            group.tensors.copies.settle()
+
+        while True:
+            session.finish_pending()  # a backward pass that has raised changes what this rank has to report
+            with _compat.no_torch_function():
+                own = self._vote(grads_are_ready)
+            vote = self._open.enter_context(session.mutation(STEPPING, own))
+            if not vote.has_local_grads:
+                break
+            # Some rank has gradients of its own, as after no_sync(). Average those, and then agree again.
+            self._open.close()
+            group.backward.average_local([engine.reducer for engine in self.engines])
+
         self._slowest_rank = int(vote.slowest[1])
-        caught = vote.signals
-        if stopping.is_listening():
-            caught = self.context.agree_across_the_model(STEPPING, caught, union)
-        stopping.agree(caught)
+        if stopping.listening:
+            stopping.agree(self.context.agree_across_the_model(STEPPING, vote.signals, union))
         for bucket in {p.bucket for p in self.with_grads}:
             bucket.before_edit()
-        with self.context.session.failing_together(STEPPING):
+        with session.failing_together(STEPPING):
             for engine in self.engines:
                 engine.context.tiers.rebalance()
         DigestVote(vote.settings).check(f"{STEPPING} (its learning rates and other settings)")
         if vote.which_grads is None:
             raise ZeroshardError("Some ranks cleared gradients that others kept. Call zero_grad() alike on every rank.")
         self._region = self._open.enter_context(self.context.spmd_region(STEPPING))
-        self._transition(StepState.IN_REGION)
+        self.state = states.transition("step", self.state, StepState.IN_REGION, _TRANSITIONS)
         if not grads_are_ready:
             return
 
@@ -170,48 +204,61 @@ class Step:
         if max_norm is not None:
             clip(list(self.groups), max_norm, 2.0)
 
-    def _agree(self, grads_are_ready: bool) -> _StepVote:
-        """Open a mutation. If any rank has gradients of its own, as after no_sync(), average those first."""
-        session = self.context.session
-        for engine in self.engines:
-            engine.before_step()
-        while True:
-            self._device_decides = False
-            session.finish_failed_backward()
-            with _compat.no_torch_function():
-                own = self._vote(grads_are_ready)
-            vote = self._open.enter_context(session.mutation(STEPPING, own))
-            if not vote.has_local_grads:
-                return vote
-            self._open.close()
-            self.engines[0].backward.average_local(self.engines)
-
     def _vote(self, grads_are_ready: bool) -> _StepVote:
+        """Say where this rank's gradients stand, and with which settings it is about to step."""
         grad_states = [p.grad_state() for p in self.groups]
         has_grad = [each is not GradState.NONE for each in grad_states]
         self.with_grads = [p for p, has in zip(self.groups, has_grad, strict=True) if has]
-        has_local_grads = GradState.LOCAL in grad_states or GradState.SHARDED_PLUS_LOCAL in grad_states
-        overflowed = False
+        has_local_grads = any(each in grad_states for each in UNAVERAGED)
+
+        overflowed = self._device_decides = False
         if grads_are_ready and self._checks_overflow and not has_local_grads:
-            if not self.ignored and overflow.can_stay_on_device(self.with_grads) and self.is_stock_adam():
+            # Only the fused update can skip itself on the device. Any other needs the answer on the host.
+            is_fused = self._is_adam and all(p.bucket.dtype == torch.float32 for p in self.with_grads)
+            if is_fused and not self.ignored and overflow.can_stay_on_device(self.with_grads):
                 self._device_decides = True
             else:
                 overflowed = overflow.overflowed(self.with_grads) or overflow.in_plain(self.ignored)
+
         session = self.context.session
         slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
-        settings = _digest_settings(self.optimizer)
         which_grads = xxhash.xxh3_128_intdigest(bytes(has_grad))
-        return _StepVote(has_local_grads, overflowed, which_grads, settings, slowest, stopping.caught())
+        caught = stopping.caught() if stopping.listening else []
+        return _StepVote(has_local_grads, overflowed, which_grads, _digest_settings(self.optimizer), slowest, caught)
 
-    @contextlib.contextmanager
-    def _failing_for_good(self) -> Iterator[None]:
-        """An error in mid-update leaves weights that are half updated, and nobody may train on with those."""
+    # Updating
+
+    def _update(self) -> None:
+        """Change the masters in the first way that fits the optimizer. Each way all-gathers what it has changed."""
+        optimizer = self.optimizer
+        with_grads = self.with_grads
+        in_fp32 = [p for p in with_grads if p.bucket.dtype == torch.float32]
         try:
-            yield
+            for engine in self.engines:
+                for before_update in engine.extensions.before_update:
+                    before_update(optimizer, with_grads if self.closure is None else [])
+
+            if self._is_adam and len(in_fp32) == len(with_grads):
+                self._run_fused_adam(with_grads)
+                if self.ignored:
+                    with _holding_only(optimizer, self.ignored):
+                        own_step(optimizer, None, self.args, self.kwargs)
+            elif self._is_adam and any(p.bucket.dtype == torch.float32 for p in self.groups):
+                self._run_fused_adam(in_fp32)  # and Adam's own code takes the rest
+                rest = [p.outer for p in self.groups if p.bucket.dtype != torch.float32]
+                with _holding_only(optimizer, [*rest, *self.ignored]):
+                    self._run_optimizers_own_code()
+            elif self._is_plain and not self.ignored and muon.applies(optimizer, optimizer._unprepared, with_grads):
+                with _compat.no_torch_function(), torch.no_grad():
+                    muon.update(optimizer, {p: self.groups[p] for p in with_grads}, STEPPING)
+                    torch.autograd.graph.increment_version([p.version_probe for p in with_grads])
+                    self._refresh(list(dict.fromkeys(p.bucket for p in with_grads)))
+            else:
+                self._run_optimizers_own_code()
         except _Overflow:
             raise
         except BaseException as error:
-            if self._region is not None:
+            if self._region is not None:  # the weights are half updated, and nobody may train on with those
                 session = self.context.session
                 session.death_behind(error, STEPPING)  # which would be the first failure
                 session.fail(
@@ -220,48 +267,22 @@ class Step:
                 )
             raise
 
-    # The updates
-
-    def is_stock_adam(self) -> bool:
-        is_plain = self.closure is None and self.optimizer._wrapped_step is None
-        return is_plain and adam.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
-
-    def run_fused_adam(self) -> None:
-        """One pass over each shard. Each bucket's all-gather starts as soon as the bucket is updated."""
-        self._fuse(self.with_grads)
-        if self.ignored:
-            with _holding_only(self.optimizer, self.ignored):
-                own_step(self.optimizer, None, self.args, self.kwargs)
-
-    def _fuse(self, param_states: list[ParamState]) -> None:
+    def _run_fused_adam(self, param_states: list[ParamState]) -> None:
+        """Update in one pass over each shard. A bucket's all-gather starts at once, behind the next bucket's update."""
         with _compat.no_torch_function(), torch.no_grad():
-            adam.update(self.optimizer, {p: self.groups[p] for p in param_states}, self.flag)
+            for bucket in adam.update(self.optimizer, {p: self.groups[p] for p in param_states}, self.flag):
+                bucket.after_update()
+                self.engines[0].group.agreed_order.after_update(bucket)
             torch.autograd.graph.increment_version([p.version_probe for p in param_states])
 
-    def is_stock_adam_in_part(self) -> bool:
-        is_plain = self.closure is None and self.optimizer._wrapped_step is None
-        has_fp32 = any(p.bucket.dtype == torch.float32 for p in self.groups)
-        return is_plain and has_fp32 and adam.applies(self.optimizer, self.optimizer._unprepared, ())
+    def _refresh(self, buckets: Sequence[Any]) -> None:
+        """Start the all-gathers of buckets whose masters another update has written."""
+        for bucket in buckets:
+            bucket.refresh_all(is_an_update=True)
+            self.engines[0].group.agreed_order.after_update(bucket)
 
-    def run_adam_by_dtype(self) -> None:
-        """The fused update takes the fp32 masters, and Adam's own code the rest."""
-        self._fuse([p for p in self.with_grads if p.bucket.dtype == torch.float32])
-        rest = [p.outer for p in self.groups if p.bucket.dtype != torch.float32]
-        with _holding_only(self.optimizer, [*rest, *self.ignored]):
-            self.run_optimizers_own_code()
-
-    def is_stock_muon(self) -> bool:
-        is_plain = self.closure is None and self.optimizer._wrapped_step is None and not self.ignored
-        return is_plain and muon.applies(self.optimizer, self.optimizer._unprepared, self.with_grads)
-
-    def run_muon(self) -> None:
-        """Each matrix goes to one rank, which orthogonalises it and sends the others their parts."""
-        with _compat.no_torch_function(), torch.no_grad():
-            muon.update(self.optimizer, {p: self.groups[p] for p in self.with_grads}, STEPPING)
-            torch.autograd.graph.increment_version([p.version_probe for p in self.with_grads])
-
-    def run_optimizers_own_code(self) -> None:
-        """Any optimizer works on sharded tensors within a region. See Note [SPMD regions]."""
+    def _run_optimizers_own_code(self) -> None:
+        """Run the optimizer's own `step` on sharded tensors. See Note [SPMD regions]."""
         state.shard(self.optimizer)
         closure = None if self.closure is None else self._run_closure
         with refusals.naming_extensions(self.optimizer):
@@ -272,13 +293,13 @@ class Step:
         self._leave_region()
 
     def _run_closure(self) -> Any:
-        """The closure runs forward and backward, in which ranks may differ. So the region ends, and starts again."""
+        """Run the closure outside the region, since ranks may differ in its forward and backward."""
         assert self.closure is not None
         self._leave_region()
-        self._transition(StepState.IN_CLOSURE)
+        self.state = states.transition("step", self.state, StepState.IN_CLOSURE, _TRANSITIONS)
         with signals.allowed():
             self.loss = self.closure()
-        self._transition(StepState.AGREEING)
+        self.state = states.transition("step", self.state, StepState.AGREEING, _TRANSITIONS)
         self._enter_region(grads_are_ready=True)
         return self.loss
 
@@ -289,29 +310,14 @@ class Step:
         if self.context.mesh.shard_size > 1:  # first, or ranks that differ would launch different all-gathers
             self.context.session.vote(f"the end of {STEPPING}", region.digest.vote()).check(STEPPING)
         with torch.no_grad():
-            for bucket in sorted(region.changed, key=lambda bucket: bucket.serial):  # ranks may edit in any order
-                bucket.refresh_all(is_an_update=True)
-        self._region = None  # only now, since the weights are spoiled if the ranks differed
+            self._refresh(sorted(region.changed, key=lambda bucket: bucket.serial))  # ranks may edit in any order
+        self._region = None  # only now, since the weights are wrong if the ranks differed
         self._open.close()
-
-
-class Update(NamedTuple):
-    """One way to change the masters. `run` is called within a region, and must all-gather what it changes."""
-
-    applies: Callable[[Step], bool]
-    run: Callable[[Step], None]
-
-
-UPDATES = [
-    Update(Step.is_stock_adam, Step.run_fused_adam),
-    Update(Step.is_stock_adam_in_part, Step.run_adam_by_dtype),
-    Update(Step.is_stock_muon, Step.run_muon),
-    Update(lambda step: True, Step.run_optimizers_own_code),
-]
 
 
 @contextlib.contextmanager
 def _holding_only(optimizer: Optimizer, params: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Hide the optimizer's other parameters from it, within the block."""
     wanted = set(params)
     with contextlib.ExitStack() as undo:
         for group in optimizer.param_groups:
@@ -320,25 +326,26 @@ def _holding_only(optimizer: Optimizer, params: Sequence[torch.Tensor]) -> Itera
         yield
 
 
-def own_step(optimizer: PreparedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def own_step(optimizer: AdoptedOptimizer, closure: Closure | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the `step` that the optimizer had before it was adopted, without its hooks."""
     step = optimizer._wrapped_step or functools.partial(_compat.unhooked_step(optimizer._unprepared), optimizer)
     if closure is None:
         return step(*args, **kwargs)  # it may take no closure
     return step(closure, *args, **kwargs)
 
 
-def _calls_closure_once(optimizer: PreparedOptimizer) -> bool:
-    """torch's optimizers call it once, before all else. So we can call it for them, before the ranks agree."""
+def _calls_closure_once(optimizer: AdoptedOptimizer) -> bool:
+    """Say whether the optimizer calls its closure once and first, as torch's do. If so, we call it beforehand."""
     cls = optimizer._unprepared
     return cls.__module__.startswith(("torch.optim.", "zeroshard.")) and not issubclass(cls, LBFGS)
 
 
 def _digest_settings(optimizer: Optimizer) -> list[float] | None:
-    """Of their logarithms, so that a tiny learning rate counts as much as a beta."""
+    """Digest the logarithms of the optimizer's numbers, so that a tiny learning rate counts as much as a beta."""
     settings = [value for group in optimizer.param_groups for key, value in group.items() if key != "params"]
-    numbers = [leaf for leaf in _compat.tree_leaves(settings) if _is_number(leaf) and leaf != 0]
-    return Digest(math.log(abs(number)) for number in numbers).vote().numbers
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) or (type(value) is torch.Tensor and value.is_cpu and value.numel() == 1)
+    logarithms = []
+    for leaf in _compat.tree_leaves(settings):
+        is_number = isinstance(leaf, int | float) or (type(leaf) is torch.Tensor and leaf.is_cpu and leaf.numel() == 1)
+        if is_number and leaf != 0:
+            logarithms.append(math.log(abs(leaf)))
+    return Digest(logarithms).vote().numbers

@@ -32,6 +32,12 @@ def call_in_child(owner: Owner, callback: Callable[[Owner], None]) -> None:
     _in_child[owner] = callback
 
 
+def forget(owner: object) -> None:
+    """Call back no more for this owner."""
+    _before.pop(owner, None)
+    _in_child.pop(owner, None)
+
+
 def keep_private(descriptor: int) -> int:
     """No child will hold this open. Close it with `close`."""
     _listen()

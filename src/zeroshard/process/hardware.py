@@ -76,20 +76,9 @@ def share_of_cores() -> int:
     return max(1, min(allowed, cores // local_ranks), torch.get_num_threads())
 
 
-def refuse_graph_capture(device: torch.device, operation: str) -> None:
-    """A replay runs no Python. It would skip the ranks' agreement, and keep Adam's step count and rate frozen."""
-    if not is_accelerator(device):
-        return
-    is_capturing = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
-    if is_capturing is not None and is_capturing():
-        raise ZeroshardError(
-            f"A CUDA graph cannot capture {operation} of a prepared model: a replay would skip the work that keeps the "
-            "ranks together. Run it outside torch.cuda.graph(), and use torch.compile on the model's blocks instead."
-        )
-
-
+@functools.cache
 def is_accelerator(device: torch.device) -> bool:
-    """Whether the device has streams, and must be made the current one."""
+    """Say whether the device has streams, and must be made the current one."""
     return device.type not in ("cpu", "meta", "mps")
 
 

@@ -16,6 +16,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -48,11 +49,11 @@ class _MainThread:
 _main = _MainThread()
 
 
+@dataclass(eq=False)
 class _Holding:
     """Stands in for a handler."""
 
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
+    handler: Handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not _main.depth:
@@ -102,7 +103,7 @@ class Held:
         self._on_interruption = on_interruption
 
     def __enter__(self) -> None:
-        self._is_main = threading.get_ident() == _main_thread()
+        self._is_main = threading.get_ident() == threading.main_thread().ident
         if self._is_main:
             refuse_reentry(self._operation)
             if not _main.depth:

@@ -16,7 +16,7 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.process.signals import Harmless
 
 _USUAL = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_listening: weakref.WeakSet[StopSignal] = weakref.WeakSet()  # the installed handlers keep them alive
+listening: weakref.WeakSet[StopSignal] = weakref.WeakSet()  # the installed handlers keep them alive
 
 
 class StopSignal:
@@ -35,7 +35,7 @@ class StopSignal:
         self._handler = _Handler(self)
         self._agreed = False
         self._earlier = {number: signal.signal(number, self._handler) for number in dict.fromkeys(signals or _USUAL)}
-        _listening.add(self)
+        listening.add(self)
 
     @property
     def requested(self) -> bool:
@@ -47,7 +47,7 @@ class StopSignal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _listening.discard(self)
+        listening.discard(self)
         for number, earlier in self._earlier.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
@@ -69,16 +69,12 @@ class _Handler(Harmless):
             raise KeyboardInterrupt
 
 
-def is_listening() -> bool:
-    return bool(_listening)
-
-
 def caught() -> list[int]:
-    """The signals that this rank has caught and the others have yet to hear of, for its vote."""
-    return [number for stop in _listening if not stop._agreed for number in stop._handler.caught]
+    """List the signals that this rank has caught, and that the others have yet to hear of."""
+    return [number for stop in listening if not stop._agreed for number in stop._handler.caught]
 
 
 def agree(numbers: Sequence[int]) -> None:
-    """Some rank has caught these."""
-    for stop in _listening if numbers else ():
+    """Take note that some rank has caught these signals."""
+    for stop in listening if numbers else ():
         stop._agreed |= any(number in stop._earlier for number in numbers)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from zeroshard.errors import ZeroshardError
 from zeroshard.process.hardware import is_accelerator
 
 
@@ -18,16 +19,16 @@ class SideStream:
         self._index = 0 if self._stream is None else self._stream.device_index  # cheaper to pass than a device
 
     def mark(self) -> torch.Event | None:
-        """The point that the calling thread's current stream has reached."""
+        """Return the point that the calling thread's current stream has reached."""
         return None if self._stream is None else torch.accelerator.current_stream(self._index).record_event()
 
     def end(self) -> torch.Event | None:
-        """The point that this stream has reached."""
+        """Return the point that this stream has reached."""
         return None if self._stream is None else self._stream.record_event()
 
     @contextlib.contextmanager
     def after(self, event: torch.Event | None) -> Iterator[None]:
-        """The block's work goes on this stream, and starts once `event` has passed."""
+        """Put the block's work on this stream, to start once `event` has passed."""
         if self._stream is None:
             yield
             return
@@ -39,7 +40,7 @@ class SideStream:
 
 
 def current(device: torch.device) -> torch.Stream | None:
-    """The calling thread's current stream on an accelerator."""
+    """Return the calling thread's current stream on an accelerator."""
     return torch.accelerator.current_stream(device.index) if is_accelerator(device) else None
 
 
@@ -53,3 +54,15 @@ def block_for(event: torch.Event | None) -> None:
     """Make the host wait for the event, if it has not passed yet."""
     if event is not None and not event.query():
         event.synchronize()
+
+
+def refuse_graph_capture(device: torch.device, operation: str) -> None:
+    """Raise within a CUDA graph's capture. A replay would skip the ranks' agreement, and freeze Adam's step count."""
+    if not is_accelerator(device):
+        return
+    is_capturing = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    if is_capturing is not None and is_capturing():
+        raise ZeroshardError(
+            f"A CUDA graph cannot capture {operation} of a prepared model: a replay would skip the work that keeps the "
+            "ranks together. Run it outside torch.cuda.graph(), and use torch.compile on the model's blocks instead."
+        )

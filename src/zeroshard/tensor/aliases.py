@@ -16,7 +16,6 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.tensor.context import ShardContext
-from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, is_dense, view_of
 from zeroshard.tensor.storage import ShardedStorage
 from zeroshard.tensor.whole_copy import WholeCopy
@@ -70,7 +69,7 @@ def make_sharded(alias: Alias, storage: ShardedStorage, copy: WholeCopy | None =
     """Turn a plain tensor, in place, into a view of a sharded one. It stays on its device."""
     tensor = alias.tensor
     if alias.offset is None:  # no sharded tensor can span several weights
-        storage.context.session.shared(FormerMemory).note(storage, tensor)
+        storage.context.shared.former_memory.note(storage.name, storage.shard, storage.bucket, tensor)
         return
     cls = ShardedParameter.standing_for(nn.Parameter) if type(tensor) is nn.Parameter else ShardedTensor
     with _compat.no_torch_function(), torch.inference_mode(False):

@@ -28,7 +28,7 @@ class Call:
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self.sharded = [tensor for tensor in self.tensors if isinstance(tensor, ShardedTensor)]
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)]
-        if collectives.communicates(op):
+        if op.namespace in collectives.NAMESPACES:
             written = collectives.received(op, args, written)
         self.written = [leaf for leaf in flatten(written) if isinstance(leaf, torch.Tensor)]
 

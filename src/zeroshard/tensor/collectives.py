@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,11 +18,10 @@ import torch.distributed as dist
 
 from zeroshard import _compat, _patches
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.health import blocking_calls
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedTensor, whole
 
-_NAMESPACES = ("c10d", "_c10d_functional")
+NAMESPACES = ("c10d", "_c10d_functional")
 _READ_LISTS = ("scatter", "reduce_scatter")
 _WRITE_LISTS = ("gather", "all_gather")
 _RECEIVES = ("recv", "recv_anysource")
@@ -35,18 +35,12 @@ _ROOTED = {
 
 
 def watch() -> None:
-    """From now on, find the sharded tensors that the dispatcher would miss. The default group must exist."""
-    if dist.get_world_size() > 1:
-        blocking_calls.observe()  # first, so that it sees the backend's own works
+    """From now on, find the sharded tensors that the dispatcher would miss, and on which the backend would crash."""
     _patches.wrap_process_groups(_with_plain_lists, (*_READ_LISTS, *_WRITE_LISTS))
     _patches.wrap_process_groups(_with_plain_inbox, _RECEIVES)
 
 
 # Operators, which reach us through the dispatcher
-
-
-def communicates(op: _compat.Op) -> bool:
-    return op.namespace in _NAMESPACES
 
 
 def is_rooted(op: _compat.Op) -> bool:
@@ -82,22 +76,18 @@ def wait_until_received(op: _compat.Op, results: Iterable[Any]) -> None:
 def keep_until_launched(session: Session, tensors: Iterable[torch.Tensor]) -> None:
     """Keep what a call sends. A backend does that itself, except within a batch, which it launches only at the end."""
     if _compat.is_batching_collectives():
-        session.shared(_Batched).tensors.extend(tensors)
+        held = list(tensors)
+        session.pending[id(held)] = functools.partial(_let_go, session, held)
+
+
+def _let_go(session: Session, held: list[torch.Tensor]) -> None:
+    if not _compat.is_batching_collectives():
+        session.pending.pop(id(held), None)
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     ours, theirs = (each.contiguous().view(-1).view(torch.uint8) for each in (one, other))
     return not ours.ne(theirs).any().item()
-
-
-class _Batched:
-    def __init__(self, session: Session) -> None:
-        self.tensors: list[torch.Tensor] = []
-        session.call_before_agreeing(self._let_go)
-
-    def _let_go(self) -> None:
-        if not _compat.is_batching_collectives():
-            self.tensors.clear()
 
 
 def _group(argument: Any) -> Any:

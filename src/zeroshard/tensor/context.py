@@ -11,15 +11,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from zeroshard import kernels
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.control.session import Session, Work
-from zeroshard.comm.control.votes import Json, Merge
+from zeroshard.comm.control.votes import Merge
 from zeroshard.comm.model_parallel import ModelParallel, agree
 from zeroshard.comm.transport import Transport
 from zeroshard.layout.splits import Split
@@ -27,6 +28,7 @@ from zeroshard.memory import raw
 from zeroshard.memory.buffer import Tiers
 from zeroshard.memory.shard import Shard, finish_norm, merge_norms, partial_norms
 from zeroshard.tensor.digest import DeviceNumbers, Digest
+from zeroshard.tensor.former_memory import FormerMemory
 
 
 class Publishable(Protocol):
@@ -38,14 +40,14 @@ class Refreshable(Protocol):
     serial: int
 
     def refresh_all(self, is_an_update: bool = False) -> None:
-        """Any master of the bucket may have changed. Every rank calls this."""
+        """Follow a change to any of the bucket's masters. Every rank calls this."""
 
 
 class LoneEdits(Protocol):
     """Lets one rank alone edit or convert a weight, by giving that rank whole values of its own first."""
 
     def before_edit(self, call: Any) -> None:
-        """A `Call` is about to write to sharded tensors. This may materialise their storages."""
+        """Prepare for a `Call` that is about to write to sharded tensors. This may materialise their storages."""
 
     def takes_data(self, tensor: Any, values: torch.Tensor) -> bool:
         """Say whether this has dealt with `tensor.data = values`."""
@@ -62,11 +64,45 @@ class SpmdRegion:
     is_compared: bool = True  # false if the ranks' experts may lead their code along different paths
 
 
-class _CurrentRegion:
-    """All the models of a session are in a region together."""
+class Copies(Protocol):
+    """Whole copies of sharded tensors, which the user holds and may edit. See Note [State dicts]."""
 
-    def __init__(self, session: Session) -> None:
-        self.region: SpmdRegion | None = None
+    @property
+    def entries(self) -> Mapping[Shard, object]:
+        """The shards that have one. In a steady step there is none."""
+
+    def hand_out(self, tensor: Any, device: torch.device, joint: Any) -> torch.Tensor:
+        """Return a new copy of a sharded tensor."""
+
+    def sync_edits(self, shards: Iterable[Shard]) -> None:
+        """Carry the edits of copies over to the shards, if one of these shards has an edited copy."""
+
+    def settle(self) -> bool:
+        """Turn every copy into a view of its sharded tensor, which is about to change. Say if there were any."""
+
+
+class Followers(Protocol):
+    """The ranks that have run out of data, and that must be told of each edit of gradients. See Note [Joining]."""
+
+    has_followers: bool
+
+    def before_scaling(self, storages: Any, factor: float, verb: str) -> None: ...
+
+    def before_unscaling(self, storages: Any, inverse: float) -> None: ...
+
+
+class SharedState:
+    """What the sharded tensors of all the models of a process group have in common."""
+
+    def __init__(self, session: Session, copies: Copies) -> None:
+        self.copies = copies
+        self.device_numbers = DeviceNumbers(session)
+        self.former_memory = FormerMemory()
+        self.region: SpmdRegion | None = None  # all the models are in it together
+        self.join: Followers | None = None  # within DistributedDataParallel.join()
+        self.ties: dict[Shard, tuple[str, str]] = {}  # after `a.data = b.data`: both names, by the shard of `b`
+        # The user's lines that have gathered a whole tensor, each with its last step and its steps in a row.
+        self.gathering_lines: dict[tuple[str, int], tuple[int, int]] = {}
 
 
 class Experts(NamedTuple):
@@ -83,11 +119,13 @@ class ShardContext:
         self,
         transport: Transport,
         tiers: Tiers,
+        shared: SharedState,
         model_parallel: ModelParallel | None = None,
         experts: Experts | None = None,
     ) -> None:
         self.transport = transport
         self.tiers = tiers
+        self.shared = shared
         self.model_parallel = model_parallel
         self.experts = experts
         self.session = transport.session
@@ -97,7 +135,6 @@ class ShardContext:
         self.device = tiers.device
         self.lone_edits: LoneEdits | None = None  # without it, every rank must make each edit alike
         self.on_host = self.device.type == "cpu"
-        self._current = self.session.shared(_CurrentRegion)
         counts_apart = experts is not None or self.mesh.shard_size == 1
         self._own_serial = self.session.serial() if counts_apart else None
         self._made = (0, 0)  # if it does: the latest version in which a tensor was made, and how many were
@@ -117,30 +154,36 @@ class ShardContext:
 
     @property
     def region(self) -> SpmdRegion | None:
-        return self._current.region
+        return self.shared.region
 
     @contextlib.contextmanager
     def spmd_region(self, operation: str) -> Iterator[SpmdRegion]:
         """Open a region. Every rank does, within a mutation. It does not block."""
         region = SpmdRegion(operation)
-        self._current.region = region
+        self.shared.region = region
         try:
             yield region
         finally:
-            self._current.region = None
+            self.shared.region = None
             for reference in region.made:
                 survivor = reference()
                 if survivor is not None:
                     survivor.publish()
 
+    def before_read(self, shards: Iterable[Shard]) -> None:
+        """Bring these shards up to date, since they are about to be read. That may block."""
+        if self.shared.copies.entries:
+            self.shared.copies.sync_edits(shards)
+        self.session.finish_pending()
+
     def note_operands(self, operands: Sequence[object]) -> None:
-        """Within a region: each shard is about to meet these plain values, so all ranks must have the same.
+        """Add plain operands to the region's digest. Each shard is about to meet them, so all ranks need the same.
 
         A whole tensor on an accelerator is left out, since reading it would stall the device.
         """
         if self.region is not None and self.region.is_compared and self.mesh.shard_size > 1 and self.experts is None:
             self.region.digest.add(each for each in operands if not isinstance(each, torch.Tensor) or each.is_cpu)
-            self.session.shared(DeviceNumbers).note(self.region.operation, operands)
+            self.shared.device_numbers.note(self.region.operation, operands)
 
     def all_gather(self, shard: Shard, start: int, into: torch.Tensor) -> Work:
         """Start to fill `into`, on the device, with a tensor's elements from `start` on. Every rank calls this.
@@ -154,7 +197,7 @@ class ShardContext:
         return self.transport.all_gather(into, Split(shard.split.offset + start, into.numel(), shard.split.length))
 
     def norms(self, shards: Sequence[Shard], order: float) -> list[float]:
-        """The norms of these shards' whole tensors. It blocks. Outside a region, one rank alone may call it."""
+        """Return the norms of these shards' whole tensors. It blocks. Outside a region, one rank alone may call it."""
         region = self.region
         if region is None or self.mesh.shard_size == 1:
             totals = self.server.norms(shards, self.mesh.shard_ranks, order)
@@ -169,11 +212,11 @@ class ShardContext:
         return agree(self.sessions[1:], operation, payload, merge)
 
     def cpu_kernels(self) -> kernels.Kernels | None:
-        """For shards on the host. Without them, torch's own operations do the work."""
+        """Return the kernels for shards on the host, or None if torch's own operations must do the work."""
         return kernels.load() if self.tiers.use_kernels else None
 
     def preload_cpu_kernels(self, compact: bool = False) -> None:
-        """Loading them takes memory for a moment, which must not fall on a step's peak."""
+        """Load the CPU kernels now. That takes memory for a moment, which must not fall on a step's peak."""
         if self.device.type == "cpu" and self.cpu_kernels() is not None:
             if compact:
                 kernels.load_compact()

@@ -11,7 +11,7 @@ import xxhash
 
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import if_alike
-from zeroshard.comm.health.watchdog import ONE_DEVICE_VARIANT
+from zeroshard.comm.health.advice import ONE_DEVICE_VARIANT
 from zeroshard.errors import ZeroshardError
 from zeroshard.process import streams
 from zeroshard.process.hardware import is_accelerator

@@ -14,7 +14,6 @@ from zeroshard.tensor import norms, pointwise, scaling
 from zeroshard.tensor.call import Call
 from zeroshard.tensor.fallback import run_gathered
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor, covers
-from zeroshard.tensor.storage import Unsettled
 
 aten = torch.ops.aten
 Rule = Callable[[Call], Any]
@@ -33,8 +32,10 @@ def dispatch(op: _compat.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if op is aten.detach.default or op is aten.alias.default:
         return _alias(args[0], args[0])
     call = Call(op, args, kwargs)
-    if call.storages_written and call.storages_written[0].context.session.shared(Unsettled).settle():
-        call = Call(op, args, kwargs)  # an operand from a state dict is a sharded tensor now
+    if call.storages_written:
+        copies = call.storages_written[0].context.shared.copies
+        if copies.entries and copies.settle():
+            call = Call(op, args, kwargs)  # an operand from a state dict is a sharded tensor now
     for storage in call.storages_written:
         if storage.unsynced is not None and op not in (aten.zero_.default, aten._foreach_zero_.default):
             raise ZeroshardError(
@@ -139,7 +140,7 @@ def _foreach(call: Call) -> Any:
 
 
 def _scale(call: Call) -> Any:
-    """Clipping's multiplication, or a division by a count. See scaling.py."""
+    """Multiply or divide by one number, as clipping does. For gradients that is only noted: see scaling.py."""
     target, number = call.args
     is_list = isinstance(target, list | tuple)
     tensors = target if is_list else [target]
@@ -152,12 +153,12 @@ def _scale(call: Call) -> Any:
 
 
 def _unscale(call: Call) -> None:
-    """GradScaler's check: a non-finite value in any rank's shard counts for all."""
+    """Run GradScaler's unscaling and check. A non-finite value in any rank's shard counts for all."""
     _, found, inverse = call.args
     shards = [tensor._sharded_storage.shard for tensor in call.sharded]
     known = [shard.norm for shard in shards]
     context = call.sharded[0]._sharded_storage.context
-    join = context.session.join
+    join = context.shared.join
     if join is not None and join.has_followers and context.region is None:
         join.before_unscaling([tensor._sharded_storage for tensor in call.sharded], float(inverse))
     _foreach(call)
@@ -168,7 +169,7 @@ def _unscale(call: Call) -> None:
 
 
 def _with_defaults(call: Call, *defaults: Any) -> list[Any]:
-    """The positional arguments, of which all but the first have defaults."""
+    """Return the positional arguments, of which all but the first have defaults."""
     return [*call.args, *defaults[len(call.args) - 1 :]]
 
 
@@ -176,30 +177,22 @@ def _norm(call: Call) -> Any:
     tensor, order, dim, keepdim = _with_defaults(call, 2, None, False)
     if keepdim or not covers(tensor) or (dim and len({axis % max(1, tensor.ndim) for axis in dim}) < tensor.ndim):
         return run_gathered(call)
-    if _clips_stages(call):
-        raise ZeroshardError("To clip across stages, use `optimizer.clip_grad_norm`, or drop `foreach=False`.")
-    return _as_tensors(_norms(call, [tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
-
-
-def _norms(call: Call, tensors: list[torch.Tensor], order: float) -> list[torch.Tensor | float]:
-    """Clipping wants those of whole parameters. Any other caller gets those of the tensors that it gave."""
-    is_divided = any(tensor._sharded_storage.shard.divided_between for tensor in call.sharded)
-    return (norms.of_whole_parameters if is_divided and _patches.running.clipping else norms.norms)(tensors, order)
-
-
-def _clips_stages(call: Call) -> bool:
-    model_parallel = call.sharded[0]._sharded_storage.context.model_parallel
-    return model_parallel is not None and bool(model_parallel.stage_groups) and _patches.running.clipping
+    measure = norms.norms
+    if _patches.running.clipping:
+        model_parallel = tensor._sharded_storage.context.model_parallel
+        if model_parallel is not None and model_parallel.stage_groups:
+            raise ZeroshardError("To clip across stages, use `optimizer.clip_grad_norm`, or drop `foreach=False`.")
+        measure = norms.of_whole_parameters
+    return _as_tensors(measure([tensor], float(order)), tensor, call.kwargs.get("dtype"))[0]
 
 
 def _foreach_norm(call: Call) -> Any:
+    """Take the norm of each tensor of a list. `clip_grad_norm_` does so with the gradients, whose norms are known."""
     tensors, order, dtype = _with_defaults(call, 2, call.kwargs.get("dtype"))
-    values = _norms(call, tensors, float(order))
-    if _clips_stages(call):
-        # The caller wants only the norm of these norms, so the other ranks' part can be put in any of them.
-        context = call.sharded[0]._sharded_storage.context
-        total = norms.across_stages(norms.stack(values, tensors[0].device), float(order), context)
-        values = [total, *[torch.zeros_like(total)] * (len(values) - 1)]
+    if _patches.running.clipping:
+        values = norms.for_clipping(tensors, float(order), call.sharded[0]._sharded_storage.context)
+    else:
+        values = norms.norms(tensors, float(order))
     if len({(tensor.dtype, tensor.is_cpu) for tensor in tensors}) == 1:
         return _as_tensors(values, tensors[0], dtype)
     return [_as_tensors([value], tensor, dtype)[0] for value, tensor in zip(values, tensors, strict=True)]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.comm.control.session import Session
 from zeroshard.comm.health.stack import users_frame
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.tensor import collectives
@@ -18,18 +17,6 @@ from zeroshard.tensor.sharded import ShardedTensor, extent, view_of
 from zeroshard.tensor.storage import ShardedStorage, editing
 
 _EVERY_STEP = 3  # steps in a row
-
-
-class _Streak(NamedTuple):
-    last_step: int
-    length: int
-
-
-class _GatheringLines:
-    """The user's lines that have gathered a whole tensor, each with the steps in a row on which it did."""
-
-    def __init__(self, session: Session) -> None:
-        self.streaks: dict[tuple[str, int], _Streak] = {}
 
 
 def read(tensor: ShardedTensor) -> torch.Tensor:
@@ -48,7 +35,7 @@ def run_gathered(call: Call) -> Any:
         spans[tensor._sharded_storage] = min(low, start), max(high, stop)
     devices = {tensor._sharded_storage: tensor.device for tensor in call.sharded}
     # A backend may send long after the call has returned, and gloo's reduce overwrites what it sends.
-    communicates = collectives.communicates(call.op)
+    communicates = call.op.namespace in collectives.NAMESPACES
     flats = {
         storage: _gather(storage, *span, devices[storage], copy=communicates or storage in written)
         for storage, span in spans.items()
@@ -119,14 +106,14 @@ def _note_gather(storage: ShardedStorage) -> None:
     if frame is None:
         return
     session = storage.context.session
-    streaks = session.shared(_GatheringLines).streaks
+    streaks = storage.context.shared.gathering_lines
     file = frame.f_code.co_filename
     line = frame.f_lineno
-    streak = streaks.get((file, line), _Streak(session.steps - 1, 0))
-    if streak.last_step == session.steps or streak.length >= _EVERY_STEP:
+    last_step, length = streaks.get((file, line), (session.steps - 1, 0))
+    if last_step == session.steps or length >= _EVERY_STEP:
         return
-    length = streak.length + 1 if streak.last_step == session.steps - 1 else 1
-    streaks[file, line] = _Streak(session.steps, length)
+    length = length + 1 if last_step == session.steps - 1 else 1
+    streaks[file, line] = session.steps, length
     if length == _EVERY_STEP:
         warnings.warn_explicit(
             f"{file}:{line} gathers the whole of {storage.name} on every step. The result is right, but it is "

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 
 from zeroshard import _compat
-from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.storage import ShardedStorage
+from zeroshard.memory.shard import Shard
 
 
 class _Watched(NamedTuple):
@@ -23,24 +22,23 @@ class _Watched(NamedTuple):
 class FormerMemory:
     """`weight.data = buffer[a:b]` can only copy into the shards, so later edits of the buffer would be lost."""
 
-    def __init__(self, session: Session) -> None:
-        self._watched: dict[object, _Watched] = {}  # by the master's key
+    def __init__(self) -> None:
+        self.watched: dict[object, _Watched] = {}  # by the master's key
 
-    def note(self, master: ShardedStorage, memory: torch.Tensor | None) -> None:
+    def note(self, name: str, master: Shard, bucket: object, memory: torch.Tensor | None) -> None:
         """Say which plain tensor, if any, has the memory that plain PyTorch would now use for this weight."""
-        self._watched.pop(master.shard.key, None)
+        self.watched.pop(master.key, None)
         if memory is not None and type(memory) is torch.Tensor and not memory.is_inference():
             probe = _compat.version_probe(memory)
-            watched = _Watched(master.name, weakref.ref(master.bucket), probe, _compat.version_of(probe))
-            self._watched[master.shard.key] = watched
+            self.watched[master.key] = _Watched(name, weakref.ref(bucket), probe, _compat.version_of(probe))
 
     def refuse_edits(self) -> None:
-        """No other rank is involved."""
-        for key, (name, bucket, probe, version) in list(self._watched.items()):
+        """Raise if such a tensor has been edited. No other rank is involved."""
+        for key, (name, bucket, probe, version) in list(self.watched.items()):
             if bucket() is None:
-                del self._watched[key]
+                del self.watched[key]
             elif _compat.version_of(probe) != version:
-                self._watched.clear()
+                self.watched.clear()
                 raise ZeroshardError(
                     f"A tensor that shared its memory with {name} has been edited in place, but that weight is sharded "
                     "and only took its values. Edit the weight itself, assign `.data` again after each edit, or assign "

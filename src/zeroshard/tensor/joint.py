@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import torch
 
+from zeroshard import _compat
+from zeroshard.comm.control.meetings import READING_SPEED, PassKind
+from zeroshard.comm.control.votes import if_alike
 from zeroshard.comm.server import READING
 from zeroshard.memory.shard import Shard
 from zeroshard.tensor.context import ShardContext
 
 _PIECE = 1 << 24  # elements: all that passes through the device at a time, for a tensor that goes to the host
+_LEAST_WAIT = 0.05  # seconds in which a meeting can take place, if all ranks are there
 
 
 class JointRead:
@@ -38,8 +42,7 @@ class JointRead:
 
         session = context.session
         with session.uninterrupted(READING):
-            what = [context.mesh.shard_size, *shard.key, start, stop]
-            if not context.transport.all_will_read(what, values.nbytes, self._total_bytes):
+            if not self._all_have_come(context, [context.mesh.shard_size, *shard.key, start, stop], values.nbytes):
                 return None
             with session.failing_together(READING):
                 for number, piece in enumerate(values.split(_PIECE)):
@@ -49,6 +52,22 @@ class JointRead:
                     work.wait(READING)
                     if into is not piece:
                         piece.copy_(into)
-        session.refuse_if_spoiled()  # an aborted all-gather ends too
+        session.refuse_if_aborted()  # an aborted all-gather ends too
         self._is_joint = True
         return values
+
+    def _all_have_come(self, context: ShardContext, what: list[int], nbytes: int) -> bool:
+        """Say whether every rank is between passes, and about to read the same. One rank alone may ask."""
+        session = context.session
+        is_between_passes = session.end_pass is None and not _compat.in_backward()
+        if not (session.has_peers and is_between_passes and session.on_the_loops_thread()) or session.is_forked:
+            return False
+        meetings = session.meetings
+        request = meetings.request_for("a state dict", PassKind.READ, self._total_bytes)
+        # In a list, since a meeting that gives None has not taken place.
+        outcome = meetings.try_agree(request, [what], lambda ours, theirs: [if_alike(ours[0], theirs[0])])
+        if outcome is None:
+            meetings.alone[PassKind.READ] = session.agreements, max(_LEAST_WAIT, nbytes / READING_SPEED)
+            return False
+        meetings.alone.pop(PassKind.READ, None)
+        return outcome[0] is not None

@@ -14,12 +14,12 @@ from zeroshard.tensor.sharded import ShardedTensor, covers
 
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | float]:
-    """The norm of each whole tensor, with one exchange for the whole list. A gradient's 2-norm needs none."""
+    """Return the norm of each whole tensor, with one exchange for the whole list. A gradient's 2-norm needs none."""
     results: list[torch.Tensor | float] = [0.0] * len(tensors)
     unknown: dict[ShardContext, list[tuple[int, ShardedTensor]]] = {}
     storages = [tensor._sharded_storage for tensor in tensors if isinstance(tensor, ShardedTensor)]
     for context in {storage.context for storage in storages}:
-        context.session.before_use(storage.shard for storage in storages)
+        context.before_read(storage.shard for storage in storages)
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, ShardedTensor):
             results[index] = torch.linalg.vector_norm(tensor, order) if tensor.numel() else 0.0
@@ -51,12 +51,12 @@ def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch
 
 
 def total_norm(tensors: Sequence[torch.Tensor], order: float, context: ShardContext) -> torch.Tensor:
-    """The norm of all the tensors as one vector, with those of the model-parallel ranks."""
+    """Return the norm of all the tensors as one vector, with those of the model-parallel ranks."""
     return across_stages(stack(of_whole_parameters(tensors, order) or [0.0], context.device), order, context)
 
 
 def of_whole_parameters(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | float]:
-    """As `norms`, with the parts that tensor- and expert-parallel ranks hold. That is a collective for each group."""
+    """Return each norm with the parts that tensor- and expert-parallel ranks hold. It is a collective on each group."""
     results = norms(tensors, order)
     divided: dict[dist.ProcessGroup, list[int]] = {}
     for index, tensor in enumerate(tensors):
@@ -69,8 +69,17 @@ def of_whole_parameters(tensors: Sequence[torch.Tensor], order: float) -> list[t
     return results
 
 
+def for_clipping(tensors: Sequence[torch.Tensor], order: float, context: ShardContext) -> list[torch.Tensor | float]:
+    """Return a number for each tensor, such that their norm is that of the whole model, with all its stages."""
+    values = of_whole_parameters(tensors, order)
+    if context.model_parallel is None or not context.model_parallel.stage_groups:
+        return values
+    total = across_stages(stack(values, tensors[0].device), order, context)
+    return [total, *[torch.zeros_like(total)] * (len(values) - 1)]
+
+
 def across_stages(own: torch.Tensor, order: float, context: ShardContext) -> torch.Tensor:
-    """The norm of these norms, and of those that the model's other stages bring."""
+    """Return the norm of these norms, and of those that the model's other stages bring."""
     total = torch.linalg.vector_norm(own, order)
     for group in context.model_parallel.stage_groups if context.model_parallel else ():
         total = _across(group, total, order)

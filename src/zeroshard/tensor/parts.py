@@ -19,7 +19,7 @@ from zeroshard.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     is_dense,
-    local_part,
+    is_shardable,
     original_class,
     users_attributes,
     whole,
@@ -42,7 +42,7 @@ def parts_of(param: torch.Tensor) -> dict[str, torch.Tensor]:
         return {}
     if param.requires_grad or param.layout != torch.strided or nn.parameter.is_lazy(param) or _compat.is_dtensor(param):
         return {}
-    if local_part(param) is not None:
+    if is_shardable(param):
         return {}
     by_place: dict[object, tuple[str, torch.Tensor]] = {}
     for path, tensor in _within(param, "", _DEPTH):

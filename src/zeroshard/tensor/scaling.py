@@ -18,14 +18,21 @@ Number = torch.Tensor | float
 
 
 def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
-    """Every rank calls this. It returns False, having done nothing, unless these are gradients and a real number."""
-    if not all(map(_is_gradient, tensors)) or not _is_real_number(number):
+    """Multiply or divide gradients by a number. Every rank calls this.
+
+    Return False, having done nothing, unless these are whole gradients and a real number.
+    """
+    if isinstance(number, torch.Tensor):
+        is_real = not isinstance(number, ShardedTensor) and not number.ndim and not number.is_complex()
+    else:
+        is_real = isinstance(number, int | float)
+    if not is_real or not all(map(_is_gradient, tensors)):
         return False
     storages = [tensor._sharded_storage for tensor in tensors]
     shards = [storage.shard for storage in storages]
     # Reading a number off an accelerator would stall it. Offloaded gradients have had to wait for it anyway.
     offloaded = Kind.GRADIENTS in storages[0].context.tiers.default
-    join = storages[0].context.session.join
+    join = storages[0].context.shared.join
     has_followers = join is not None and join.has_followers and storages[0].context.region is None
     if isinstance(number, torch.Tensor) and not number.is_cpu and not offloaded and not has_followers:
         if not is_accelerator(number.device):
@@ -33,14 +40,21 @@ def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
         with editing(storages, verb, [number]):
             wide = any(shard.buffer.dtype == torch.float64 for shard in shards)
             copy = number.detach().to(torch.float64 if wide else torch.float32, copy=True)
-            _scale_on_device(shards, copy.reciprocal_() if divide else copy)
+            if divide:
+                copy.reciprocal_()
+            products: dict[int, Number] = {}  # shards that shared a factor go on sharing one, and so one launch
+            for shard, old in [(shard, shard.factor) for shard in shards]:
+                if id(old) not in products:
+                    products[id(old)] = copy if isinstance(old, float) and old == 1 else copy * old
+                shard.factor = products[id(old)]
+            keep_norms(shards, [shard.norm for shard in shards], copy)
         return True
 
     value = float(number)
     if divide and value == 0:
         return False
     factor = 1 / value if divide else value
-    if has_followers:
+    if join is not None and has_followers:
         join.before_scaling(storages, factor, verb)
     with editing(storages, verb, [factor]):
         if factor != 1:
@@ -51,16 +65,8 @@ def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
     return True
 
 
-def _scale_on_device(shards: Sequence[Shard], factor: torch.Tensor) -> None:
-    earlier = {id(shard.factor): shard.factor for shard in shards}  # shards that shared a factor go on sharing one
-    products = {key: factor if isinstance(old, float) and old == 1 else factor * old for key, old in earlier.items()}
-    for shard in shards:
-        shard.factor = products[id(shard.factor)]
-    keep_norms(shards, [shard.norm for shard in shards], factor)
-
-
 def keep_norms(shards: Sequence[Shard], before: Sequence[Number | None], factor: Number) -> None:
-    """The shards' tensors have been multiplied by `factor`. Those whose norms were known `before` know them again."""
+    """Give the shards their norms again after a multiplication by `factor`, where those were known `before`."""
     known = {shard: norm for shard, norm in zip(shards, before, strict=True) if norm is not None}
     if isinstance(factor, float) and all(isinstance(norm, float) for norm in known.values()):
         scaled: Sequence[Number] = [norm * abs(factor) for norm in known.values()]
@@ -77,9 +83,3 @@ def _is_gradient(tensor: torch.Tensor) -> bool:
         return False
     buffer = tensor._sharded_storage.shard.buffer
     return buffer.kind is Kind.GRADIENTS and buffer.dtype.is_floating_point
-
-
-def _is_real_number(number: object) -> bool:
-    if isinstance(number, torch.Tensor):
-        return not isinstance(number, ShardedTensor) and not number.ndim and not number.is_complex()
-    return isinstance(number, int | float)

@@ -16,7 +16,6 @@ from zeroshard import _compat, _patches
 from zeroshard.comm.control.session import Session
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
-from zeroshard.tensor.former_memory import FormerMemory
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.storage import ShardedStorage, editing
 from zeroshard.tensor.whole_copy import WholeCopy
@@ -295,16 +294,15 @@ def local_parameter(param: Any) -> Any:
         return local.requires_grad_(param.requires_grad)
 
 
-def local_part(param: torch.Tensor) -> torch.Tensor | None:
-    """What a parameter is made of: the plain tensor that gets sharded, or None if it is of a kind that cannot be."""
-    ordinary = (
+def is_shardable(param: torch.Tensor) -> bool:
+    """Say whether a parameter is of a kind that can be sharded: a dense tensor of floats, with no rules of its own."""
+    return (
         (param.is_floating_point() or param.is_complex())
         and param.dtype.itemsize > 1
         and param.layout == torch.strided
         and type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and type(param).__torch_function__ is nn.Parameter.__torch_function__
     )
-    return param if ordinary else None
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -332,21 +330,16 @@ def refuse_as_data(target: torch.Tensor, values: torch.Tensor) -> None:
         )
 
 
-class _Ties:
-    """`a.data = b.data` within one model only copies. That is right if `b` is rebound next, as in a swap."""
-
-    def __init__(self, session: Session) -> None:
-        self.pending: dict[Shard, tuple[str, str]] = {}  # the names of `a` and `b`, by `b`'s shard
-        session.call_before_agreeing(self._refuse)
-
-    def _refuse(self) -> None:
-        if self.pending:
-            _, (target, source) = self.pending.popitem()
-            self.pending.clear()
-            raise ZeroshardError(
-                f"{target} was given the `.data` of {source}, but both are sharded, so it only took the values. Tie "
-                "them before prepare(), as in `b.weight = a.weight`, or use `.copy_()` to say that a copy will do."
-            )
+def _refuse_ties(session: Session, ties: dict[Shard, tuple[str, str]]) -> None:
+    """Raise after `a.data = b.data` within one model, which only copies. In a swap, `b` has been rebound by now."""
+    session.pending.pop(_refuse_ties, None)
+    if ties:
+        _, (target, source) = ties.popitem()
+        ties.clear()
+        raise ZeroshardError(
+            f"{target} was given the `.data` of {source}, but both are sharded, so it only took the values. Tie "
+            "them before prepare(), as in `b.weight = a.weight`, or use `.copy_()` to say that a copy will do."
+        )
 
 
 def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
@@ -360,14 +353,14 @@ def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
         )
     if isinstance(values, ShardedTensor) and values._sharded_storage is old and values.stride() == tensor.stride():
         return
-    ties = old.context.session.shared(_Ties).pending
+    ties = old.context.shared.ties
     ties.pop(old.shard, None)
     source = values._sharded_storage if isinstance(values, ShardedTensor) else None
     if tensor.numel() != old.numel:
         raise ZeroshardError(f"A view of {old.name} cannot be rebound with `.data =`. Use `.copy_()` to write to it.")
     flat = flatten_like(whole(values) if isinstance(values, ShardedTensor) else values, tensor)
     if old.bucket is not None:
-        old.context.session.shared(FormerMemory).note(old, values if source is None else None)
+        old.context.shared.former_memory.note(old.name, old.shard, old.bucket, values if source is None else None)
     del values
     new = ShardedStorage(old.context, old.shard, old.name, old.bucket, old.owner)
     tensor._sharded_storage = new
@@ -381,3 +374,5 @@ def _rebind(tensor: ShardedTensor, values: torch.Tensor) -> None:
     is_other_weight = source is not None and source.bucket is not None and source.shard is not new.shard
     if source is not None and is_other_weight and new.bucket is not None and source.context is new.context:
         ties[source.shard] = new.name, source.name
+        session = new.context.session
+        session.pending[_refuse_ties] = functools.partial(_refuse_ties, session, ties)

@@ -26,7 +26,7 @@ from zeroshard.memory.shard import Shard
 from zeroshard.tensor import aliases
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor, view_of
-from zeroshard.tensor.storage import ShardedStorage, Unsettled
+from zeroshard.tensor.storage import ShardedStorage
 from zeroshard.tensor.whole_copy import WholeCopy
 
 
@@ -46,7 +46,7 @@ class _Entry:
         self._version: int | None = _compat.version_of(self.flat)
         self._hash = raw.hash_of(self.flat)
 
-    def look(self) -> None:
+    def find_edit(self) -> None:
         """Find an edit that has bumped no version. That reads the whole copy."""
         if not self.is_edited and (self._hash != raw.hash_of(self.flat)).item():
             self._version = None
@@ -64,15 +64,13 @@ class _Entry:
         return _compat.storage_users(self.flat) - self._own_users - len(self.tensors())
 
 
-class HandedOut:
+class StateDictCopies:
     """The copies of a session's sharded tensors that are not settled yet. Only the loop's thread settles them."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._entries: dict[Shard, _Entry] = {}
+        self.entries: dict[Shard, _Entry] = {}
         self._is_carrying = False
-        session.look_for_edits = self._before_read
-        session.shared(Unsettled).settle = self.settle
 
     def hand_out(self, tensor: ShardedTensor, device: torch.device, joint: JointRead) -> torch.Tensor:
         """Return a plain, whole tensor that follows this one. Each dict has a `joint` of its own.
@@ -81,22 +79,22 @@ class HandedOut:
         """
         storage = tensor._sharded_storage
         with _compat.no_torch_function(), _compat.unobserved(), torch.inference_mode(False), torch.no_grad():
-            entry = self._entries.get(storage.shard)
+            entry = self.entries.get(storage.shard)
             if entry is None or entry.joint is not joint:
                 if entry is not None and self._may_act():  # an earlier dict is still held
-                    self._settle([shard for shard, each in list(self._entries.items()) if each.joint is entry.joint])
-                entry = self._entries[storage.shard] = _Entry(storage, WholeCopy(storage, device, joint), joint)
+                    self._settle([shard for shard, each in list(self.entries.items()) if each.joint is entry.joint])
+                entry = self.entries[storage.shard] = _Entry(storage, WholeCopy(storage, device, joint), joint)
             plain = _compat.with_version_of(entry.flat, view_of(tensor, entry.flat, 0))
 
         shard = storage.shard
-        entries = self._entries
+        entries = self.entries
         is_finalizing = sys.is_finalizing
 
         def dropped(reference: object) -> None:
             """Free the copy at once, unless its edits are still to be carried over."""
             entry = None if is_finalizing() else entries.get(shard)  # by then, torch would abort the process
             if entry is not None and not entry.tensors() and entry.further_users() <= 1:
-                entry.look()
+                entry.find_edit()
                 if not entry.is_edited:
                     entries.pop(shard, None)
 
@@ -104,16 +102,16 @@ class HandedOut:
         return plain
 
     def _may_act(self) -> bool:
-        return bool(self._entries) and not self._is_carrying and self._session.on_the_loops_thread()
+        return bool(self.entries) and not self._is_carrying and self._session.on_the_loops_thread()
 
-    def _before_read(self, shards: Iterable[Shard]) -> None:
-        """If one of these has an edited copy, every rank must come here, and it blocks."""
+    def sync_edits(self, shards: Iterable[Shard]) -> None:
+        """Carry edits over if one of these has an edited copy. Then every rank must come here, and it blocks."""
         if not self._may_act():
             return
-        entries = [entry for shard in shards if (entry := self._entries.get(shard)) is not None]
+        entries = [entry for shard in shards if (entry := self.entries.get(shard)) is not None]
         with _compat.unobserved():
             for entry in entries:
-                entry.look()
+                entry.find_edit()
         if any(entry.is_edited for entry in entries):
             self._carry_edits()  # all of them, so that their order is the same on ranks that read other weights
 
@@ -121,7 +119,7 @@ class HandedOut:
         self._is_carrying = True
         try:
             with _compat.no_torch_function(), _compat.unobserved(), torch.no_grad():
-                for entry in list(self._entries.values()):
+                for entry in list(self.entries.values()):
                     storage = entry.storage()
                     if entry.is_edited and storage is not None:
                         entry.mark_unedited()
@@ -129,25 +127,21 @@ class HandedOut:
         finally:
             self._is_carrying = False
 
-    def carry_edits(self) -> None:
-        """Before all the weights are read, as in a save. If a copy is edited, every rank must come here."""
-        self._before_read(list(self._entries))
-
     def settle(self) -> bool:
         """Settle all copies, and say if there were any. If one is edited, every rank must come here, and it blocks."""
         if not self._may_act():
             return False
-        self._settle(list(self._entries))
+        self._settle(list(self.entries))
         return True
 
     def _settle(self, shards: list[Shard]) -> None:
         with _compat.no_torch_function(), _compat.unobserved():
-            entries = list(filter(None, map(self._entries.get, shards)))
+            entries = list(filter(None, map(self.entries.get, shards)))
             for entry in entries:
-                entry.look()
+                entry.find_edit()
             self._carry_edits()
             for shard in shards:
-                self._entries.pop(shard, None)
+                self.entries.pop(shard, None)
             with_views = {_compat.storage_id(entry.flat) for entry in entries if entry.further_users()}
             found = aliases.plain_tensors_over(with_views)
             for entry in entries:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from zeroshard import _compat
-from zeroshard.comm.control.session import Session
-from zeroshard.comm.health.watchdog import EDITING
+from zeroshard.comm.health.advice import EDITING
 from zeroshard.comm.server import READING
 from zeroshard.kernels.formats import Format
 from zeroshard.layout.splits import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
 from zeroshard.memory.shard import Key, Shard
-from zeroshard.process.hardware import refuse_graph_capture
+from zeroshard.process.streams import refuse_graph_capture
 from zeroshard.tensor.context import ShardContext, SpmdRegion
-from zeroshard.tensor.digest import DeviceNumbers, Digest
+from zeroshard.tensor.digest import Digest
 from zeroshard.tensor.joint import JointRead
 
 _POOLED = 1 << 21  # elements
@@ -34,29 +33,22 @@ class MastersBucket(Protocol):
     edits: int  # how often its masters have changed
 
     def current(self, master: Shard) -> torch.Tensor | None:
-        """The whole tensor in the master's dtype, if it is at hand."""
+        """Return the whole tensor in the master's dtype, if it is at hand."""
 
-    def check_fork(self) -> None:
-        """Its masters are about to be read. Raise if this is a forked process that has lost them."""
+    def before_read(self) -> None:
+        """Prepare for a read of the masters' own memory."""
 
     def before_edit(self) -> None:
-        """Its masters are about to change."""
+        """Prepare for a change to the masters."""
 
     def after_edit(self, master: Shard) -> None:
-        """This master has changed, and no other rank can have read it yet."""
+        """Follow a change to this master, before any other rank can have read it."""
 
     def refresh(self, masters: Sequence[Shard]) -> None:
-        """These masters have changed. Every rank calls this."""
+        """Bring the unsharded buffer up to date with these masters. Every rank calls this."""
 
     def refresh_all(self, is_an_update: bool = False) -> None:
-        """Any master may have changed. Every rank calls this."""
-
-
-class Unsettled:
-    """Copies of a session's tensors that must be dealt with before any of those changes. See Note [State dicts]."""
-
-    def __init__(self, session: Session) -> None:
-        self.settle: Callable[[], bool] = lambda: False  # says whether there were any
+        """Bring it up to date with all of them. Every rank calls this."""
 
 
 class _Owner:
@@ -148,7 +140,7 @@ class ShardedStorage:
             return self.materialized
         if self.context.mesh.shard_size == 1:
             if self.bucket is not None:
-                self.bucket.check_fork()
+                self.bucket.before_read()
             return self.shard.read()
         if self.bucket is not None and self.context.region is None and self.context.session.on_the_loops_thread():
             return self.bucket.current(self.shard)
@@ -166,7 +158,7 @@ class ShardedStorage:
 
         It blocks. Outside a region, one rank alone may call it.
         """
-        self.context.session.before_use([self.shard])
+        self.context.before_read([self.shard])
         with self.context.session.reading(), _compat.unobserved():
             return self._gather(start, stop, copy, device or self.context.device, joint)
 
@@ -224,14 +216,15 @@ def editing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[ob
     Outside a region, entering blocks until all ranks have come with the same edit and the same operands.
     """
     for storage in storages:
-        storage.context.session.shared(Unsettled).settle()
+        if storage.context.shared.copies.entries:
+            storage.context.shared.copies.settle()
         storage.edits += 1
     storages = [storage for storage in storages if storage.materialized is None]
     if storages:
         refuse_graph_capture(storages[0].context.device, f"{EDITING} {verb}")
     with contextlib.ExitStack() as whole_edit:
         for session, context in {storage.context.session: storage.context for storage in storages}.items():
-            session.finish_failed_backward()
+            session.finish_pending()
             if context.region is None:  # neither a signal nor another thread comes before the buckets have followed
                 whole_edit.enter_context(session.uninterrupted(f"{EDITING} {verb}"))
                 whole_edit.enter_context(session.gate.mutating())
@@ -268,7 +261,7 @@ def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[
                 operation = f"{EDITING} {verb} of {storages[0].name}"
                 merged = mutations.enter_context(session.mutation(operation, Digest(operands).vote()))
                 merged.check(operation)
-                session.shared(DeviceNumbers).note(operation, operands)
+                context.shared.device_numbers.note(operation, operands)
         yield
 
 

@@ -39,7 +39,7 @@ class WholeCopy:
 
     def refreshed(self, storage: ShardedStorage) -> torch.Tensor:
         """Return the storage's present values. It blocks if they have changed."""
-        storage.context.session.before_use([storage.shard])
+        storage.context.before_read([storage.shard])
         flat = self.flat()
         if self._changes != storage.changes():
             self._changes = storage.changes()

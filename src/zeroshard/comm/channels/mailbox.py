@@ -11,6 +11,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,12 +20,13 @@ from zeroshard import _compat
 from zeroshard.comm.channels import worker
 from zeroshard.comm.channels.pipes import Pipes
 from zeroshard.comm.channels.worker import OnFailure, Worker
-from zeroshard.comm.control.votes import Json
 from zeroshard.process import hardware
+
+Json = Any  # None, a bool, a number, a string, or lists and dicts of those
 
 _HEADER = struct.Struct("<II")  # sender, length of the body
 _FRAME = 512
-_ROOM = _FRAME - _HEADER.size
+_BODY_IN_FRAME = _FRAME - _HEADER.size
 # Tags: of a message's first frame, of what did not fit in it, of signs of life, and one that nothing is sent with.
 _FIRST = 0
 _REST = 1
@@ -33,6 +35,7 @@ _NEVER = 2**31 - 1
 _BYE = b'["bye"]'
 _SECONDS_FOR_BYE = 5
 _SECONDS_FOR_BAD_NEWS = 3
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Mailbox:
@@ -61,8 +64,7 @@ class Mailbox:
         self._unconfirmed: list[dist.Work] = []
         self._farewells: Future[None] | None = None
         self._has_had_farewell: set[int] = set()
-        self._outbox = Worker("outbox")
-        self._outbox.on_failure = on_failure
+        self._outbox = Worker("outbox", on_failure)
         self._listener = worker.thread_for("listener", self._listen, on_failure)
         self._single_listeners: list[threading.Thread] = []
         self.sent = 0
@@ -83,9 +85,8 @@ class Mailbox:
         if os.getpid() != self._process:  # see Note [Forks]
             return
         self.sent += 1
-        body = _encode(kind, *fields)
-        if self._has_pipe(peer):
-            assert self._pipes is not None
+        body = _to_json([kind, *fields]).encode()
+        if self._pipes is not None and peer in self._pipes.outgoing:
             self._pipes.send(peer, body, blob)
             return
         with self._lock:
@@ -126,7 +127,7 @@ class Mailbox:
                 if self._has_pipe(peer):
                     self.send(peer, "farewell", *fields)
                 else:
-                    posted[peer] = self._post(peer, _encode("farewell", *fields))
+                    posted[peer] = self._post(peer, _to_json(["farewell", *fields]).encode())
 
             def confirm() -> None:
                 for peer, works in posted.items():
@@ -134,10 +135,10 @@ class Mailbox:
 
             self._farewells = self._outbox.submit(confirm)
 
-    def close(self, bye_to: int | None, patience: float) -> None:
+    def close(self, bye_to: int | None, timeout: float) -> None:
         """Stop the threads. A listener can only be woken by a message, so each rank sends one to its neighbour."""
         if bye_to is not None and self._farewells is not None:
-            worker.is_done_within(self._farewells, patience)
+            worker.is_done_within(self._farewells, timeout)
             self._confirm(bye_to, self._post(bye_to, _BYE), datetime.timedelta(seconds=_SECONDS_FOR_BYE))
             self._listener.join(_SECONDS_FOR_BYE)
         else:
@@ -170,7 +171,10 @@ class Mailbox:
             self._on_error(sender, error)
 
     def _post(self, peer: int, body: bytes) -> list[dist.Work]:
-        parts = [_HEADER.pack(self._backend.rank(), len(body)) + body[:_ROOM].ljust(_ROOM), body[_ROOM:]]
+        parts = [
+            _HEADER.pack(self._backend.rank(), len(body)) + body[:_BODY_IN_FRAME].ljust(_BODY_IN_FRAME),
+            body[_BODY_IN_FRAME:],
+        ]
         try:
             with self._lock, _compat.unprofiled():
                 return [
@@ -182,10 +186,10 @@ class Mailbox:
             self._on_closed(peer)
             return []
 
-    def _confirm(self, peer: int, works: list[dist.Work], patience: datetime.timedelta) -> None:
+    def _confirm(self, peer: int, works: list[dist.Work], timeout: datetime.timedelta) -> None:
         try:
             for work in works:
-                work.wait(patience)
+                work.wait(timeout)
         except RuntimeError:
             self._on_closed(peer)
 
@@ -223,16 +227,12 @@ class Mailbox:
         work.wait()
         sender, length = _HEADER.unpack_from(frame)
         body = frame[_HEADER.size : _HEADER.size + length]
-        if length > _ROOM:
-            rest = bytearray(length - _ROOM)
+        if length > _BODY_IN_FRAME:
+            rest = bytearray(length - _BODY_IN_FRAME)
             self._backend.recv([torch.frombuffer(rest, dtype=torch.uint8)], sender, _REST).wait()
             body += rest
         self._dispatch(sender, body)
         return body
-
-
-def _encode(kind: str, *fields: Json) -> bytes:
-    return json.dumps([kind, *fields], separators=(",", ":")).encode()
 
 
 def _byte() -> torch.Tensor:

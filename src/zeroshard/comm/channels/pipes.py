@@ -33,8 +33,7 @@ class Pipes:
         self.outgoing: dict[int, int] = {}
         self._backlog: dict[int, Future[Any]] = {}
         self._lock = threading.Lock()
-        self._worker = Worker("pipes-out")
-        self._worker.on_failure = on_failure
+        self._worker = Worker("pipes-out", on_failure)
         self._stop, self._stopper = os.pipe()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._stop, selectors.EVENT_READ)
@@ -66,10 +65,10 @@ class Pipes:
             return rest[:0]
 
     def _write_all(self, peer: int, rest: memoryview) -> None:
-        room = select.poll()
-        room.register(self.outgoing[peer], select.POLLOUT)
+        writable = select.poll()
+        writable.register(self.outgoing[peer], select.POLLOUT)
         while rest := self._write(peer, rest):
-            room.poll(1000)
+            writable.poll(1000)
 
     def _listen(self) -> None:
         while True:

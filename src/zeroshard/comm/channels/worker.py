@@ -27,8 +27,8 @@ OnFailure = Callable[[str, BaseException], None]  # gets the thread's name, and 
 class Worker:
     """Unlike an executor's, its thread is a daemon and still works while the process exits."""
 
-    def __init__(self, name: str) -> None:
-        self.on_failure: OnFailure | None = None  # only a group of one rank has none
+    def __init__(self, name: str, on_failure: OnFailure | None) -> None:
+        self._on_failure = on_failure  # only a group of one rank has none
         self._name = name
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"zeroshard-{name}", daemon=True)
@@ -55,8 +55,8 @@ class Worker:
                     outcome = job()
                 except BaseException as error:
                     future.set_exception(error)
-                    if self.on_failure is not None:
-                        self.on_failure(self._name, error)
+                    if self._on_failure is not None:
+                        self._on_failure(self._name, error)
                 else:
                     del item, job  # its buffers are free by the time anyone hears that it is done
                     future.set_result(outcome)

@@ -11,42 +11,31 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from zeroshard import _compat
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.channels.worker import Worker
 from zeroshard.comm.control.gate import Gate
-from zeroshard.comm.control.votes import NO_VOTE, Json, Merge, Vote, first
+from zeroshard.comm.control.meetings import Meetings
+from zeroshard.comm.control.votes import NO_VOTE, Merge, Vote, first
 from zeroshard.comm.health.launches import Launches
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Shard
 from zeroshard.process import signals, streams
 from zeroshard.process.streams import SideStream
 
-PREPARING = "zeroshard.prepare()"
 Result = TypeVar("Result")
 AnyVote = TypeVar("AnyVote", bound=Vote)
-
-
-class Passes(Protocol):
-    """Collectives that the ranks have promised each other for the running pass. See Note [The tape]."""
-
-    def end(self) -> None:
-        """Launch those that are left."""
-
-    def before_mutation(self) -> None:
-        """Every rank has launched them all. Make the compute stream wait for those that read shards."""
-
-    def let_go_of_transfers(self) -> None:
-        """Drop those that are over and that nobody will use. Any thread may call this."""
 
 
 class Session(abc.ABC):
@@ -55,6 +44,10 @@ class Session(abc.ABC):
     Unless a method says otherwise, the training thread calls it. An `operation` says in the user's words what the rank
     is doing: ranks compare it when they agree, and errors quote it.
     """
+
+    has_peers: bool  # whether the group has another process in it
+    meetings: Meetings
+    time_limit = math.inf  # seconds after which torch gives up on a collective of the group
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
         self.group = group
@@ -72,18 +65,18 @@ class Session(abc.ABC):
 
         self.serving = SideStream(torch.device("cpu"))  # for reads by other ranks, which wait only for `written`
         self.written: torch.Event | None = None  # follows the last change to shards on an accelerator
-        self.host_read: torch.Event | None = None  # follows an accelerator's last copy of a shard on the host
-        self.in_flight: set[Work] = set()
+        self.device_read: torch.Event | None = None  # follows a side stream's last copy of a shard
+        self.host_read: torch.Event | None = None  # the same, for a shard on the host
+        self.in_flight: set[Work] = set()  # transfers that every rank has started, or that need no other rank's loop
+        self.abandoned: list[Work] = []  # all-gathers of the agreed order that nobody will use, oldest first
         self.launches = Launches()
-        self.passes: Passes | None = None
-        self.join: Any = None  # within DistributedDataParallel.join(); see Note [Joining]
-        self.look_for_edits: Callable[[Iterable[Shard]], None] | None = None  # in copies of them that the user holds
-        self.spoiled = False  # whether collectives were aborted, so that the shards on the device may hold anything
         self.closed = threading.Event()
         self.backends: list[Any] = []  # further process groups, which end with the session
 
-        self._before_agreeing: list[Callable[[], None]] = []
-        self._shared: dict[object, Any] = {}
+        # What higher layers have begun, and not finished. Between the parts of a steady step, both are empty.
+        self.pending: dict[object, Callable[[], None]] = {}  # see `finish_pending`
+        self.end_pass: Callable[[], None] | None = None  # launches what other ranks count on, before an agreement
+
         self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()  # each is kept alive by its thread
         self._serial = 0
         self._process = os.getpid()
@@ -109,13 +102,20 @@ class Session(abc.ABC):
         """
 
     @abc.abstractmethod
-    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
-        """Block for a model's background work, but give up if a peer is blocked elsewhere. Returns if it is done."""
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int, for_good: bool = False) -> bool:
+        """Block for a model's background work, but give up if a peer is blocked elsewhere. Return whether it is done.
 
-    def poll(self, done: Callable[[], bool], operation: str, patience: float | None = None) -> bool:
+        With `for_good`, a peer does not count as blocked in a wait that it will give up by itself.
+        """
+
+    def wait_for_all_ranks(self, future: Future[Any], operation: str) -> bool:
+        """Block for work that every rank has begun. Return False if it outlasts the process group's time limit."""
+        return True
+
+    def poll(self, done: Callable[[], bool], operation: str, timeout: float | None = None) -> bool:
         """Block until the device has finished work that needs other ranks. With none, there is no reason to.
 
-        With `patience`, return False after so many seconds, or once a peer is held up by a collective of the user's.
+        With `timeout`, return False after so many seconds, or once a peer is held up by a collective of the user's.
         """
         return True
 
@@ -125,15 +125,16 @@ class Session(abc.ABC):
         return 0.0
 
     def explain(self, error: BaseException, operation: str) -> BaseException:
-        """The error to raise for a transfer that broke, most likely because a rank died. It blocks to find out."""
+        """Return the error to raise for a transfer that broke, most likely since a rank died. It blocks to see."""
         return error
 
     def death_behind(self, error: BaseException, operation: str) -> ZeroshardError | None:
-        """An accelerator raises a collective's error from any later call. It blocks to see if a rank has died."""
+        """Block to see whether a rank has died. An accelerator raises a collective's error from any later call."""
         return None
 
     @contextlib.contextmanager
     def naming_deaths(self, operation: str) -> Iterator[None]:
+        """Replace an error of the backend's by one that names the rank which has died, if one has."""
         try:
             yield
         except RuntimeError as error:
@@ -151,13 +152,42 @@ class Session(abc.ABC):
     def unpublish(self, serials: Sequence[int]) -> None:  # noqa: B027
         """Within a mutation: free these shards now, though their owners still live."""
 
-    def let_go_of_transfers(self) -> None:
-        """Drop those that are over, with their buffers. Any thread may call this."""
+    def free_completed_transfers(self) -> None:
+        """Drop the transfers that are over, with their buffers. Any thread may call this."""
         for work in list(self.in_flight):
             if work.is_over():
                 self.in_flight.discard(work)
-        if self.passes is not None:
-            self.passes.let_go_of_transfers()
+        for work in list(self.abandoned):
+            if work.is_over():
+                work.holds = None
+
+    def use_device(self, device: torch.device) -> None:
+        """Set up for collectives on this accelerator. It is called once, when the first model there is prepared."""
+        self.serving = SideStream(device)
+
+    def fail_with(self, others: Sequence[Session]) -> None:  # noqa: B027
+        """From now on, let a failure of this session end these too."""
+
+    def has_died(self, rank: int, operation: str) -> bool | None:
+        """Probe a rank, as the world numbers it, and say whether it is known to be dead. Any thread may call this.
+
+        Return None if this session cannot ask it. Ask again to learn more.
+        """
+        return None
+
+    def lost_rank(self, operation: str) -> ZeroshardError | None:
+        """Return the error for a rank that has died or is unreachable. After any other failure, the ranks may go on."""
+        return None
+
+    def announce_exit(self, error: BaseException | None) -> None:  # noqa: B027
+        """Tell the other ranks that this one has finished its script, or dies of `error`. It does not wait for them."""
+
+    def wake_others(self) -> None:  # noqa: B027
+        """End the futures that the other ranks have from `woken`."""
+
+    def woken(self) -> Future[None]:
+        """Return a future that ends when another rank next calls `wake_others`."""
+        return Future()
 
     def await_version(self, version: int) -> None:  # noqa: B027
         """For a background thread: block until this rank has made the changes that a reader has seen begin."""
@@ -177,13 +207,9 @@ class Session(abc.ABC):
     # Agreeing
 
     def vote(self, operation: str, vote: AnyVote) -> AnyVote:
-        """As `agree`, for a payload that knows how to merge. Every rank calls this, and it blocks."""
-        from_fields: Callable[..., AnyVote] = type(vote)
-
-        def merge(ours: Json, theirs: Json) -> AnyVote:
-            return from_fields(*ours).merge(from_fields(*theirs))
-
-        return from_fields(*self.agree(operation, vote, merge))
+        """Agree, and return the ranks' votes, merged. Every rank calls this, and it blocks."""
+        cls: Callable[..., AnyVote] = type(vote)  # a vote travels as a list of its fields
+        return cls(*self.agree(operation, vote, lambda ours, theirs: cls(*ours).merge(cls(*theirs))))
 
     def collect(self, operation: str, payload: Json) -> list[Json]:
         """Agree, and return every rank's payload in rank order. Every rank calls this, and it blocks."""
@@ -193,19 +219,21 @@ class Session(abc.ABC):
 
     @contextlib.contextmanager
     def mutation(self, operation: str, vote: AnyVote = NO_VOTE) -> Iterator[AnyVote]:  # type: ignore[assignment]
-        """Within it shards may change, and a new version starts at its end. It gives the ranks' merged vote.
+        """Agree, give the ranks' merged vote, and let the block change shards. A new version starts at its end.
 
         Every rank enters it. Entering blocks until all have come, and no read is in flight.
         """
         if not _compat.in_backward():
             self._loop_thread = threading.get_ident()
-        self.finish_failed_backward()
+        self.finish_pending()
         with self.uninterrupted(operation), self.gate.mutating():
+            # This rank's reads must be over before it votes, since their owners may change the shards after that.
             for work in list(self.in_flight):
                 work.wait(operation)
             merged = self.vote(operation, vote)
-            if self.passes is not None:
-                self.passes.before_mutation()
+            # Only now is every rank known to have launched these, so that a stream may safely wait for them.
+            while self.abandoned:
+                self.abandoned.pop().wait("an all-gather for other ranks")
             self.finish_transfers(operation)
             try:
                 yield merged
@@ -215,7 +243,7 @@ class Session(abc.ABC):
                 self._version_changed()
 
     def uninterrupted(self, operation: str) -> signals.Held:
-        """A context for an exchange with other ranks, which must not be left half done. See Note [Signals]."""
+        """Return a context for an exchange with other ranks, which must not be left half done. See Note [Signals]."""
         return signals.Held(operation, self._on_interruption)
 
     def _on_interruption(self, operation: str, error: BaseException) -> None:
@@ -225,11 +253,11 @@ class Session(abc.ABC):
         )
 
     def on_the_loops_thread(self) -> bool:
-        """Whether this is the thread that last changed shards, or autograd's."""
+        """Say whether this is the thread that last changed shards, or autograd's."""
         return threading.get_ident() == self._loop_thread or _compat.in_backward()
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """For any thread of the user's: within it, no shard changes."""
+        """Return a context within which no shard changes, for any thread of the user's."""
         return contextlib.nullcontext() if self.on_the_loops_thread() else self.gate.reading()
 
     @property
@@ -237,19 +265,20 @@ class Session(abc.ABC):
         return os.getpid() != self._process
 
     def refuse_forks(self, operation: str) -> None:
-        """A forked process has our connections, and none of the threads that serve them."""
-        if self.is_forked and self.size > 1:
+        """Raise in a forked process, which has our connections but none of the threads that serve them."""
+        if self.size > 1 and os.getpid() != self._process:
             raise ZeroshardError(
                 f"{operation} needs the other ranks, but this is a forked process, such as a DataLoader's worker. Give "
                 "it a copy.deepcopy of the module, made beforehand, or use num_workers=0."
             )
 
     def finish_transfers(self, operation: str) -> None:
-        """Before shards change: wait for the transfers that read them, which may be only queued on a device."""
+        """Wait for the transfers that read shards, which are about to change. On a device they may be only queued."""
         for work in list(self.in_flight):
             work.wait(operation)
+        streams.join(self.device_read)
         streams.block_for(self.host_read)
-        self.host_read = None
+        self.device_read = self.host_read = None
 
     @contextlib.contextmanager
     def all_or_none(self, operation: str) -> Iterator[None]:
@@ -267,7 +296,7 @@ class Session(abc.ABC):
 
     @contextlib.contextmanager
     def failing_together(self, operation: str) -> Iterator[None]:
-        """If the block raises, the other ranks cannot go on either. Tell them why."""
+        """Run a block, and if it raises, end the job on every rank with that cause."""
         try:
             yield
         except Exception as error:
@@ -276,72 +305,63 @@ class Session(abc.ABC):
             self.fail(f"{self.name(self.rank)} failed in {operation}: {type(error).__name__}: {error}")
             raise
 
-    def call_before_agreeing(self, callback: Callable[[], None]) -> None:
-        """Add to what `finish_failed_backward` runs."""
-        self._before_agreeing.append(callback)
+    def finish_pending(self) -> None:
+        """Deal with what the user's earlier lines have left, before this rank reads a shard or agrees. It may block.
 
-    def finish_failed_backward(self) -> None:
-        """If a backward pass raised, send what it still owes, so that the ranks' messages pair up. That blocks."""
+        An entry of `pending` takes itself out once it has nothing more to do. There are three sorts:
+
+        - A pass has raised, and still owes the other ranks its collectives and its agreement.
+        - `a.data = b.data` has tied two weights, which is refused unless it turns out to be half of a swap.
+        - A batch of the user's sends holds whole copies until it has been launched.
+        """
         signals.refuse_reentry("to use the model")
-        self.refuse_if_spoiled()
-        if self.on_the_loops_thread():
-            for callback in self._before_agreeing:
-                callback()
+        self.refuse_if_aborted()
+        if self.pending and self.on_the_loops_thread():
+            for finish in list(self.pending.values()):
+                finish()
 
-    def refuse_if_spoiled(self) -> None:
-        if self.spoiled:
+    def refuse_if_aborted(self) -> None:
+        """Raise if our collectives were aborted, since they end then as if they had succeeded."""
+        if self.launches.were_aborted:
             raise self.fail("A collective was aborted.")  # the first failure is the one that is named
-
-    def before_use(self, shards: Iterable[Shard]) -> None:
-        """These are about to be read or edited. Bring them up to date, which may block."""
-        if self.look_for_edits is not None:
-            self.look_for_edits(shards)
-        self.finish_failed_backward()
-
-    def end_pass(self) -> None:
-        """This rank is leaving forward or backward. Launch what other ranks still count on."""
-        if self.passes is not None:
-            with self.uninterrupted("the end of a pass"):
-                self.passes.end()
 
     # What involves no other rank
 
     def serial(self) -> int:
-        """A new number. All ranks draw at the same points, so it names the same thing on each."""
+        """Draw a new number. All ranks draw at the same points, so it names the same thing on each."""
         self._serial += 1
         return self._serial
 
     def name(self, rank: int) -> str:
-        """A rank of the group, as the user numbers it."""
+        """Name a rank of the group as the user numbers it."""
         return f"rank {self.world_ranks[rank]}"
 
     def worker(self, name: str) -> Worker:
-        """A new background thread, which ends with the session at the latest."""
-        worker = Worker(name)
+        """Start a background thread, which ends with the session at the latest."""
+        worker = Worker(name, self._on_thread_failure)
         self._workers.add(worker)
         return worker
 
-    def shared(self, cls: Callable[[Self], Result]) -> Result:
-        """The session's one instance of a class, made as `cls(session)` at first use.
-
-        Higher layers keep here what all the models of a group have in common.
-        """
-        if cls not in self._shared:
-            self._shared[cls] = cls(self)
-        return self._shared[cls]
+    def _on_thread_failure(self, thread: str, error: BaseException) -> None:  # noqa: B027
+        """Tell the other ranks, which may wait for what the thread was to send. See Note [Failures on threads]."""
 
 
 class LocalSession(Session):
     """For a group with no other process in it: one of a single rank, or torch's fake one. Nothing here waits."""
 
-    _failure: str | None = None
+    has_peers = False
+
+    def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        super().__init__(group, store)
+        self.meetings = Meetings()
+        self._failure: str | None = None
 
     @property
     def usable(self) -> bool:
         return not self.closed.is_set() and self._failure is None
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
-        self.finish_failed_backward()
+        self.finish_pending()
         if self._failure is not None:
             raise ZeroshardError(self._failure)
         self.agreements += 1
@@ -350,7 +370,7 @@ class LocalSession(Session):
     def wait(self, future: Future[Result], operation: str, peers: Sequence[int] = (), alone: bool = False) -> Result:
         return future.result()
 
-    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int) -> bool:
+    def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int, for_good: bool = False) -> bool:
         return True
 
     def fail(self, message: str) -> ZeroshardError:
@@ -362,14 +382,19 @@ class Work(abc.ABC):
     """A transfer that has been started."""
 
     session: Session
+    holds: object = None  # the buffers that a device may still be using
 
     def tracked(self) -> Self:
         """Have the session wait for this before any shard changes."""
         self.session.in_flight.add(self)
         return self
 
+    def abandon(self) -> None:
+        """Give up the result, but keep the buffers from being used again too early."""
+        self.wait("an all-gather")
+
     def is_over(self) -> bool:
-        """Whether a device has finished it. It does not block."""
+        """Say whether a device has finished it. It does not block."""
         return False
 
     @abc.abstractmethod

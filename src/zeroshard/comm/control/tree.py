@@ -12,14 +12,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
-from zeroshard import _compat
-from zeroshard.comm.channels.mailbox import hang_up
-from zeroshard.comm.channels.worker import Worker
+from zeroshard.comm.channels.mailbox import Json, hang_up
+from zeroshard.comm.control.meetings import TreeMeetings
 from zeroshard.comm.control.session import Result, Session
-from zeroshard.comm.control.votes import Json, Merge, first, if_alike
+from zeroshard.comm.control.votes import Merge, first, if_alike
 from zeroshard.comm.health import user_collectives
+from zeroshard.comm.health.monitor import CallMonitor, DeviceMonitor
 from zeroshard.comm.health.watchdog import Agreement, Peer, Watchdog
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
@@ -44,6 +45,8 @@ class TreeSession(Session):
     finds out which are unused everywhere, and frees them.
     """
 
+    has_peers = True
+
     def __init__(self, group: dist.ProcessGroup, store: dist.Store, backend: Any, timeout: float) -> None:
         super().__init__(group, store)
         self.children = self._children_of(self.rank)
@@ -56,11 +59,14 @@ class TreeSession(Session):
         self._from_parent: dict[int, _Ballot] = {}
         self._published: dict[int, Sequence[Shard]] = {}
         self.unused: set[int] = set()  # the serials of those that this rank no longer needs
-        self.last_served = 0.0  # when another rank last asked for a shard
+        self._woken: Future[None] = Future()
         self._agreeing = threading.Lock()
 
         self.watchdog = Watchdog(group, store, backend, neighbours, timeout)
         self.mailbox = self.watchdog.mailbox
+        self.meetings = TreeMeetings(self.watchdog, self.parent, self.children)
+        self.time_limit = self.watchdog.time_limit
+        self.mailbox.on("wake up", self._on_wake_up)
         self.mailbox.on("up", self._on_up)
         self.mailbox.on("down", self._on_down)
         self.mailbox.on("farewell", self._on_farewell)
@@ -69,14 +75,22 @@ class TreeSession(Session):
         start = rank * _FAN_OUT + 1
         return list(range(start, min(self.size, start + _FAN_OUT)))
 
+    def open(self, check_reads: Callable[[float], None]) -> None:
+        """Start to listen and to watch the other ranks, once every handler of a message is there."""
+        self.watchdog.open()
+        self._start(CallMonitor(self.watchdog, check_reads))
+
+    def use_device(self, device: torch.device) -> None:
+        super().use_device(device)
+        self.watchdog.issued.stream = torch.accelerator.current_stream(device)
+        self._start(DeviceMonitor(self.watchdog, self.launches, self.backends))
+
+    def _start(self, monitor: CallMonitor | DeviceMonitor) -> None:
+        self.worker(monitor.name).submit(functools.partial(monitor.run, self.closed))
+
     @property
     def usable(self) -> bool:
         return not (self.closed.is_set() or self.watchdog.failure or self.watchdog.gone)
-
-    @functools.cached_property
-    def time_limit(self) -> float:
-        """The process group's, in seconds."""
-        return _compat.time_limit(self.group)
 
     def set_timeout(self, seconds: float) -> None:
         self.watchdog.timeout = seconds
@@ -84,72 +98,85 @@ class TreeSession(Session):
     def fail(self, message: str) -> ZeroshardError:
         return self.watchdog.fail(message)
 
-    def worker(self, name: str) -> Worker:
-        worker = super().worker(name)
-        worker.on_failure = self.watchdog.on_thread_failure
-        return worker
+    def fail_with(self, others: Sequence[Session]) -> None:
+        watchdogs = {other.watchdog for other in others if isinstance(other, TreeSession) and other is not self}
+        self.watchdog.linked = tuple({*self.watchdog.linked, *watchdogs})
+
+    def _on_thread_failure(self, thread: str, error: BaseException) -> None:
+        self.watchdog.on_thread_failure(thread, error)
+
+    def has_died(self, rank: int, operation: str) -> bool | None:
+        if rank not in self.world_ranks or self.closed.is_set():
+            return None
+        peer = self.world_ranks.index(rank)
+        self.watchdog.look_around(operation, time.monotonic(), [peer])
+        return peer in self.watchdog.gone
+
+    def lost_rank(self, operation: str) -> ZeroshardError | None:
+        if self.usable or self.closed.is_set():
+            return None
+        error = self.watchdog.error(operation)
+        return error if self.watchdog.has_lost_a_rank else None
 
     # Agreeing
 
     def agree(self, operation: str, payload: Json = None, merge: Merge = first) -> Json:
         self.refuse_forks(operation)
         with self.uninterrupted(operation):
-            self.finish_failed_backward()
-            self.end_pass()
+            self.finish_pending()
+            if self.end_pass is not None:  # a peer may need this rank's collectives in order to get here
+                self.end_pass()
             ballot = self._exchange(operation, payload, merge)
             if ballot.issued is None:
                 self._rule_out_stuck_streams(operation)
         return ballot.payload
 
     def _rule_out_stuck_streams(self, operation: str) -> None:
-        """Some rank has issued a collective that another has not. If its stream waits for that, ours must not follow.
+        """Wait for this rank's stream and agree again, since some rank has issued a collective that another has not.
 
-        Each rank waits for its own stream, and then agrees again. One that never comes is judged as usual.
+        If that rank's stream waits for it, ours must not follow. It then never comes, and is judged as usual.
         """
-        stream = self.watchdog.users.stream
+        stream = self.watchdog.issued.stream
         if stream is not None:
             self.poll(stream.record_event().query, operation)
         self._exchange(operation, None, first)
-        self.watchdog.users.start_counting_anew()
+        self.watchdog.issued.restart_nccl_counts()
 
     def _exchange(self, operation: str, payload: Json, merge: Merge) -> _Ballot:
-        if self.watchdog.failure:
-            raise self.watchdog.error(operation)
+        """Merge the children's ballots with this rank's, send that up, and pass down what comes back."""
+        watchdog = self.watchdog
+        if watchdog.failure:
+            raise watchdog.error(operation)
         if not self._agreeing.acquire(blocking=False):
             raise self.fail(
                 f"One thread of {self.name(self.rank)} began {operation} while another was in an exchange with the "
                 "other ranks. Other threads may read and evaluate. Leave training, edits and saving to one."
             )
         number = self.agreements
-        self.watchdog.agreement = Agreement(number, operation)
+        watchdog.agreement = Agreement(number, operation)
         try:
-            ballot = _Ballot(operation, payload, list(self.unused), self.watchdog.users.issued(with_all_ranks=True))
-            ballot = self._merge_children(number, ballot, merge)
+            ballot = _Ballot(operation, payload, list(self.unused), watchdog.issued.enter_agreement())
+            watchdog.until(lambda: all((number, child) in self._from_children for child in self.children), operation)
+            for child in self.children:
+                theirs = self._from_children.pop((number, child))
+                if theirs.operation != operation:
+                    raise watchdog.mismatch(child, theirs.operation, operation)
+                unused = list(set(ballot.unused).intersection(theirs.unused))
+                issued = if_alike(ballot.issued, theirs.issued)
+                ballot = _Ballot(operation, merge(ballot.payload, theirs.payload), unused, issued)
+
             if self.parent is not None:
                 self.mailbox.send(self.parent, "up", number, ballot)
-                self.watchdog.until(lambda: number in self._from_parent, operation)
+                watchdog.until(lambda: number in self._from_parent, operation)
                 ballot = self._from_parent.pop(number)
             for child in self.children:
                 self.mailbox.send(child, "down", number, ballot)
-            self.agreements += 1
+            self.agreements = watchdog.agreements = number + 1
         finally:
-            self.watchdog.agreement = None
+            watchdog.agreement = None
             self._agreeing.release()
-        self.unpublish(ballot.unused)
-        return ballot
-
-    def _merge_children(self, number: int, ballot: _Ballot, merge: Merge) -> _Ballot:
-        def all_arrived() -> bool:
-            return all((number, child) in self._from_children for child in self.children)
-
-        self.watchdog.until(all_arrived, ballot.operation)
-        for child in self.children:
-            theirs = self._from_children.pop((number, child))
-            if theirs.operation != ballot.operation:
-                raise self.watchdog.mismatch(child, theirs.operation, ballot.operation)
-            unused = list(set(ballot.unused).intersection(theirs.unused))
-            issued = if_alike(ballot.issued, theirs.issued)
-            ballot = _Ballot(ballot.operation, merge(ballot.payload, theirs.payload), unused, issued)
+        if ballot.unused:
+            self.unpublish(ballot.unused)
         return ballot
 
     # Shards that other ranks may read
@@ -165,8 +192,8 @@ class TreeSession(Session):
             self._published.pop(serial, None)
 
     def published(self, key: Key) -> Shard:
-        """This rank's shard of the tensor that another rank asks for. Any thread may call this."""
-        self.last_served = time.monotonic()
+        """Return this rank's shard of the tensor that another rank asks for. Any thread may call this."""
+        self.watchdog.last_served = time.monotonic()
         if key.serial not in self._published:
             raise ZeroshardError(
                 "Another rank reads a sharded tensor that this rank no longer has. Keep it on every rank, or clone it."
@@ -199,14 +226,15 @@ class TreeSession(Session):
         return future.result()
 
     def wait_unless_peer_blocked(self, future: Future[Any], operation: str, model: int, for_good: bool = False) -> bool:
-        """With `for_good`, a peer does not count as blocked in a wait that it will give up by itself."""
         if future.done():
             return True
         future.add_done_callback(self.watchdog.notify)
 
         def is_blocked(peer: Peer) -> bool:
             in_meeting = peer.priority and not (for_good and peer.may_give_up)
-            return bool(peer.agreement or peer.collective or in_meeting) or peer.optional_wait not in (None, model)
+            if peer.agreement or peer.collective or in_meeting or self.watchdog.has_a_stuck_stream(peer):
+                return True
+            return peer.optional_wait not in (None, model)
 
         self.watchdog.optional_wait = model
         try:
@@ -214,21 +242,26 @@ class TreeSession(Session):
         finally:
             self.watchdog.optional_wait = None
 
-    def poll(self, done: Callable[[], bool], operation: str, patience: float | None = None) -> bool:
-        def is_blocked(peer: Peer) -> bool:
-            return peer.collective is not None or user_collectives.is_ahead(peer.issued, self.watchdog.users.issued())
+    def wait_for_all_ranks(self, future: Future[Any], operation: str) -> bool:
+        future.add_done_callback(self.watchdog.notify)
+        deadline = time.monotonic() + max(self.time_limit, self.watchdog.timeout)
+        return self.watchdog.until(future.done, operation, give_up=lambda _: False, deadline=deadline)
 
+    def poll(self, done: Callable[[], bool], operation: str, timeout: float | None = None) -> bool:
+        watchdog = self.watchdog
         try:
             if done():
                 return True
-            if patience == 0:
+            if timeout == 0:
                 return False
-            if patience is None:
-                is_done = self.watchdog.until(done, operation, polled=True)
+            if timeout is None:
+                is_done = watchdog.until(done, operation, polled=True)
             else:
-                end = time.monotonic() + patience
-                is_done = self.watchdog.until(done, operation, polled=True, give_up=is_blocked, deadline=lambda: end)
-            self.refuse_if_spoiled()  # a collective that is aborted ends too
+                end = time.monotonic() + timeout
+                is_done = watchdog.until(
+                    done, operation, polled=True, give_up=watchdog.may_need_this_rank, deadline=end
+                )
+            self.refuse_if_aborted()  # a collective that is aborted ends too
             return is_done
         except ZeroshardError:
             raise
@@ -248,17 +281,33 @@ class TreeSession(Session):
         may_be_the_backends = isinstance(error, RuntimeError) and not isinstance(error, ZeroshardError)
         return self.watchdog.find_failure(operation, _SECONDS_TO_FIND_A_CAUSE) if may_be_the_backends else None
 
+    def wake_others(self) -> None:
+        self.watchdog.tell_all("wake up")
+
+    def woken(self) -> Future[None]:
+        self._woken = Future()
+        return self._woken
+
     # Leaving
 
-    def announce_leaving(self) -> None:
-        """Tell the other ranks that this one will come to no more agreements. It does not block."""
-        self.mailbox.say_farewell(sorted(set(range(self.size)) - {self.rank, *self.watchdog.gone}), self.agreements)
+    def announce_exit(self, error: BaseException | None) -> None:
+        watchdog = self.watchdog
+        watchdog.loop_knows = True
+        if error is None:
+            self.mailbox.say_farewell(sorted(set(range(self.size)) - {self.rank, *watchdog.gone}), self.agreements)
+            return
+        # A RuntimeError may be the backend's, and only follow from another rank's death. Then that one is to blame.
+        if (cause := self.death_behind(error, "its script")) is not None:
+            print(f"zeroshard: {cause}", file=sys.stderr, flush=True)
+        elif watchdog.gone:
+            watchdog.error("its script")
+        watchdog.fail(f"{self.name(self.rank)} has died of {type(error).__name__}: {error}", is_a_death=True)
 
     def leave(self, linger: bool = True) -> None:
         if self.closed.is_set():
             return
         if linger:
-            self.announce_leaving()
+            self.announce_exit(None)
             self._serve_until_all_have_left()
         self.closed.set()
 
@@ -270,7 +319,7 @@ class TreeSession(Session):
                 hang_up(backend)
             elif is_orderly:
                 backend.shutdown()
-            elif not self.spoiled:
+            elif not self.launches.were_aborted:
                 backend.abort()
         super().leave()
         self._published.clear()
@@ -307,6 +356,11 @@ class TreeSession(Session):
     def _on_down(self, sender: int, number: int, ballot: list[Json]) -> None:
         self._from_parent[number] = _Ballot(*ballot)
         self.watchdog.notify()
+
+    def _on_wake_up(self, sender: int) -> None:
+        woken = self._woken
+        if not woken.done():
+            woken.set_result(None)
 
     def _on_farewell(self, sender: int, agreements: int) -> None:
         self.watchdog.left[sender] = agreements

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-Json = Any  # None, a bool, a number, a string, or lists and dicts of those
+from zeroshard.comm.channels.mailbox import Json
+
 Merge = Callable[[Json, Json], Json]
 Value = TypeVar("Value")
 
@@ -17,12 +18,12 @@ class Vote(Protocol):
 
 
 def first(ours: Value, theirs: Value) -> Value:
-    """A merge that gives the first rank's payload."""
+    """Merge by keeping the first rank's payload."""
     return ours
 
 
 def if_alike(ours: Value, theirs: Value) -> Value | None:
-    """A merge that gives None unless every rank brought the same."""
+    """Merge to None, unless every rank brought the same."""
     return ours if ours == theirs else None
 
 

@@ -1,9 +1,12 @@
-"""The user's own calls of torch.distributed: how many a rank has made, and which one blocks it. See Note [Evidence]."""
+"""On the CPU, the user's own calls of torch.distributed: how many a rank has made, and which one blocks it."""
 
 # Note [Evidence]
 # Each call is the n-th of its kind: of the collectives on a group, of the messages from one rank to another, or of the
 # new groups over some ranks. It cannot end before the other side has made its own n-th. So a blocked rank reports what
 # it needs, and a rank that waits for it in an agreement, and has made fewer calls, knows that neither will ever go on.
+#
+# Seeing those calls takes wrappers around torch's methods. A job on an accelerator does without: see
+# user_collectives.py.
 
 from __future__ import annotations
 
@@ -24,8 +27,7 @@ import torch.distributed as dist
 
 from zeroshard import _compat, _patches
 from zeroshard.comm.channels import worker
-from zeroshard.comm.channels.mailbox import hang_up
-from zeroshard.comm.control.votes import Json
+from zeroshard.comm.channels.mailbox import Json, hang_up
 from zeroshard.comm.health import stack
 from zeroshard.errors import ZeroshardError
 from zeroshard.process import signals
@@ -82,10 +84,10 @@ _calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()  # b
 _waits: dict[int, _Wait] = {}  # by thread
 _callers: dict[str, int] = {}  # the thread that made the last call, by key
 _receiving = threading.Lock()
-_observers: weakref.WeakSet[UsersCalls] = weakref.WeakSet()
+_observers: weakref.WeakSet[BlockingCalls] = weakref.WeakSet()
 
 
-class UsersCalls:
+class BlockingCalls:
     """One session's view. It counts from when it is made, at which point the session's ranks have made the same calls.
 
     Any thread may call any method. `explain` gives the job's failure, if there is one, and may block to find out.
@@ -93,11 +95,11 @@ class UsersCalls:
 
     def __init__(self, explain: Callable[[], str | None]) -> None:
         self.explain = explain
-        self._baseline = _totals()
+        self.baseline = _totals()
         _observers.add(self)
 
     def counts(self) -> Counts:
-        return {key: count - self._baseline.get(key, 0) for key, count in _totals().items()}
+        return {key: count - self.baseline.get(key, 0) for key, count in _totals().items()}
 
     def report(self, threads: Sequence[int]) -> Counts:
         """The counts, for another rank to judge by. Of calls that other threads make, any number may yet come."""
@@ -116,7 +118,7 @@ class UsersCalls:
         for thread in threads:
             if (wait := _waits.get(thread)) is not None:
                 needs = [
-                    need._replace(number=need.number - self._baseline.get(need.keys[0], 0))
+                    need._replace(number=need.number - self.baseline.get(need.keys[0], 0))
                     for need in wait.call.needs(asker)
                 ]
                 text = f"{wait.call.name} at {stack.line_of_thread(thread)}"
@@ -134,8 +136,11 @@ class UsersCalls:
                 threading.Timer(0.5, _free, [thread, wait, failure]).start()
 
 
+@functools.cache
 def observe() -> None:
     """From now on, count the user's calls and note their waits."""
+    for observer in _observers:  # earlier sends and receives were not told apart from collectives
+        observer.baseline = _totals()
     _patches.wrap_process_groups(_calling)
     _patches.wrap_waits(_waiting, _pass_on)
     _patches.wrap_new_group(_new_group)

@@ -28,8 +28,8 @@ class Launch:
 
     communicator: Communicator
     number: int
-    kind: str
-    nbytes: int
+    kind: str  # the name of its function, such as "all_gather"
+    nbytes: int  # of its larger side
     ready: torch.Event | None  # what it waits for, besides the collectives before it
     end: torch.Event
     _is_over: bool = False
@@ -46,9 +46,13 @@ class Launch:
         if len(ranks) > _NAMED:
             ranks = [*ranks[:2], "...", ranks[-1]]
         return (
-            f"the {self.kind} of {format_bytes(self.nbytes)} between ranks {', '.join(ranks)} "
+            f"the {kind_in_words(self.kind)} of {format_bytes(self.nbytes)} between ranks {', '.join(ranks)} "
             f"(collective {self.number} of {self.communicator.name})"
         )
+
+
+def kind_in_words(kind: str) -> str:
+    return kind.replace("_", "-")
 
 
 class Launches:
@@ -61,6 +65,7 @@ class Launches:
         self._pending: collections.deque[Launch] = collections.deque()
         self._counts: collections.Counter[str] = collections.Counter()  # by communicator
         self.total = 0
+        self.were_aborted = False  # if so, the shards on the device may hold anything
 
     def add(
         self, communicator: Communicator, kind: str, nbytes: int, ready: torch.Event | None, end: torch.Event

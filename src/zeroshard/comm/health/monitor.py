@@ -5,91 +5,126 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 
-import torch
 import torch.distributed as dist
 
+from zeroshard import _compat
 from zeroshard.comm.channels import worker
-from zeroshard.comm.control.tree import TreeSession
+from zeroshard.comm.health.launches import Launches
 from zeroshard.comm.health.stalls import StallFinder
+from zeroshard.comm.health.watchdog import Watchdog
 from zeroshard.process import hardware
 
 _OPERATION = "a collective on its device"
 _TICK = 0.5  # seconds. Times here are counts of ticks, so that a suspended job does not age
 _QUIET = 2.0  # seconds without a new collective, after which the last ones are looked at
 _STUCK = 1.0  # seconds for which the compute stream stands still after a failure
-_TRAPPED = 8.0  # seconds after a failure, in a call that nothing can interrupt, such as NCCL's first on a new group
+_TRAPPED = 8.0  # seconds after a failure, in a call that nothing can interrupt
 _LONGEST_ABORT = 30.0  # seconds
 
 
-def watch_blocked_calls(session: TreeSession, check_reads: Callable[[float], None]) -> None:
-    """Start a thread that finds a dead or stopped rank, for which all others may wait in the user's own collective.
+class _Monitor:
+    """A check that a thread of its own repeats, until the session ends."""
 
-    It never touches the device, so it also calls `check_reads` with the seconds that have passed.
+    name: str  # of the thread
+    interval: float  # seconds
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+
+    def run(self, closed: threading.Event) -> None:
+        """Repeat the check. An error ends the job but not the thread, which must then free the loop's."""
+        while not closed.wait(self.interval):
+            try:
+                hardware.follow_device()
+                self._check()
+            except Exception as error:
+                self._watchdog.on_thread_failure(self.name, error)
+
+    def _check(self) -> None:
+        raise NotImplementedError
+
+
+class CallMonitor(_Monitor):
+    """Finds a dead or stopped rank, for which the loop's thread may be waiting in a call of the user's.
+
+    It never touches the device, which can block a thread for good. So it is also the one that runs `check_reads`.
     """
-    serial = None
-    failed_for = 0.0
 
-    def look() -> None:
-        nonlocal serial, failed_for
-        check_reads(2 * _TICK)
-        earlier, serial = serial, session.watchdog.look_after_users_call(serial)
-        is_trapped = serial is not None and serial == earlier and session.watchdog.failure
-        failed_for = failed_for + 2 * _TICK if is_trapped else 0.0
-        if failed_for >= _TRAPPED:
-            _exit(str(session.watchdog.failure))
+    name = "calls"
+    interval = 2 * _TICK
 
-    session.worker("calls").submit(lambda: _repeat(session, "calls", look, 2 * _TICK))
+    def __init__(self, watchdog: Watchdog, check_reads: Callable[[float], None]) -> None:
+        super().__init__(watchdog)
+        self._check_reads = check_reads
+        self._call: int | None = None  # the serial of the one that the loop was in at the last check
+        self._progress = (0, 0)  # the agreements and collectives so far
+        self._trapped_for = self._away_for = 0.0  # seconds
+
+    def _check(self) -> None:
+        watchdog = self._watchdog
+        self._check_reads(self.interval)
+
+        earlier = self._call
+        self._call = watchdog.look_after_users_call(earlier)
+        if self._call is not None and self._call == earlier and watchdog.failure:
+            self._trapped_for += self.interval
+        else:
+            self._trapped_for = 0.0
+        if self._trapped_for >= _TRAPPED:
+            _exit(str(watchdog.failure))
+
+        if watchdog.issued.stream is not None:
+            self._check_an_absent_loop()
+
+    def _check_an_absent_loop(self) -> None:
+        """On an accelerator the user's calls are not seen, and NCCL's first on a new group has no time limit.
+
+        So a rank exits if another is lost, once its own loop has stayed away for the process group's time limit.
+        """
+        watchdog = self._watchdog
+        progress = watchdog.agreements, watchdog.launched
+        self._away_for += self.interval
+        if progress != self._progress or watchdog.loop_knows:
+            self._progress = progress
+            self._away_for = 0.0
+        if self._away_for >= watchdog.time_limit:
+            watchdog.look_around("its script", time.monotonic())
+            if watchdog.has_lost_a_rank or watchdog.gone - watchdog.left.keys():
+                _exit(str(watchdog.error("its script")))
 
 
-def _repeat(session: TreeSession, thread: str, look: Callable[[], None], seconds: float) -> None:
-    """Look until the session ends. An error ends the job but not the thread, which must then free the loop's."""
-    while not session.closed.wait(seconds):
-        try:
-            hardware.follow_device()
-            look()
-        except Exception as error:
-            session.watchdog.on_thread_failure(thread, error)
-
-
-def _exit(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"ZeroshardError: {message}", file=sys.stderr, flush=True)
-    os._exit(1)
-
-
-class Monitor:
-    """A kernel that waits for a dead rank or a dead link never ends. A thread finds the fault, and aborts it.
+class DeviceMonitor(_Monitor):
+    """Finds and aborts a collective that waits for a dead rank or a dead link, since its kernel would never end.
 
     It launches nothing. While collectives keep being launched and keep ending, it does not even look at the device.
     """
 
-    def __init__(self, session: TreeSession) -> None:
-        self._session = session
-        self._watchdog = session.watchdog
-        self._stalls = StallFinder(session)
+    name = "monitor"
+    interval = _TICK
+
+    def __init__(self, watchdog: Watchdog, launches: Launches, backends: Sequence[_compat.Backend]) -> None:
+        super().__init__(watchdog)
+        self._launches = launches
+        self._backends = backends
+        self._stalls = StallFinder(watchdog, launches)
         self._aborts: dict[Callable[[], None], futures.Future[None]] = {}
         self._launched = 0
         self._launched_at = time.monotonic()
         self._quiet_for = self._failed_for = self._aborting_for = 0.0  # seconds
-        session.worker("monitor").submit(self._run)
 
-    def watch(self, stream: torch.Stream) -> None:
-        """The user computes on this stream."""
-        self._watchdog.users.stream = stream
-
-    def _run(self) -> None:
-        _repeat(self._session, "monitor", self._look, _TICK)
+    def run(self, closed: threading.Event) -> None:
+        super().run(closed)
         futures.wait(self._aborts.values(), _LONGEST_ABORT)
 
-    def _look(self) -> None:
-        launches = self._session.launches
+    def _check(self) -> None:
         self._quiet_for += _TICK
-        if launches.total != self._launched:
-            self._launched = launches.total
+        if self._launches.total != self._launched:
+            self._launched = self._launches.total
             self._launched_at = time.monotonic()
             self._quiet_for = 0.0
 
@@ -97,15 +132,15 @@ class Monitor:
             self._failed_for += _TICK
             if self._quiet_for and self._ours_are_unfinished():
                 self._abort(self._abort_ours)
-            # By then the watchdog has freed a thread that waits within torch.distributed, with a better error.
+            # By then a thread that waits in an exchange of ours has been freed, with a better error.
             if self._stream_is_stuck() and self._failed_for > 2 * _STUCK:
-                self._abort(self._watchdog.users.abort)
-        elif self._quiet_for >= _QUIET or launches.are_piling_up:
-            self._look_for_a_fault(self._launched_at)
+                self._abort(self._watchdog.issued.abort)
+        elif self._quiet_for >= _QUIET or self._launches.are_piling_up:
+            self._look_for_a_fault()
         self._check_aborts()
 
     def _check_aborts(self) -> None:
-        """If an abort does not end, or fails and leaves the device stuck, only the process's end frees the device."""
+        """Exit if an abort does not end, or fails and leaves the device stuck. Nothing else would free the device."""
         aborts = self._aborts.values()
         errors = [abort.exception() for abort in aborts if abort.done() and abort.exception() is not None]
         is_stuck = not all(abort.done() for abort in aborts) or (errors and self._stream_is_stuck())
@@ -113,24 +148,24 @@ class Monitor:
         if self._aborting_for > _LONGEST_ABORT:
             _exit(f"The collectives could not be aborted: {errors[0] if errors else 'the device does not respond'}")
 
-    def _look_for_a_fault(self, since: float) -> None:
+    def _look_for_a_fault(self) -> None:
         try:
-            launch = self._session.launches.oldest_unfinished()
+            launch = self._launches.oldest_unfinished()
             if launch is None:
                 return
             self._stalls.check(launch, _TICK)
         except RuntimeError:
             pass  # a collective has failed, most likely because a rank has died
-        self._watchdog.look_around(_OPERATION, since)
+        self._watchdog.look_around(_OPERATION, self._launched_at)
 
     def _ours_are_unfinished(self) -> bool:
         with contextlib.suppress(RuntimeError):  # one that has failed may hold up those behind it
-            return self._session.launches.oldest_unfinished() is not None
+            return self._launches.oldest_unfinished() is not None
         return True
 
     def _stream_is_stuck(self) -> bool:
         with contextlib.suppress(RuntimeError):  # a device that has raised holds nobody up
-            return self._watchdog.users.stalled_for() >= _STUCK
+            return self._watchdog.issued.stalled_for() >= _STUCK
         return False
 
     def _abort(self, abort: Callable[[], None]) -> None:
@@ -140,7 +175,13 @@ class Monitor:
             self._aborts[abort] = worker.run_apart("abort", abort)
 
     def _abort_ours(self) -> None:
-        self._session.spoiled = True
-        for backend in self._session.backends:
+        self._launches.were_aborted = True
+        for backend in self._backends:
             if not isinstance(backend, dist.ProcessGroupGloo):
                 backend.abort()
+
+
+def _exit(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"ZeroshardError: {message}", file=sys.stderr, flush=True)
+    os._exit(1)

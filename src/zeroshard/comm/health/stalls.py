@@ -12,8 +12,8 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, field
 
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.health.launches import Launch
+from zeroshard.comm.health.launches import Launch, Launches
+from zeroshard.comm.health.watchdog import Watchdog
 
 
 @dataclass
@@ -26,38 +26,39 @@ class _Suspect:
 class StallFinder:
     """The monitor's thread calls it, and the listeners answer other ranks."""
 
-    def __init__(self, session: TreeSession) -> None:
-        self._session = session
+    def __init__(self, watchdog: Watchdog, launches: Launches) -> None:
+        self._watchdog = watchdog
+        self._launches = launches
         self._suspect: _Suspect | None = None
-        session.mailbox.on("has it begun", self._on_question)
-        session.mailbox.on("it has begun", self._on_answer)
+        watchdog.mailbox.on("has it begun", self._on_question)
+        watchdog.mailbox.on("it has begun", self._on_answer)
 
     def check(self, launch: Launch, seconds: float) -> None:
         """Note that the oldest unfinished collective is still this one, so many seconds later. It may fail the job."""
-        session = self._session
+        watchdog = self._watchdog
         if not launch.is_ready():
             return
         if self._suspect is None or self._suspect.launch is not launch:
-            self._suspect = _Suspect(launch, begun_on={session.rank})
+            self._suspect = _Suspect(launch, begun_on={watchdog.rank})
         suspect = self._suspect
         suspect.seconds += seconds
-        timeout = session.watchdog.timeout
+        timeout = watchdog.timeout
         silent = set(launch.communicator.ranks).difference(suspect.begun_on)
         if silent and suspect.seconds >= timeout / 4:
             suspect.seconds = 0.0
             for peer in silent:
-                session.mailbox.send(peer, "has it begun", launch.communicator.name, launch.number)
+                watchdog.mailbox.send(peer, "has it begun", launch.communicator.name, launch.number)
         elif not silent and suspect.seconds > timeout:
-            session.fail(
-                f"A collective has stalled: {launch.describe(session.world_ranks)} has begun on all of them, but has "
-                f"not ended on {session.name(session.rank)} within {timeout:g} seconds. Check their GPUs and the "
+            watchdog.fail(
+                f"A collective has stalled: {launch.describe(watchdog.world_ranks)} has begun on all of them, but has "
+                f"not ended on {watchdog.name(watchdog.rank)} within {timeout:g} seconds. Check their GPUs and the "
                 "network between them, or raise the `timeout` option."
             )
 
     def _on_question(self, sender: int, communicator: str, number: int) -> None:
         with contextlib.suppress(RuntimeError):  # this rank's collective has failed, and its loop will say so
-            if self._session.launches.has_begun(communicator, number):
-                self._session.mailbox.send(sender, "it has begun", communicator, number)
+            if self._launches.has_begun(communicator, number):
+                self._watchdog.mailbox.send(sender, "it has begun", communicator, number)
 
     def _on_answer(self, sender: int, communicator: str, number: int) -> None:
         suspect = self._suspect

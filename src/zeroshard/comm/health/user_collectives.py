@@ -1,4 +1,4 @@
-"""The user's own NCCL collectives: how many this rank has issued, and whether its compute stream is stuck in one."""
+"""The user's own collectives on an accelerator: how many this rank has issued, and whether its stream is stuck."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from zeroshard import _compat
 Issued = dict[str, int]  # by the name of the process group
 
 
-class UsersCollectives:
-    """NCCL does not block the host, so a rank's Python stack says nothing about its collectives. These two facts do.
+class UserCollectives:
+    """Reads the counts that torch's backends keep anyway, so nothing of torch.distributed is wrapped.
 
     Only groups that hold another rank of the session count. Any thread may call any method.
     """
@@ -24,23 +24,41 @@ class UsersCollectives:
     def __init__(self, world_ranks: Sequence[int]) -> None:
         self.stream: torch.Stream | None = None  # where the user computes; None without an accelerator
         self._world_ranks = set(world_ranks)
-        self._shared: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
-        self._baseline: Issued = {}
+        self._groups: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()  # ranks in common
+        self._nccl_baseline: Issued = {}
+        self._gloo_baseline: Issued = {}
         self._lock = threading.Lock()
         self._mark: torch.Event | None = None
         self._marked_at = 0.0
 
-    def issued(self, with_all_ranks: bool = False) -> Issued:
-        """The count for each group, or for each that holds all of the session's ranks."""
-        least = len(self._world_ranks) if with_all_ranks else 2
-        return {name: count - self._baseline.get(name, 0) for name, count in self._totals(least).items()}
+    def on_nccl(self, with_all_ranks: bool = False) -> Issued:
+        """Return the count of collectives for each group, or for each that holds all of the session's ranks."""
+        backends = self._backends("nccl", len(self._world_ranks) if with_all_ranks else 2)
+        return {name: _compat.sequence_number(each) - self._nccl_baseline.get(name, 0) for name, each in backends}
 
-    def start_counting_anew(self) -> None:
-        """Every rank calls this at the same agreement, once the counts differ though no stream is stuck."""
-        self._baseline = self._totals(least=2)
+    def restart_nccl_counts(self) -> None:
+        """Count from zero. Every rank calls this at one agreement, if the counts differ though no stream is stuck."""
+        self._nccl_baseline = {name: _compat.sequence_number(each) for name, each in self._backends("nccl", 2)}
+
+    def on_gloo(self) -> Issued:
+        """Return the count of calls for each group, since the last agreement.
+
+        gloo counts sends and receives too, of which ranks may make different numbers. So a higher count than another
+        rank's is a reason for that rank to stop waiting, and never the proof of a fault.
+        """
+        backends = self._backends("gloo", 2)
+        return {name: _compat.sequence_number(each) - self._gloo_baseline.get(name, 0) for name, each in backends}
+
+    def enter_agreement(self) -> Issued:
+        """Restart the counts of gloo's calls, follow the user to another stream, and return `on_nccl` for the vote."""
+        if self.stream is None:
+            return {}
+        self.stream = torch.accelerator.current_stream(self.stream.device_index)
+        self._gloo_baseline = {name: _compat.sequence_number(each) for name, each in self._backends("gloo", 2)}
+        return self.on_nccl(with_all_ranks=True)
 
     def stalled_for(self) -> float:
-        """Seconds since an earlier call, if the stream has not yet finished what it had queued then. Otherwise 0."""
+        """Return the seconds since an earlier call, if the stream has not finished what it had queued then, or 0."""
         if self.stream is None:
             return 0.0
         with self._lock:
@@ -50,26 +68,24 @@ class UsersCollectives:
             return time.monotonic() - self._marked_at
 
     def abort(self) -> None:
-        """End every collective that is under way on these groups."""
-        for _, backend in self._backends(least=2):
+        """End every NCCL collective that is under way on these groups."""
+        for _, backend in self._backends("nccl", 2):
             backend.abort()
 
-    def _totals(self, least: int) -> Issued:
-        return {name: _compat.sequence_number(backend) for name, backend in self._backends(least)}
-
-    def _backends(self, least: int) -> list[tuple[str, _compat.Backend]]:
-        """The NCCL backend of each group that has at least so many ranks in common with the session."""
+    def _backends(self, kind: str, least: int) -> list[tuple[str, _compat.Backend]]:
+        """List the backends of this kind, of the groups that have at least so many ranks in common with the session."""
         if self.stream is None:
             return []
+        device = self.stream.device if kind == "nccl" else torch.device("cpu")
         found: list[tuple[str, _compat.Backend]] = []
         for group, ranks in _compat.groups().items():
-            if group not in self._shared:
-                self._shared[group] = len(self._world_ranks.intersection(ranks))
-            if self._shared[group] >= least and (backend := _compat.nccl_backend(group, self.stream.device)):
+            if group not in self._groups:
+                self._groups[group] = len(self._world_ranks.intersection(ranks))
+            if self._groups[group] >= least and (backend := _compat.backend_of(group, device, kind)):
                 found.append((group.group_name, backend))
         return found
 
 
 def is_ahead(theirs: Issued, ours: Issued) -> bool:
-    """Whether another rank has issued a collective that needs this one, which has not issued it yet."""
+    """Say whether another rank has issued a collective that needs this one, which has not issued it yet."""
     return any(count > ours.get(name, count) for name, count in theirs.items())

@@ -22,11 +22,11 @@ import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm.channels import worker
-from zeroshard.comm.channels.mailbox import Mailbox
-from zeroshard.comm.control.session import PREPARING
-from zeroshard.comm.control.votes import Json
-from zeroshard.comm.health import blocking_calls, stack, user_collectives
+from zeroshard.comm.channels.mailbox import Json, Mailbox
+from zeroshard.comm.health import blocking_calls, stack
+from zeroshard.comm.health.advice import advice_for
 from zeroshard.comm.health.blocking_calls import Blocked
+from zeroshard.comm.health.user_collectives import Issued, UserCollectives, is_ahead
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.process import forks
 
@@ -44,20 +44,6 @@ _SECONDS_FOR_A_WAITER = 3.0  # to name a failure on a thread, having first looke
 _SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
 _SECONDS_FOR_THE_STORE = 1.0
 _USERS_CALL = "a call of torch.distributed"
-SAME_LINES = (
-    "Every rank must reach the same backward passes, optimizer steps and edits of weights or gradients, in the same "
-    "order. If the ranks have unequal numbers of batches, even them out, as DistributedSampler does."
-)
-WITHIN_A_STEP = "within optimizer.step()"  # how the operation of a read or a norm there ends
-ONE_DEVICE_VARIANT = (
-    "If the optimizer divides the parameters between the ranks, as a distributed Muon or Shampoo does, use its "
-    "single-device variant: zeroshard divides the work itself."
-)
-EDITING = "an in-place"  # how the operation of an edit begins
-_SAME_EDITS = (
-    "Every rank must make the same edits of weights and gradients. peft's merge_and_unload() and a moving average's "
-    "copy_to() are such edits: call them on every rank, or on one rank with a copy.deepcopy of the model."
-)
 
 
 class Agreement(NamedTuple):
@@ -78,7 +64,8 @@ class Peer:
     launched: int = 0
     priority: int = 0
     may_give_up: bool = False
-    issued: user_collectives.Issued = field(default_factory=dict)
+    on_nccl: Issued = field(default_factory=dict)
+    on_gloo: Issued = field(default_factory=dict)
     stalled_for: float = 0.0
     line: str = ""
     silent_for: float | None = None  # seconds since an unanswered probe went out, while this rank was running
@@ -114,33 +101,37 @@ class Watchdog:
         self.group = group
         self._store = store
         self.neighbours = neighbours
-        self.timeout = timeout
+        self.timeout = timeout  # seconds for which a rank may stay silent
+        self.time_limit = _compat.time_limit(group)  # seconds after which torch gives up on a collective of the group
         self.rank = group.rank()
         self.changed = threading.Condition()
 
-        self.agreement: Agreement | None = None
+        self.agreement: Agreement | None = None  # the one that this rank waits in
+        self.agreements = 0  # that it has passed
         # The serial of a model, while this rank waits for its gradients only to bound memory. That wait is abandoned if
         # a peer is blocked elsewhere.
         self.optional_wait: int | None = None
-        self.launched = 0  # entries of the tape; see Note [The tape]
+        self.launched = 0  # collectives of the agreed order; see Note [The agreed order]
         self.priority = 0  # of the meeting that this rank waits for; see Note [Meetings]
-        self.may_give_up = False  # whether that wait has a deadline
+        self.may_give_up = False  # whether it can go on alone instead
         self.waited = 0.0  # seconds, in all
+        self.last_served = 0.0  # when another rank last asked for a shard
         self.failure: str | None = None
+        self.loop_knows = False  # whether the training thread has been given the failure, or has finished its script
         self.has_lost_a_rank = False  # after any other failure, all may prepare a model again
         self.left: dict[int, int] = {}  # ranks that finished their scripts after so many agreements, and still serve
         self.gone: set[int] = set()  # dead or unreachable
         self.linked: tuple[Watchdog, ...] = ()  # this rank's others for the same model, which fail with this one
 
-        self._world_ranks = dist.get_process_group_ranks(group)
+        self.world_ranks = dist.get_process_group_ranks(group)
         self._peers: dict[int, Peer] = {}
-        self.users = user_collectives.UsersCollectives(self._world_ranks)
+        self.issued = UserCollectives(self.world_ranks)
         self._threads = {False: threading.get_ident()}  # that run the loop: outside backward, and within it
         self._gave_up_at = -math.inf
         self._first_gone: int | None = None
         self._is_closed = False
         self._may_probe = {self.rank}
-        self._calls = blocking_calls.UsersCalls(self._explain_to_user)
+        self._calls = blocking_calls.BlockingCalls(self._explain_to_user)
         forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
 
         self.mailbox = Mailbox(backend, self.closed, self._on_error, self._on_lost_messages)
@@ -167,10 +158,15 @@ class Watchdog:
         self._is_closed = True
         self.linked = ()
         self.notify()
-        self.mailbox.close((self.rank + 1) % len(self._world_ranks) if in_order else None, self.timeout)
+        self.mailbox.close((self.rank + 1) % len(self.world_ranks) if in_order else None, self.timeout)
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether no rank has failed or died, as far as this one knows."""
+        return not (self._is_closed or self.failure or self.gone)
 
     def name(self, peer: int) -> str:
-        return f"rank {self._world_ranks[peer]}"
+        return f"rank {self.world_ranks[peer]}"
 
     def notify(self, *_: object) -> None:
         """Wake whoever waits, to look again. Any thread may call this."""
@@ -188,44 +184,65 @@ class Watchdog:
         alone: bool = False,
         polled: bool = False,
         give_up: Callable[[Peer], bool] | None = None,
-        deadline: Callable[[], float] = lambda: math.inf,
+        deadline: float = math.inf,
+        postpone: Callable[[], float] | None = None,
     ) -> bool:
-        """Block until `done()`, or raise. Unless it is `polled`, whatever makes it true must call `notify`.
+        """Block until `done()` and return True, or raise the reason why that will never be.
 
-        With `give_up`, this returns False at the `deadline`, or once that holds for a peer's answer to a probe.
-        A wait that this rank makes `alone` needs only the background threads of `peers`, so it outlasts a failure.
+        Args:
+            done: Unless the wait is `polled`, whatever makes this true must call `notify`.
+            operation: What this rank is doing, for errors.
+            peers: The ranks that the wait needs, besides this rank's neighbours.
+            alone: Whether it needs only the background threads of `peers`. It then outlasts a failure of the job.
+            give_up: With this, return False at the `deadline`, or once this holds for a peer's answer to a probe.
+            postpone: Gives a new deadline, after each round of probes.
         """
         if not alone:
             self._threads[_compat.in_backward()] = threading.get_ident()
         start = warned_at = time.monotonic()
-        eager = give_up is not None and start < self._gave_up_at + _OF_LATE
-        probe_at = start + (_EAGER_PROBE if eager else _FIRST_PROBE)
+        probe_at = start + _FIRST_PROBE
+        if give_up is not None and start < self._gave_up_at + _OF_LATE:
+            probe_at = start + _EAGER_PROBE  # the peer is probably still elsewhere
         try:
-            while not self._sleep(lambda: done() or self._lost(peers, alone), start, min(probe_at, deadline()), polled):
+            while True:
+                with self.changed:
+                    is_lost = self._is_lost(peers, alone)  # first, since a peer may do its part and then leave
+                    if done():
+                        return True
+                    now = time.monotonic()
+                    seconds = min(probe_at, deadline) - now
+                    if seconds > 0 and not is_lost:
+                        if polled:
+                            seconds = min(max((now - start) / 16, _POLL_EVERY[0]), _POLL_EVERY[1])
+                        self.changed.wait(seconds)
+                        continue
+                if is_lost:
+                    raise self.error(operation)
+
                 answers = self._examine({*self.neighbours, *peers} - {self.rank}, operation, start, alone)
                 now = time.monotonic()
-                if give_up is not None and (self.left or now >= deadline() or any(map(give_up, answers))):
+                if postpone is not None:
+                    deadline = postpone()
+                if give_up is not None and (self.left or now >= deadline or any(map(give_up, answers))):
                     self._gave_up_at = now
                     return False
                 if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {*self.neighbours, *peers}):
                     warned_at = now
                 probe_at = now + min(_PROBE_EVERY, self.timeout / 4, (now - start) / 2)
-            if done():
-                return True
-            raise self.error(operation)
         finally:
             self.waited += time.monotonic() - start
 
-    def _sleep(self, awake: Callable[[], bool], start: float, stop: float, polled: bool) -> bool:
-        """Sleep until `awake()`, or at most until `stop`. Returns whether it holds."""
-        with self.changed:
-            while not awake():
-                now = time.monotonic()
-                if now >= stop:
-                    return False
-                shortest, longest = _POLL_EVERY
-                self.changed.wait(min(max((now - start) / 16, shortest), longest) if polled else stop - now)
-        return True
+    def may_need_this_rank(self, peer: Peer) -> bool:
+        """Say whether a peer has made a call of the user's that this rank has not, and so may be waiting in it."""
+        if peer.collective is not None or is_ahead(peer.on_nccl, self.issued.on_nccl()):
+            return True
+        # gloo blocks the host, so a peer that waits in a meeting of ours is past its calls.
+        return not peer.priority and is_ahead(peer.on_gloo, self.issued.on_gloo())
+
+    def has_a_stuck_stream(self, peer: Peer, since: float = -math.inf) -> bool:
+        """Say whether a peer's device surely waits in a collective of the user's that this rank has not issued."""
+        is_stalled = min(peer.stalled_for, peer.answered_at - since) > _SURELY_STALLED
+        return is_stalled and is_ahead(peer.on_nccl, self.issued.on_nccl())
 
     def most_wait_with(self, priority: int, since: float) -> bool:
         """Say whether over half of this rank and its neighbours wait for a meeting, going by their answers `since`."""
@@ -259,7 +276,7 @@ class Watchdog:
                 if self.changed.wait_for(lambda: peer in self.left or peer in self.gone, _PROBE_EVERY):
                     return
             self._examine({peer}, operation, start, alone=False)
-            if self.failure and self._peers.get(peer, Peer()).collective:
+            if self.failure and self.may_need_this_rank(self._peers.get(peer, Peer())):
                 self.gone.add(peer)  # it would wait for us in turn; a closed connection frees it
             now = time.monotonic()
             if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {peer} & {*self.neighbours}):
@@ -279,8 +296,8 @@ class Watchdog:
         )
         return True
 
-    def _lost(self, peers: Sequence[int], alone: bool) -> bool:
-        """Whether the wait can no longer end well."""
+    def _is_lost(self, peers: Sequence[int], alone: bool) -> bool:
+        """Say whether the wait can no longer end well."""
         if alone:
             return not self.gone.isdisjoint(peers)
         if self.failure or self.gone:
@@ -305,7 +322,7 @@ class Watchdog:
                     self._judge(peer, state, self.agreement, start)
             state.silent_for = 0.0
             state.examined_at = time.monotonic()
-            self.mailbox.send(peer, "probe", self.users.issued())
+            self.mailbox.send(peer, "probe", self.issued.on_nccl())
         return answers
 
     def _count_silence(self, peer: int, state: Peer, operation: str) -> None:
@@ -333,15 +350,15 @@ class Watchdog:
 
     def _ranks_in(self, collective: Blocked) -> set[int]:
         needed = {need.rank for need in collective.needs}
-        return {peer for peer, rank in enumerate(self._world_ranks) if rank in needed}
+        return {peer for peer, rank in enumerate(self.world_ranks) if rank in needed}
 
     def _is_hopeless(self, collective: Blocked, ours: Agreement, start: float) -> bool:
         """Whether a peer's call needs ranks that have not done their parts, and wait for that peer."""
 
         def never_comes(need: blocking_calls.Need) -> bool:
-            if need.rank == self._world_ranks[self.rank]:
+            if need.rank == self.world_ranks[self.rank]:
                 return not (need.is_met(counts) or self._calls.is_made_elsewhere(need, [*self._threads.values()]))
-            other = self._peers.get(self._world_ranks.index(need.rank)) if need.rank in self._world_ranks else None
+            other = self._peers.get(self.world_ranks.index(need.rank)) if need.rank in self.world_ranks else None
             if other is None or other.answered_at < start or other.agreement is None:
                 return False
             return other.agreement.number == ours.number and not need.is_met(other.counts)
@@ -358,14 +375,14 @@ class Watchdog:
         stuck = state.answered_at - max(state.in_collective_since, start) > _SURELY_STUCK
         if collective is not None and stuck and self._is_hopeless(collective, ours, start):
             self.mismatch(peer, collective.text, ours.operation)
-        stalled = min(state.stalled_for, state.answered_at - start) > _SURELY_STALLED
-        if stalled and user_collectives.is_ahead(state.issued, self.users.issued()):
+        if self.has_a_stuck_stream(state, since=start):
             self.mismatch(peer, f"a collective on its device, issued at or before {state.line}", ours.operation)
 
     # Failing
 
     def error(self, operation: str) -> ZeroshardError:
-        """Why this rank cannot go on. If it is the first to know, it tells the others."""
+        """Return why this rank cannot go on. If it is the first to know, it tells the others."""
+        self.loop_knows |= threading.get_ident() in self._threads.values()
         if self.failure is None and self._first_gone is not None:
             with self.changed:
                 self.changed.wait_for(lambda: self.failure, _SECONDS_FOR_LAST_WORDS)
@@ -374,7 +391,7 @@ class Watchdog:
             self.fail(
                 f"{self.name(min(self.left))} has left its loop and finished its script, "
                 f"but {self.name(self.rank)} waits for it in {operation}. "
-                f"{_advice_for(operation)}"
+                f"{advice_for(operation)}"
             )
         return ZeroshardError(self.failure)
 
@@ -397,7 +414,7 @@ class Watchdog:
                 if not (self.gone or self._is_closed):
                     self.fail(message)
 
-        if not (self.gone or self.failure or self._is_closed):
+        if self.is_healthy:
             try:
                 worker.run_apart("verdict", end_the_job)
             except RuntimeError:  # the process can start no more threads
@@ -424,6 +441,7 @@ class Watchdog:
 
     def fail(self, message: str, is_a_death: bool = False) -> ZeroshardError:
         """End the job for every rank. The first failure is the one that counts."""
+        self.loop_knows |= threading.get_ident() in self._threads.values()
         if self.failure is None or (is_a_death and not self.has_lost_a_rank):
             self.has_lost_a_rank |= is_a_death
             self.failure = self.failure or message
@@ -440,13 +458,11 @@ class Watchdog:
     def mismatch(self, peer: int, theirs: str, ours: str) -> ZeroshardError:
         """End the job because two ranks are in different operations."""
         (first, one), (second, other) = sorted([(peer, theirs), (self.rank, ours)])
-        fix = _advice_for(one, other)
-        if one.startswith(PREPARING) and other.startswith(PREPARING):
-            fix = "Pass the same config, and the same dimension of the same mesh, on every rank."
+        fix = advice_for(one, other)
         return self.fail(f"{self.name(first)} is in {one}, but {self.name(second)} is in {other}. {fix}")
 
     def tell_all(self, kind: str, *fields: Json) -> None:
-        for peer in range(len(self._world_ranks)):
+        for peer in range(len(self.world_ranks)):
             if peer != self.rank and peer not in self.gone:
                 self.mailbox.send(peer, kind, *fields)
 
@@ -495,27 +511,28 @@ class Watchdog:
             return
         self.fail(f"{self._failure_on(thread, error)}. It has lost touch with the other ranks.")
         self.tell_all("refused")
-        for peer in range(len(self._world_ranks)):
+        for peer in range(len(self.world_ranks)):
             if peer != self.rank:
                 self.closed(peer)
 
-    def _on_probe(self, sender: int, senders_issued: user_collectives.Issued) -> None:
+    def _on_probe(self, sender: int, senders_counts: Issued) -> None:
         self.expect_probes(sender)
         status: dict[str, Json] = {"optional_wait": self.optional_wait, "launched": self.launched}
         status |= {"priority": self.priority, "may_give_up": self.may_give_up}
-        status |= {"line": stack.UNKNOWN_LINE, "issued": {}, "stalled_for": 0.0}
+        status |= {"line": stack.UNKNOWN_LINE, "on_nccl": {}, "on_gloo": {}, "stalled_for": 0.0}
         agreement = self.agreement
         collective = None
         # The loop runs on while we look at it. An answer without details still shows that this rank lives.
         with contextlib.suppress(Exception):
             status["line"] = stack.line_of_thread(self._threads[False])
-            status["issued"] = self.users.issued()
+            status["on_nccl"] = self.issued.on_nccl()
+            status["on_gloo"] = self.issued.on_gloo()
             if agreement is None:
-                collective = self._calls.blocked([*self._threads.values()], self._world_ranks[sender])
+                collective = self._calls.blocked([*self._threads.values()], self.world_ranks[sender])
             else:
                 status["counts"] = self._calls.report([*self._threads.values()])
-            if user_collectives.is_ahead(status["issued"], senders_issued):
-                status["stalled_for"] = self.users.stalled_for()
+            if is_ahead(status["on_nccl"], senders_counts):
+                status["stalled_for"] = self.issued.stalled_for()
         self.mailbox.send(sender, "status", agreement, collective, status)
 
     def _on_status(
@@ -539,7 +556,7 @@ class Watchdog:
 
     def _has_done_its_part(self, collective: Blocked) -> bool:
         counts = self._calls.counts()
-        own = [need for need in collective.needs if need.rank == self._world_ranks[self.rank]]
+        own = [need for need in collective.needs if need.rank == self.world_ranks[self.rank]]
         return bool(own) and all(need.is_met(counts) for need in own)
 
     def _on_fail(self, sender: int, message: str, is_a_death: bool) -> None:
@@ -549,11 +566,3 @@ class Watchdog:
             self.failure = message
             self.notify()
             self._calls.free_soon([*self._threads.values()], message)
-
-
-def _advice_for(*operations: str) -> str:
-    if any(WITHIN_A_STEP in operation for operation in operations):
-        return f"Within a step, every rank must work on every parameter. {ONE_DEVICE_VARIANT}"
-    if sum(operation.startswith(EDITING) for operation in operations) == 1:
-        return _SAME_EDITS
-    return SAME_LINES

@@ -33,7 +33,7 @@ _LEAST_TO_CONNECT = 10.0  # seconds, besides
 _HOSTS_NAMED = 8
 
 
-class Joining:
+class Rendezvous:
     """Each rank watches the next that has come, and those before it that have not. It posts what it finds for all.
 
     A rank that waits keeps counting up in the store, which shows that it lives where there is no connection to close.

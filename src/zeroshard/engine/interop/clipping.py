@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from zeroshard import _compat, _patches
+from zeroshard.engine.engine import engine_for
 from zeroshard.engine.interop import unaveraged
-from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.param import UNAVERAGED, ParamState, state_of
 from zeroshard.errors import ZeroshardError
 
 
@@ -20,15 +21,17 @@ def watch() -> None:
 
 
 def _average_first(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    """After a last backward pass under no_sync(), each rank would otherwise clip by a factor of its own."""
-    parameters = _listed(parameters)
-    unaveraged.average(_synced(parameters))
+    """Average before clipping. After a last pass under no_sync(), each rank would clip by a factor of its own."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if local := _with_local_gradients(parameters):
+        unaveraged.average(local)
     return clip(parameters or iter(()), *args, **kwargs)
 
 
 def _refuse_unaveraged(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    parameters = _listed(parameters)
-    for p in unaveraged.among(_synced(parameters)):
+    """Clip by a norm that the caller gives, unless that can only be one rank's own."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    for p in _with_local_gradients(parameters):
         raise ZeroshardError(
             f"{p.name}.grad is from under no_sync() or was assigned, and is not averaged yet, so the norm that was "
             "given is one rank's own. Use clip_grad_norm_, or run the last backward pass outside no_sync()."
@@ -36,11 +39,8 @@ def _refuse_unaveraged(clip: Callable[..., Any], parameters: Any, *args: Any, **
     return clip(parameters, *args, **kwargs)
 
 
-def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-
-
-def _synced(parameters: list[torch.Tensor]) -> list[ParamState]:
-    """Within no_sync() itself a gradient is this rank's own to clip, as with DDP."""
+def _with_local_gradients(parameters: list[torch.Tensor]) -> list[ParamState]:
+    """Find those whose gradients are still to be averaged. Within no_sync(), as with DDP, a rank clips its own."""
     with _compat.no_torch_function():
-        return [p for p in map(state_of, parameters) if p is not None and p.engine.syncing]
+        synced = [p for p in map(state_of, parameters) if p is not None and engine_for(p).reducer.is_syncing]
+        return [p for p in synced if p.grad_state() in UNAVERAGED]

@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,13 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zeroshard import _compat, _patches
 from zeroshard.engine import attachments
+from zeroshard.engine.engine import Engine, engine_for
 from zeroshard.engine.interop import join
 from zeroshard.engine.param import state_of
 from zeroshard.errors import ZeroshardError
 
-if TYPE_CHECKING:
-    from zeroshard.engine.engine import Engine
-
+forward_of = attachments.forward_of  # pickled models may name it here
 _PLACEHOLDER = "zeroshard_placeholder"
 # DDP's arguments that work on the parameters themselves, each with what to use instead.
 _REFUSED = {
@@ -54,14 +52,14 @@ def bypass(wrapper: DistributedDataParallel, engine: Engine, undo: contextlib.Ex
 
 def _call_module(wrapper: DistributedDataParallel, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _compat.ddp_inputs(wrapper, args, kwargs)
-    joined = engine.context.session.join
-    if joined is None:
-        _compat.ddp_share_buffers(wrapper, before_forward=True)
+    joined = engine.context.shared.join
+    if isinstance(joined, join.Join):
+        joined.announce_forward(_compat.ddp_would_share_buffers(wrapper))
     else:
-        joined.before_forward(_compat.ddp_would_share_buffers(wrapper))
+        _compat.ddp_share_buffers(wrapper, before_forward=True)
     output = wrapper.module(*args, **kwargs)
     _compat.ddp_share_buffers(wrapper, before_forward=False)
-    wrapper.require_forward_param_sync = torch.is_grad_enabled() and engine.syncing
+    wrapper.require_forward_param_sync = torch.is_grad_enabled() and engine.reducer.is_syncing
     return output
 
 
@@ -107,11 +105,6 @@ def _refuse_join_hook(wrapper: DistributedDataParallel, **options: Any) -> Any:
     )
 
 
-def forward_of(module: nn.Module) -> Callable[..., Any]:
-    """The forward of a copy of a bypassed wrapper. Pickled models name this function."""
-    return functools.partial(operator.call, module)
-
-
 def watch_later_wrappers() -> None:
     """From now on, hide prepared parameters from each new wrapper."""
     _patches.wrap_ddp_constructor(_construct)
@@ -145,7 +138,7 @@ def rearm(wrapper: DistributedDataParallel) -> None:
 
 def _engines_in(module: nn.Module) -> list[Engine]:
     param_states = filter(None, map(state_of, module.parameters()))
-    return list({p.engine: None for p in param_states})
+    return list({engine_for(p): None for p in param_states})
 
 
 @contextlib.contextmanager

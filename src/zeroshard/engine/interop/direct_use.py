@@ -15,6 +15,7 @@ import torch
 from zeroshard import _compat
 from zeroshard.engine import saved_weights
 from zeroshard.engine.bucket import BucketState
+from zeroshard.engine.engine import engine_for
 from zeroshard.engine.forward import ForwardHooks
 from zeroshard.engine.interop import unaveraged
 from zeroshard.engine.param import ParamState, state_of
@@ -64,10 +65,10 @@ def _use_metadata(func: Callable[..., Any], name: str, args: tuple[Any, ...], kw
     if name in ("requires_grad_", "__set__"):
         p = state_of(args[0])
         if p is not None and p.bucket.state is BucketState.BOUND:
-            p.engine.forward.invalidate(p.param)
+            engine_for(p).forward.invalidate(p.param)
     if name == "dtype":
         p = state_of(args[0])
-        if p is not None and p.engine.forward.computing(p):
+        if p is not None and engine_for(p).forward.computing(p):
             return p.bucket.compute_dtype
     if func is torch.autograd.grad or name == "backward":
         args, kwargs = view_calls.with_parameters_as_inputs(func, args, kwargs)
@@ -84,21 +85,21 @@ def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwar
         with contextlib.ExitStack() as edits:
             for p in used:
                 if p.bucket.state is BucketState.BOUND:
-                    edits.enter_context(p.engine.forward.views[p.bucket].editing_parameter(p))
+                    edits.enter_context(engine_for(p).forward.views[p.bucket].editing_parameter(p))
             return func(*args, **kwargs)
 
-    computing = [p for p in used if p.engine.forward.computing(p)]
+    computing = [p for p in used if engine_for(p).forward.computing(p)]
     if not computing:
         with _autocast_for_16_bit_operands(used, tensors):
             return func(*args, **kwargs)
-    forward = computing[0].engine.forward
-    return _call_with_views(forward, [p for p in computing if p.engine.forward is forward], func, args, kwargs)
+    forward = engine_for(computing[0]).forward
+    return _call_with_views(forward, [p for p in computing if engine_for(p).forward is forward], func, args, kwargs)
 
 
 def _autocast_for_16_bit_operands(used: Sequence[ParamState], tensors: Sequence[torch.Tensor]) -> Any:
     """Outside forward, a master would not multiply with the 16-bit tensors that its weight was meant for."""
     for p in used:
-        dtype = p.engine.autocast_dtype
+        dtype = engine_for(p).autocast_dtype
         if p.param.dtype != dtype and any(tensor.dtype == dtype for tensor in tensors):
             return torch.autocast(p.param.device.type, dtype, cache_enabled=False)
     return contextlib.nullcontext()
@@ -114,18 +115,20 @@ def _call_with_views(
     """Run one operation as if it were a unit of its own."""
     needed = list(dict.fromkeys(forward.views[p.bucket] for p in param_states))
     for views in needed:
-        views.bucket.pin()
+        views.bucket.pins += 1
     try:
         for views in needed:
             forward.bind(views, even_if_replaced=True)
         view_of = {p.param: forward.views[p.bucket].tensors[p] for p in param_states}
         args, kwargs = _compat.tree_map_only(PreparedParameter, lambda param: view_of.get(param, param), (args, kwargs))
-        saving = saved_weights.hooks_for(forward.prefetcher) if forward.reshards and not forward.running else None
+        saving = (
+            saved_weights.hooks_for(forward.scheduler) if forward.scheduler.reshards and not forward.running else None
+        )
         with saving or contextlib.nullcontext():
             return view_calls.call(func, (), args, kwargs)
     finally:
         for views in needed:
-            views.bucket.unpin()
+            views.bucket.pins -= 1
         if not forward.running:
             forward.unbind_if_idle()
 

@@ -15,22 +15,21 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from zeroshard import _compat
-from zeroshard.comm.control.votes import Json
+from zeroshard import _compat, scaler
+from zeroshard.comm.channels.mailbox import Json
+from zeroshard.engine.engine import Engine, engine_for
+from zeroshard.engine.extensions import Extension
 from zeroshard.engine.interop import schedules
 from zeroshard.engine.param import GradState, ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import scaling
 from zeroshard.tensor.storage import ShardedStorage
-
-if TYPE_CHECKING:
-    from zeroshard.engine.engine import Engine
 
 _JOINING = "DistributedDataParallel.join(), where only backward, clipping and the optimizer may change shards"
 _AVERAGED = (GradState.SHARDED, GradState.SHARDED_PLUS_LOCAL)
@@ -51,13 +50,13 @@ class _News(NamedTuple):
         return _News(active, last, self.is_uneven or other.is_uneven, leader.precedence, leader.event)
 
 
-class Join:
-    """One rank's side of one `join()` block."""
+class Join(Extension):
+    """One rank's side of one `join()` block. For as long as that runs, it extends every model of the group."""
 
     def __init__(self, wrapper: DistributedDataParallel, engine: Engine, throws: bool) -> None:
         self._wrapper = wrapper
         self._session = engine.context.session
-        self._backward = engine.backward
+        self._group = engine.group
         self._throws = throws
         self._last = 0
         self.has_followers = False
@@ -69,21 +68,23 @@ class Join:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._session.join = self
-        try:
+        with contextlib.ExitStack() as undo:
+            self._group.tensors.join = self
+            undo.callback(setattr, self._group.tensors, "join", None)
+            for extensions in [engine.extensions for engine in self._group.engines.values()]:
+                extensions.add(self)
+                undo.callback(extensions.remove, self)
             yield
-        finally:
-            self._session.join = None
         self._finish()
 
     # On a rank that is still in its loop
 
-    def before_forward(self, shares_buffers: bool) -> None:
+    def announce_forward(self, shares_buffers: bool) -> None:
         self._on_forward(self._say("forward", shares_buffers), shares_buffers)
 
-    def before_backward(self, loss_scale: float) -> None:
-        if self.has_followers:
-            self._say("backward", self._with_grads(), loss_scale)
+    def on_first_gradient(self, begins_pass: bool) -> None:
+        if begins_pass and self.has_followers:
+            self._say("backward", self._with_grads(), scaler.backward_scale())
 
     def before_scaling(self, storages: Sequence[ShardedStorage], factor: float, verb: str) -> None:
         self._say("scale", self._places_of(storages), factor, verb)
@@ -94,8 +95,11 @@ class Join:
         self._say("unscale", self._places_of(storages), inverse)
 
     @contextlib.contextmanager
-    def zeroing(self, optimizer: Optimizer) -> Iterator[None]:
-        """Round `zero_grad(set_to_none=False)`. It may come before forward, so who has run out is not known yet."""
+    def around_zero_grad(self, optimizer: Optimizer, set_to_none: bool) -> Iterator[None]:
+        """Announce a zeroing in place. It may come before forward, so who has run out is not known yet."""
+        if set_to_none or self._group.tensors.region is not None:
+            yield
+            return
         was_zeroing = self._is_zeroing  # a wrapper's call is announced, and not that of the optimizer within
         if not was_zeroing:
             self._say("zero", self._with_grads(), _identity(optimizer))
@@ -144,7 +148,7 @@ class Join:
             self._catch_up([self._with_grads(), progresses, schedules.scalers_states() if self._has_unscaled else {}])
         with _compat.no_torch_function(), torch.no_grad():
             for p, grad in local_grads.items():
-                p.engine.reducer.add_local(p, grad, 1.0)
+                engine_for(p).reducer.add_local(p, grad, 1.0)
         if self._wrapper.modules_buffers:
             _compat.ddp_broadcast_buffers(self._wrapper, self._last)
 
@@ -198,7 +202,7 @@ class Join:
 
     def _add_zeros(self, with_grads: list[int], loss_scale: float) -> None:
         self._keep_only(with_grads)
-        self._backward.average_local(self._engines(), loss_scale)
+        self._group.backward.average_local([engine.reducer for engine in self._engines()], loss_scale)
 
     def _scale(self, places: list[int], factor: float, verb: str) -> None:
         with _compat.no_torch_function():
@@ -249,7 +253,7 @@ class Join:
     # On either
 
     def _engines(self) -> list[Engine]:
-        return [engine for _, engine in sorted(self._backward.engines.items()) if self._wrapper in engine.wrappers]
+        return [engine for _, engine in sorted(self._group.engines.items()) if self._wrapper in engine.wrappers]
 
     def _param_states(self) -> list[ParamState]:
         return [p for engine in self._engines() for p in engine.param_states]
@@ -278,7 +282,7 @@ def _hiding_plain_grads(optimizer: Optimizer) -> Iterator[None]:
 def _identity(optimizer: Optimizer) -> list[Json]:
     """What tells an optimizer from the others, on every rank."""
     param_states = (state_of(param) for group in optimizer.param_groups for param in group["params"])
-    return [type(optimizer).__name__, [[p.engine.serial, p.index] for p in param_states if p is not None]]
+    return [type(optimizer).__name__, [[engine_for(p).serial, p.index] for p in param_states if p is not None]]
 
 
 def refuse_options(divide_by_initial_world_size: bool) -> None:

@@ -1,32 +1,30 @@
-"""Layers that need more than a view in their `__dict__`: recurrent layers, and large embeddings on the CPU."""
+"""Recurrent layers, which compute with a list of their weights that they keep, and so must hear of each bind."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.engine.special import sparse_embedding
-
-if TYPE_CHECKING:
-    from zeroshard.engine.bucket import Attribute
-
-
-def adapt(attributes: Sequence[Attribute]) -> list[nn.RNNBase]:
-    """Mark a bucket's large embeddings, and return its recurrent layers.
-
-    Those compute with a list of their weights that they keep, so they must be told of each bind and unbind.
-    """
-    for owner, name, p in attributes:
-        if isinstance(owner, nn.Embedding) and name == "weight" and not owner.sparse and sparse_embedding.suits(p):
-            p.grad_may_be_sparse = True
-    return list(dict.fromkeys(owner for owner, _, _ in attributes if isinstance(owner, nn.RNNBase)))
+from zeroshard.engine import attachments
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.engine import Engine
+from zeroshard.engine.extensions import Extension
 
 
-def dense_if_seen(param: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor | None:
-    """A gradient that is sparse only at our request must be dense again if a hook or `autograd.grad` gets it."""
-    seen = _compat.gradient_hooks(param) or torch.is_grad_enabled() or not _compat.in_plain_backward()
-    return grad.to_dense() if seen and grad is not None else grad
+class RecurrentLayers(Extension):
+    """Points each layer's list at its views while they are bound, and at its parameters otherwise."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._layers = {
+            bucket: list(dict.fromkeys(owner for owner, _, _ in views.attributes if isinstance(owner, nn.RNNBase)))
+            for bucket, views in engine.forward.views.items()
+        }
+        for layer in {layer for layers in self._layers.values() for layer in layers}:
+            # cuDNN would move the weights to memory of its own.
+            attachments.attach(engine.undo, layer, "flatten_parameters", attachments.hook(attachments.Inert()))
+
+    def after_bind(self, bucket: Bucket) -> None:
+        for layer in self._layers[bucket]:
+            _compat.rebind_rnn(layer)
+
+    after_unbind = after_bind

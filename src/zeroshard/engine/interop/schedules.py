@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from zeroshard import _compat
-from zeroshard.comm.control.votes import Json
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.scaler import DynamicGradScaler
 
 Settings = list[dict[str, Json]]  # for each group, the numbers within each of its settings

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
+from zeroshard.engine.engine import Engine
 from zeroshard.tensor import parts
-from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.joint import JointRead
 from zeroshard.tensor.sharded import ShardedTensor
-from zeroshard.tensor.state_dict_copies import HandedOut
 
 
 def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
@@ -27,13 +25,11 @@ def _copy_in(state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None
 class StateDicts:
     """One model's hooks on `state_dict()` and `load_state_dict()`. See Note [State dicts]."""
 
-    def __init__(
-        self, roots: Sequence[nn.Module], context: ShardContext, nbytes: int, undo: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, engine: Engine, quantised_parts: set[torch.Tensor]) -> None:
+        roots, context, undo = engine.roots, engine.context, engine.undo
         self._context = context
-        self.parts: set[torch.Tensor] = set()  # the sharded parts of quantised parameters
-        self._nbytes = nbytes  # of the whole model
-        self._handed_out = context.session.shared(HandedOut)
+        self._parts = quantised_parts
+        self._nbytes = nbytes = sum(bucket.numel * bucket.dtype.itemsize for bucket in engine.buckets)
 
         # Of the latest dict:
         self._joint = JointRead(nbytes)
@@ -66,7 +62,7 @@ class StateDicts:
         for key in keys:
             tensor = state.get(key)
             # With keep_vars=True the parameters and their parts come themselves, and stay as they are.
-            if not isinstance(tensor, torch.Tensor) or isinstance(tensor, nn.Parameter) or tensor in self.parts:
+            if not isinstance(tensor, torch.Tensor) or isinstance(tensor, nn.Parameter) or tensor in self._parts:
                 continue
             if not parts.has_sharded_parts(_compat.local_of(tensor)):
                 continue
@@ -80,7 +76,7 @@ class StateDicts:
         if _compat.is_dtensor(tensor):
             return tensor.around(self._whole(_compat.local_of(tensor)))
         if isinstance(tensor, ShardedTensor):
-            return self._handed_out.hand_out(tensor, self._device, self._joint)
+            return self._context.shared.copies.hand_out(tensor, self._device, self._joint)
         if _compat.inner_tensors(tensor) is not None:  # a wrapper, such as torchao's
             return _compat.with_inner_tensors(tensor, self._whole)
         return tensor.to(self._device)

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from zeroshard import _compat, _patches
-from zeroshard.engine.param import GradState, ParamState
+from zeroshard.engine.engine import engine_for
+from zeroshard.engine.param import UNAVERAGED, GradState, ParamState
 from zeroshard.engine.weights.functions import has_a_dtensor, measures_to_clip, name_of, operands
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -47,8 +48,8 @@ class UnaveragedGradient(torch.Tensor):
 
 
 def as_gradient(p: ParamState, values: torch.Tensor) -> torch.Tensor:
-    """What `param.grad` should be, for a plain tensor with this rank's own gradient."""
-    if p.engine.is_split and values.layout == torch.strided:
+    """Return what `param.grad` should be, for a plain tensor with this rank's own gradient."""
+    if engine_for(p).is_split and values.layout == torch.strided:
         values = values.to(p.bucket.dtype)
         _patches.allow_foreach(UnaveragedGradient)
         values._owner = weakref.ref(p)  # type: ignore[attr-defined]
@@ -57,19 +58,13 @@ def as_gradient(p: ParamState, values: torch.Tensor) -> torch.Tensor:
 
 
 def _is_current(p: ParamState, grad_id: int) -> bool:
-    """Whether it is the parameter's gradient, or was until an earlier call averaged that."""
+    """Say whether it is the parameter's gradient, or was until an earlier call averaged that."""
     return id(p.param.grad) == grad_id or p.grad_state() is GradState.SHARDED
 
 
-def among(param_states: Iterable[ParamState]) -> list[ParamState]:
-    """Return those whose gradients are not averaged yet."""
-    with _compat.no_torch_function():
-        return [p for p in param_states if p.grad_state() in (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)]
-
-
 def average(param_states: Iterable[ParamState]) -> None:
-    """Every rank calls this, and it may block."""
-    engines = list(dict.fromkeys(p.engine for p in among(param_states)))
-    for session in dict.fromkeys(engine.context.session for engine in engines):
-        together = [engine for engine in engines if engine.context.session is session]
-        together[0].backward.average_local(together)
+    """Average the gradients of these parameters' models, if any of these is not averaged yet. Every rank calls this."""
+    with _compat.no_torch_function():
+        engines = dict.fromkeys(engine_for(p) for p in param_states if p.grad_state() in UNAVERAGED)
+    for group in dict.fromkeys(engine.group for engine in engines):
+        group.backward.average_local([engine.reducer for engine in engines if engine.group is group])

@@ -1,52 +1,64 @@
-"""On an accelerator, frees the gradient shards after `zero_grad()`, so that forward's activations have their room."""
+"""On an accelerator, frees the gradient shards after `zero_grad()`, so that forward's activations have their memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import enum
+from collections.abc import Iterator
 
-from zeroshard.engine.bucket import Bucket
-from zeroshard.memory.budget import Budget
-from zeroshard.memory.buffer import Kind
-from zeroshard.process.hardware import is_accelerator
-from zeroshard.tensor.context import ShardContext
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from zeroshard.comm.control.meetings import PassKind, Request
+from zeroshard.engine.engine import Engine
+from zeroshard.engine.extensions import Extension
+
+_REQUEST = Request("forward", PassKind.FORWARD, timeout=10.0)
 
 
-class ClearedGradients:
-    """A slower rank may still read this one's shards, to log a gradient. So they go once every rank has cleared its.
+class _Answer(enum.Enum):
+    """What this rank has told the others, when asked whether it has cleared the last backward pass's gradients."""
 
-    On the CPU they stay, since new pages cost more than they save. So do offloaded ones, and those within a budget.
-    """
+    NOT_YET = enum.auto()
+    YES = enum.auto()
+    SETTLED = enum.auto()  # it has said no, or has heard the others
 
-    def __init__(self, context: ShardContext, buckets: Sequence[Bucket]) -> None:
-        tiers = context.tiers
-        stay = Kind.GRADIENTS in tiers.default or isinstance(tiers, Budget) or not is_accelerator(context.device)
-        self._buckets = [] if stay else buckets
-        self._transport = context.transport
+
+class FreeClearedGradients(Extension):
+    """A slower rank may still read this one's shards, to log a gradient. So they go once every rank has cleared its."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._buckets = engine.buckets
+        self._meetings = engine.context.session.meetings
+        self._serial = engine.serial
         self._passes = 0
-        self._said: bool | None = False  # what this rank has told the others since the last backward pass
+        self._answer = _Answer.SETTLED
 
     def after_backward(self) -> None:
-        """Every rank calls this."""
         self._passes += 1
-        self._said = None if self._buckets else False
+        self._answer = _Answer.NOT_YET
 
-    def after_zero_grad(self) -> None:
-        """Tell the others now, so that they need not wait for this rank's next batch."""
-        if self._said is None and self._all_dropped():
-            self._say(True)
+    @contextlib.contextmanager
+    def around_zero_grad(self, optimizer: Optimizer, set_to_none: bool) -> Iterator[None]:
+        """Tell the others at once, so that they need not wait for this rank's next batch."""
+        yield
+        self._answer_if_cleared()
 
-    def before_training(self) -> None:
-        """Forward begins, with gradients enabled. If this rank has cleared its own, it blocks to hear of the others."""
-        if self._said is None:
-            self._say(self._all_dropped())
-        if self._said and self._transport.all_have_cleared(self._passes):
+    def before_forward(self, module: nn.Module) -> None:
+        """Free the shards if every rank has cleared them. If this rank has, it blocks to hear of the others."""
+        if not torch.is_grad_enabled():
+            return
+        self._answer_if_cleared()
+        if self._answer is _Answer.NOT_YET:
+            self._meetings.answer(self._serial, self._passes, False)
+        elif self._answer is _Answer.YES and self._meetings.all_answered_yes(_REQUEST, self._serial, self._passes):
             for bucket in self._buckets:
                 bucket.grad_buffer.free()
-        self._said = False
+        self._answer = _Answer.SETTLED
 
-    def _say(self, cleared: bool) -> None:
-        self._said = cleared
-        self._transport.say_cleared(self._passes, cleared)
-
-    def _all_dropped(self) -> bool:
-        return all(shard.holder() is None for bucket in self._buckets for shard in bucket.param_grads)
+    def _answer_if_cleared(self) -> None:
+        shards = (shard for bucket in self._buckets for shard in bucket.param_grads)
+        if self._answer is _Answer.NOT_YET and all(shard.holder() is None for shard in shards):
+            self._answer = _Answer.YES
+            self._meetings.answer(self._serial, self._passes, True)

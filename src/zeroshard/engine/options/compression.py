@@ -8,30 +8,36 @@ from collections.abc import Callable
 import torch
 
 from zeroshard.comm.control.session import Work
+from zeroshard.engine.bucket import Bucket
 from zeroshard.kernels.formats import EVEN
 from zeroshard.layout.splits import Split
 from zeroshard.memory.buffer import HOST, Buffer, Kind
 from zeroshard.memory.shard import Key, Shard
-from zeroshard.tensor.context import ShardContext
 
 
-class EncodedMasters:
-    """At stage 3: an 8-bit copy of this rank's masters, which is all-gathered in their place."""
+class CompressedBucket(Bucket):
+    """At stage 3 it all-gathers an 8-bit copy of its masters. Below that, it sends each update's change in 8 bits."""
 
-    def __init__(self, context: ShardContext, master: Shard, key: Key) -> None:
-        self._context = context
-        self._master = master
-        length = EVEN.nbytes(master.numel)
-        split = Split(0, length * context.mesh.shard_size, length)
-        self.shard = Shard(
-            key, split, context.mesh.shard_rank, Buffer(context.tiers, Kind.PARAMETERS, length, torch.uint8)
-        )
+    is_compressed = True
 
-    def follow(self, master: Shard) -> None:
-        """Within a mutation: this master, or the whole bucket's, has changed."""
-        context, buffer = self._context, self.shard.buffer
+    def _shard_to_gather(self) -> Shard:
+        if self.resident:
+            return self.master
+        mesh = self.context.mesh
+        length = EVEN.nbytes(self.shard_numel)
+        records = Buffer(self.context.tiers, Kind.PARAMETERS, length, torch.uint8)
+        split = Split(0, length * mesh.shard_size, length)
+        self._shards.append(Shard(Key(self.serial, len(self._shards)), split, mesh.shard_rank, records))
+        return self._shards[-1]
+
+    def after_edit(self, master: Shard) -> None:
+        """Encode the new values, before another rank can ask for them."""
+        if self.resident:
+            return
+        buffer = self.to_gather.buffer
         assert isinstance(buffer, Buffer)
-        kernels = context.tiers.compact_kernels(context.device if master.buffer.is_on_accelerator() else HOST)
+        device = self.context.device if master.buffer.is_on_accelerator() else HOST
+        kernels = self.context.tiers.compact_kernels(device)
         for start, stop in kernels.pieces(master.numel):
             values = master.read(master.span[0] + start, master.span[0] + stop)
             low, high = EVEN.nbytes(master.start + start), EVEN.nbytes(master.start + stop)
@@ -39,31 +45,35 @@ class EncodedMasters:
             buffer.store(low, kernels.encode(EVEN, values, records if records.device == values.device else None))
 
     @torch.inference_mode(False)
-    def decode(self, records: torch.Tensor) -> torch.Tensor:
-        """The unsharded buffer, from all the ranks' records."""
-        tiers = self._context.tiers
-        unsharded = tiers.pool.take(self._master.split.numel, self._master.compute_dtype)
-        return tiers.compact_kernels(records.device).decode(EVEN, records, into=unsharded)
+    def _decode(self, gathered: torch.Tensor) -> torch.Tensor:
+        if self.resident:  # the wait has added the change to it
+            return gathered
+        tiers = self.context.tiers
+        unsharded = tiers.pool.take(self.numel, self.compute_dtype)
+        return tiers.compact_kernels(gathered.device).decode(EVEN, gathered, into=unsharded)
 
+    def _share_all(self, is_an_update: bool) -> Work | None:
+        """Start to send how each rank's masters differ from the weights that all ranks hold.
 
-def share_changes(context: ShardContext, unsharded: torch.Tensor, master: Shard) -> Work:
-    """Below stage 3: start to send how each rank's masters differ from the weights that all ranks hold.
-
-    What rounding leaves out is part of the next step's difference, so no error lasts. A NaN fills its block, and stays
-    in the padding after an edit has mended the weights. So an old value that is not finite counts as zero.
-    """
-    length = EVEN.nbytes(master.numel)
-    records = context.tiers.pool.take(length * context.mesh.shard_size, torch.uint8)
-    split = Split(0, records.numel(), length)
-    own = records[slice(*split.span(context.mesh.shard_rank))]
-    old = unsharded[slice(*master.span)]
-    kernels = context.tiers.compact_kernels(context.device)
-    for start, stop in kernels.pieces(master.numel):
-        new = master.read(master.span[0] + start, master.span[0] + stop).to(context.device)
-        kernels.encode_change(new, old[start:stop], EVEN.part(own, start, stop))
-    return _Then(
-        context.transport.all_gather(records, split), functools.partial(kernels.add_change, records, unsharded)
-    )
+        What rounding leaves out is part of the next step's difference, so no error lasts. A NaN fills its block, and
+        stays in the padding after an edit has mended the weights. So an old value that is not finite counts as zero.
+        """
+        if not is_an_update:
+            return super()._share_all(is_an_update)
+        context = self.context
+        master = self.master
+        unsharded = self.unshard()
+        length = EVEN.nbytes(master.numel)
+        records = context.tiers.pool.take(length * context.mesh.shard_size, torch.uint8)
+        split = Split(0, records.numel(), length)
+        own = records[slice(*split.span(context.mesh.shard_rank))]
+        old = unsharded[slice(*master.span)]
+        kernels = context.tiers.compact_kernels(context.device)
+        for start, stop in kernels.pieces(master.numel):
+            new = master.read(master.span[0] + start, master.span[0] + stop).to(context.device)
+            kernels.encode_change(new, old[start:stop], EVEN.part(own, start, stop))
+        add_change = functools.partial(kernels.add_change, records, unsharded)
+        return _Then(context.transport.all_gather(records, split), add_change)
 
 
 class _Then(Work):

@@ -19,8 +19,12 @@ from torch.nn import functional as F
 
 from zeroshard import _compat, _patches
 from zeroshard._compat import layout_of, local_of, new_dtensor
+from zeroshard.engine import attachments
 from zeroshard.engine.bucket import BucketState
+from zeroshard.engine.engine import Engine, engine_for
+from zeroshard.engine.forward import Unit
 from zeroshard.engine.param import ParamState, state_of
+from zeroshard.engine.views import BucketViews
 from zeroshard.engine.weights.classes import widened
 from zeroshard.engine.weights.functions import (
     converts_module,
@@ -30,6 +34,7 @@ from zeroshard.engine.weights.functions import (
     operands,
     uses_values,
 )
+from zeroshard.engine.weights.upcast import Upcaster
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor import pointwise
 from zeroshard.tensor.sharded import ShardedTensor, whole
@@ -150,18 +155,18 @@ class PreparedDTensor(ShardedDTensor):
     def float(self) -> torch.Tensor:
         """Within a 16-bit forward, a matrix gives its master's values, as a plain weight's view does."""
         p = state_of(self)
-        if p is None or not p.engine.forward.computing(p) or len(p.shape) < 2:
+        if p is None or not engine_for(p).forward.computing(p) or len(p.shape) < 2:
             return super().float()
         return self.linked_to(widened(self.to_local()))
 
     def for_use(self) -> DTensor:
         """Within forward it holds the unsharded view, and anywhere else the sharded tensor."""
         p = state_of(self)
-        if p is None or not p.engine.forward.running or p.bucket.state is not BucketState.BOUND:
+        if p is None or not engine_for(p).forward.running or p.bucket.state is not BucketState.BOUND:
             return self.linked_to(self.to_local())
-        views = p.engine.forward.views[p.bucket]
-        p.engine.forward.bind(views)  # which tells the prefetcher of this use
-        return views.dtensor_of(p)  # type: ignore[return-value]
+        views = engine_for(p).forward.views[p.bucket]
+        engine_for(p).forward.bind(views)  # which tells the scheduler of this use
+        return _around_view(views, p)
 
     def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
         if grad_placements is not None:
@@ -225,7 +230,41 @@ class _Hook:
         self._hook(self._param())
 
 
-def take_over(p: ParamState, on_gradient: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+def install(engine: Engine) -> None:
+    """Turn the DTensors around a new engine's parameters into prepared ones. Call it before the model is hooked."""
+    for p in engine.param_states:
+        if p.dtensor is not None:
+            _take_over(p, engine.group.backward.hook_for(engine.scheduler, p), engine.undo)
+    bind = torch.compiler.disable(_bind_for_compiler)
+    for unit in engine.forward.units:
+        if any(p.dtensor is not None for p in unit.param_states):
+            # The step's own hook will go before this one.
+            hook = attachments.hook(functools.partial(_before_unit, bind, unit))
+            engine.undo.enter_context(unit.module.register_forward_pre_hook(hook, prepend=True))
+
+
+def _before_unit(bind: Callable[..., None], unit: Unit, module: object, args: object) -> None:
+    """Tell `bind` whether torch.compile is at work, which only code that it traces can know."""
+    bind(unit, torch.compiler.is_compiling())
+
+
+def _bind_for_compiler(unit: Unit, is_traced: bool) -> None:
+    """Put plain DTensors in the unit's modules, since torch.compile cannot trace a prepared one."""
+    if is_traced or _compat.has_compiled_part(unit.module):
+        for views in unit.views:
+            for owner, name, p in views.bound:
+                if p.dtensor is not None:
+                    owner.__dict__[name] = _around_view(views, p)
+
+
+def _around_view(views: BucketViews, p: ParamState) -> Any:
+    """Return a plain DTensor around a bound view. It counts its own edits, and not those of its local tensor."""
+    if p not in views.wrappers:
+        views.wrappers[p] = p.dtensor.linked_to(views.tensors[p]), 0
+    return views.wrappers[p][0]
+
+
+def _take_over(p: ParamState, on_gradient: Callable[..., Any], undo: contextlib.ExitStack) -> None:
     """Turn the DTensor around a parameter that has just been sharded into a prepared one, in place."""
     _patches.allow_foreach(ShardedDTensor)
     _patches.allow_foreach(PreparedDTensor)
@@ -255,7 +294,7 @@ def _pass_on(reference: Any, on_gradient: Callable[..., Any], grads: tuple[Any, 
 
 
 def _users_hooks(hooks: _compat.Hooks) -> list[Callable[..., Any]]:
-    """Each is a method of a `_Hook`, which hooks.py may have wrapped."""
+    """Each is a method of a `_Hook`, which grad_hooks.py may have wrapped."""
     return [getattr(hook, "_hook", hook).__self__._hook for hook in (hooks or {}).values()]  # type: ignore[union-attr]
 
 
@@ -297,7 +336,9 @@ def _linear(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 def _for_use(param: PreparedDTensor) -> DTensor:
     p = state_of(param)
-    is_used = (p is not None and p.engine.forward.computing(p)) or (torch.is_grad_enabled() and param.requires_grad)
+    is_used = (p is not None and engine_for(p).forward.computing(p)) or (
+        torch.is_grad_enabled() and param.requires_grad
+    )
     return param.for_use() if is_used else param
 
 
@@ -321,9 +362,10 @@ def _updates_by_hand(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     tensors = operands(args, kwargs)
     params = [each for each in tensors if isinstance(each, PreparedDTensor)]
     p = state_of(params[0]) if params else None
-    upcaster = None if p is None or p.bucket.compute_dtype == p.bucket.dtype else p.engine.forward.upcaster
+    if p is None or p.bucket.compute_dtype == p.bucket.dtype or engine_for(p).autocast_dtype is None:
+        return False
     with _compat.no_torch_function():
-        return upcaster is not None and upcaster.is_by_hand(name, tensors, params[0])
+        return Upcaster(engine_for(p)).is_by_hand(name, tensors, params[0])
 
 
 def _marked(tensor: DTensor) -> DTensor:

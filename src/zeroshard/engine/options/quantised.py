@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 
@@ -10,10 +9,11 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.bucket import Bucket, BucketWatcher
+from zeroshard.engine.engine import Engine
 from zeroshard.engine.forward import ForwardHooks
 from zeroshard.engine.setup import initial_values
-from zeroshard.engine.setup.plan import PlannedParam
+from zeroshard.engine.setup.plan import PlannedParam, ShardingPlan
 from zeroshard.tensor import parts
 from zeroshard.tensor.sharded import ShardedTensor, whole
 from zeroshard.tensor.storage import ShardedStorage
@@ -36,34 +36,38 @@ class Part:
         return unsharded.as_strided(self.param.shape, self.param.stride(), offset)
 
 
-def shard(bucket: Bucket, planned: Sequence[PlannedParam], undo: contextlib.ExitStack) -> list[Part]:
-    """Fill a new bucket, and turn these parts into sharded tensors. Every rank calls this, and it blocks."""
-    members = [Part(each, bucket, place) for place, each in enumerate(planned)]
-    initial_values.fill(bucket, members)
-    for part in members:
-        storage = ShardedStorage(bucket.context, part.master, part.name, bucket, owner=bucket)
-        parts.become_sharded(parts.aliases_of(part.param, part.module), storage, bucket.context.device)
-        if vars(part.module).get(_compat.REPACKS_FOR_THE_CPU):  # which would change the weight's shape
-            undo.callback(setattr, part.module, _compat.REPACKS_FOR_THE_CPU, True)
-            setattr(part.module, _compat.REPACKS_FOR_THE_CPU, False)
-    return members
+def shard(engine: Engine, plan: ShardingPlan) -> None:
+    """Fill the buckets of parts, and turn those into sharded tensors. Every rank calls this, and it blocks."""
+    unshard_on_use = _UnshardOnUse(engine.forward)
+    for bucket, planned in zip(engine.buckets, plan.buckets, strict=True):
+        if planned[0].part_of is None:
+            continue
+        members = [Part(each, bucket, place) for place, each in enumerate(planned)]
+        initial_values.fill(bucket, members)
+        for part in members:
+            storage = ShardedStorage(bucket.context, part.master, part.name, bucket, owner=bucket)
+            parts.become_sharded(parts.aliases_of(part.param, part.module), storage, bucket.context.device)
+            if vars(part.module).get(_compat.REPACKS_FOR_THE_CPU):  # which would change the weight's shape
+                engine.undo.callback(setattr, part.module, _compat.REPACKS_FOR_THE_CPU, True)
+                setattr(part.module, _compat.REPACKS_FOR_THE_CPU, False)
+        bucket.watchers += (unshard_on_use,)
+        engine.undo.callback(_release, members)
 
 
-def unshard_on_use(members: Sequence[Part], forward: ForwardHooks) -> None:
+class _UnshardOnUse(BucketWatcher):
     """Within a pass, an operation on a part unshards its whole bucket. Anywhere else it reads just that part."""
-    reference = weakref.ref(forward)
 
-    def unshard(bucket: Bucket) -> None:
-        hooks = reference()
-        if hooks is not None and (hooks.running or _compat.in_backward()):
-            hooks.prefetcher.unshard(bucket)
+    def __init__(self, forward: ForwardHooks) -> None:
+        self._forward = weakref.ref(forward)  # a bucket never refers to a parameter
 
-    for part in members:
-        part.bucket.before_read = unshard
+    def before_lookup(self, bucket: Bucket) -> None:
+        forward = self._forward()
+        if forward is not None and (forward.running or _compat.in_backward()):
+            forward.scheduler.unshard(bucket)
 
 
 def move_small_parts(model: nn.Module, device: torch.device) -> None:
-    """Those that stay whole beside sharded ones. Their library would have moved them with their parameter."""
+    """Move the parts that stay whole beside sharded ones, as their library would have with their parameter."""
     for param in model.parameters():
         found = parts.parts_of(param).values()
         if any(isinstance(part, ShardedTensor) for part in found):
@@ -72,10 +76,11 @@ def move_small_parts(model: nn.Module, device: torch.device) -> None:
                     parts.become_plain([part], part.to(device))
 
 
-def release(members: Sequence[Part]) -> None:
-    """Make them plain and whole again. It blocks."""
-    for part in members:
-        assert isinstance(part.param, ShardedTensor)
-        parts.become_plain(parts.aliases_of(part.param, part.module), whole(part.param))
-        if (storage := part.master.holder()) is not None and storage.materialized is None:
-            storage.materialize(part.param)
+def _release(members: Sequence[Part]) -> None:
+    """Make the parts plain and whole again, as their model is released. It blocks."""
+    with _compat.no_torch_function(), torch.no_grad():
+        for part in members:
+            assert isinstance(part.param, ShardedTensor)
+            parts.become_plain(parts.aliases_of(part.param, part.module), whole(part.param))
+            if (storage := part.master.holder()) is not None and storage.materialized is None:
+                storage.materialize(part.param)

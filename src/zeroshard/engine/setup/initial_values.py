@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.comm.control.session import PREPARING
 from zeroshard.comm.control.votes import AnyRank
+from zeroshard.comm.health.advice import PREPARING
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.param import state_of
 from zeroshard.layout.splits import Split

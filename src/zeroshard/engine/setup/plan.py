@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from zeroshard import _compat
-from zeroshard.config import Config
+from zeroshard.config import COMPUTE_DTYPES, Config
 from zeroshard.engine.setup.divisions import Division
 from zeroshard.engine.setup.ignored import ignored_tensors, tensors_named_by
 from zeroshard.engine.setup.staging import StagedParameter
@@ -25,9 +25,8 @@ from zeroshard.errors import ZeroshardError
 from zeroshard.layout import splits
 from zeroshard.layout.estimate import BucketShape
 from zeroshard.tensor import parts
-from zeroshard.tensor.sharded import ShardedTensor, is_dense, local_parameter, local_part
+from zeroshard.tensor.sharded import ShardedTensor, is_dense, is_shardable, local_parameter
 
-COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NORMS = (_compat.NORM_BASE, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -264,7 +263,7 @@ def _shardable(name: str, param: nn.Parameter) -> bool:
         raise _already_prepared(name)
     if nn.parameter.is_lazy(param):
         raise ZeroshardError(f"{name} belongs to a lazy module and has no shape yet. Run one batch before prepare().")
-    ordinary = local_part(param) is not None
+    ordinary = is_shardable(param)
     if not ordinary and param.requires_grad:
         raise ZeroshardError(
             f"{name} is a {type(param).__name__} of {param.dtype} with layout {param.layout}, which cannot be sharded. "

@@ -22,7 +22,7 @@ from zeroshard.tensor.sharded import (
     flatten_like,
     is_dealt_with_alone,
     is_dense,
-    local_part,
+    is_shardable,
     original_class,
     plain_parameter,
     users_attributes,
@@ -221,6 +221,6 @@ def can_shard(param: torch.Tensor) -> bool:
     return (
         not isinstance(param, ShardedTensor)
         and not nn.parameter.is_lazy(param)
-        and local_part(param) is not None
+        and is_shardable(param)
         and not param.is_meta
     )

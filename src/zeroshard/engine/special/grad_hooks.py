@@ -32,29 +32,33 @@ class _AfterAveraging:
 
     def __init__(self, hook: Callable[[torch.Tensor], None]) -> None:
         self._hook = hook
+        self.is_syncing = True  # as of the latest gradient
 
     def __call__(self, param: torch.Tensor) -> None:
-        p = state_of(param)
-        if p is None or not _compat.in_autograd_node() or (not p.engine.syncing and param.grad is not None):
+        is_prepared = state_of(param) is not None
+        if not is_prepared or not _compat.in_autograd_node() or (not self.is_syncing and param.grad is not None):
             self._hook(param)
 
 
 def adapt_gradient_hooks(param: torch.Tensor) -> None:
+    """Have the hooks on a leaf's gradient see it unscaled, and in the leaf's dtype."""
     hooks = _compat.gradient_hooks(param) or {}
     for key, hook in list(hooks.items()):
         if not isinstance(hook, _TrueGradient):
             hooks[key] = _TrueGradient(hook, param.dtype)
 
 
-def adapt_accumulation_hooks(p: ParamState) -> None:
+def adapt_accumulation_hooks(p: ParamState, is_syncing: bool) -> None:
+    """Have a parameter's post-accumulate hooks wait for the average of the arriving gradient, if it gets one."""
     hooks = _compat.accumulation_hooks(p.param) or {}
     for key, hook in list(hooks.items()):
         if not isinstance(hook, _AfterAveraging):
-            hooks[key] = _AfterAveraging(hook)
+            hooks[key] = hook = _AfterAveraging(hook)
+        hook.is_syncing = is_syncing
 
 
 def run_accumulation_hooks(param_states: Sequence[ParamState]) -> None:
-    """At the end of backward, once these parameters' gradients are averaged."""
+    """Call the post-accumulate hooks of these parameters, whose gradients have just been averaged."""
     with _compat.no_torch_function():
         calls = [(hook, p.param) for p in param_states for hook in (_compat.accumulation_hooks(p.param) or {}).values()]
     with torch.no_grad():

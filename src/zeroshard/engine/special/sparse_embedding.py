@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import nn
 
 from zeroshard import _compat
 from zeroshard.engine.param import ParamState
@@ -10,15 +11,26 @@ from zeroshard.engine.param import ParamState
 _LARGE = 1 << 20  # elements
 
 
-def suits(p: ParamState) -> bool:
-    """Only on the CPU: on an accelerator, picking rows would stall the host."""
+def is_large_table(owner: nn.Module, name: str, p: ParamState) -> bool:
+    """Say whether a module's attribute is an embedding that should be asked for a sparse gradient."""
+    return isinstance(owner, nn.Embedding) and name == "weight" and not owner.sparse and _suits(p)
+
+
+def dense_if_seen(param: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor | None:
+    """Make a gradient dense again if a hook or `autograd.grad` gets it, since it is sparse only at our request."""
+    seen = _compat.gradient_hooks(param) or torch.is_grad_enabled() or not _compat.in_plain_backward()
+    return grad.to_dense() if seen and grad is not None else grad
+
+
+def _suits(p: ParamState) -> bool:
+    """Say whether the table is large, and on the CPU. On an accelerator, picking rows would stall the host."""
     usual = p.usual_grad_dtype in (torch.float32, torch.bfloat16) and p.bucket.context.device.type == "cpu"
     return usual and p.dtensor is None and len(p.shape) == 2 and p.split.numel >= _LARGE
 
 
 def as_rows(p: ParamState, grad: torch.Tensor) -> SparseEmbeddingGrad | None:
-    """A sparse gradient in a form that a transport can send, or None if it must be made dense."""
-    if grad.sparse_dim() == 1 and grad.dtype == p.usual_grad_dtype and suits(p):
+    """Return a sparse gradient in a form that a transport can send, or None if it must be made dense."""
+    if grad.sparse_dim() == 1 and grad.dtype == p.usual_grad_dtype and _suits(p):
         return SparseEmbeddingGrad(p, grad)
     return None
 

@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from zeroshard import _compat
+from zeroshard.engine.bucket import Bucket, BucketWatcher
 from zeroshard.engine.param import ParamState
 from zeroshard.errors import ZeroshardError
+from zeroshard.memory.shard import Shard
 from zeroshard.process import streams
 
 
-class UnversionedWrites:
-    """For one bucket's views. Its methods run within `_compat.no_torch_function`."""
+class UnversionedWrites(BucketWatcher):
+    """For one bucket's views, while they are bound. Call its methods within `_compat.no_torch_function`."""
 
-    def __init__(self) -> None:
-        self.expected: dict[ParamState, torch.Tensor | None] = {}  # each with its values before, unless it is certain
+    def __init__(self, bucket: Bucket) -> None:
+        # Each view that may be written, with its values before. Those are left out if the write is certain.
+        self.expected: dict[ParamState, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self.is_watching = False
+        self._bucket = bucket
         self._unread: dict[ParamState, tuple[torch.Tensor, torch.Event]] = {}  # what an accelerator has found
 
     def expect(self, p: ParamState, view: torch.Tensor, is_certain: bool) -> None:
-        """Forward is about to write to this view, or has asked for its address and so may."""
+        """Note that forward is about to write to this view, or has asked for its address and so may."""
+        if not self.is_watching:
+            self.is_watching = True
+            self._bucket.watchers += (self,)
         if is_certain:
-            self.expected[p] = None
+            self.expected[p] = view, None
         elif p not in self.expected:
             with _compat.unobserved():
-                self.expected[p] = _bytes_of(view).clone()
+                self.expected[p] = view, _bytes_of(view).clone()
 
-    def has_changed(self, p: ParamState, view: torch.Tensor) -> bool:
+    def forget(self) -> None:
+        """Expect no more writes, since the views have been unbound."""
+        self.expected.clear()
+        self.is_watching = False
+        self._bucket.unwatch(self)
+
+    def after_refresh(self, masters: Sequence[Shard]) -> None:
+        """Start from the new values, since a change that has come from the masters is nothing to write back."""
+        for p in [p for p in self.expected if p.master in masters]:
+            view, _ = self.expected.pop(p)
+            with _compat.no_torch_function():
+                self.expect(p, view, is_certain=False)
+
+    def has_changed(self, p: ParamState) -> bool:
         """Compare an expected write's view with what it was.
 
         Custom kernels take the address of many weights that they only read, and the host must not wait for each. So an
         accelerator's answer is read in the next pass, when it is too late for anything but an error.
         """
-        before = self.expected.pop(p)
+        view, before = self.expected.pop(p)
         if before is None:
             return True
         with _compat.unobserved():

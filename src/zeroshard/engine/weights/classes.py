@@ -19,11 +19,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from zeroshard import _compat
-from zeroshard.engine.param import ParamState, state_of
-from zeroshard.errors import ZeroshardError
-from zeroshard.tensor.sharded import flatten_like, original_class, users_attributes
-from zeroshard.tensor.storage import editing
+from zeroshard import _compat, _patches
+from zeroshard.engine.bucket import Bucket
+from zeroshard.engine.engine import Engine, engine_for
+from zeroshard.engine.extensions import Extension
+from zeroshard.engine.param import state_of
+from zeroshard.engine.views import PlainSubclass
+from zeroshard.tensor.sharded import ShardedTensor, original_class, users_attributes
 
 _WIDE = (torch.float32, torch.float64)
 _OWN_ATTRIBUTES = ("_param", "_binding", "_start")
@@ -40,7 +42,7 @@ class Binding:
     is_bound: bool = False
 
 
-class Intercepted(torch.Tensor):
+class Intercepted(PlainSubclass):
     """A plain tensor, but that calls on it pass through view_calls.py."""
 
     rules: ClassVar[Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]]
@@ -91,7 +93,7 @@ class OverWeight(Intercepted):
         """Return the parameter, once it has the edits that were made to its view."""
         param = self._param()
         if (p := state_of(param)) is not None:
-            p.engine.forward.views[p.bucket].write_back([p])
+            engine_for(p).forward.views[p.bucket].write_back([p])
         return param
 
 
@@ -206,7 +208,34 @@ class Rounded(Intercepted):
             return self._recipe.from_the_masters(self, weight._sharded_storage.name)
 
 
-def make_view_of(param: torch.Tensor, tensor: Any, binding: Binding) -> None:
+class WeightViews(Extension):
+    """Turns each plain view that the step makes into an `UnshardedView`, and keeps its `Binding` up to date."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._views = engine.forward.views
+        self._bindings: dict[Bucket, Binding] = {}
+        for cls in (UnshardedView, WeightSlice, Rounded, ShardedTensor):  # it looks at a parameter's `.data` too
+            _patches.allow_in_compiled_code(cls)
+        _patches.note_conversions()
+        _patches.convert_new_parameters(parameter_for)
+        _patches.convert_saved_tensors(_as_saved)
+
+    def after_bind(self, bucket: Bucket) -> None:
+        views = self._views[bucket]
+        if views.are_new:
+            is_rounded = bucket.compute_dtype != bucket.dtype
+            self._bindings[bucket] = Binding(bucket.context.device.type, is_rounded, not bucket.resident, bucket.edits)
+            with _compat.no_torch_function():
+                for p, tensor in views.tensors.items():
+                    _make_view_of(p.param, tensor, self._bindings[bucket])
+        self._bindings[bucket].is_bound = True
+
+    def after_unbind(self, bucket: Bucket) -> None:
+        self._bindings[bucket].is_bound = False
+        self._bindings[bucket].edits = bucket.edits
+
+
+def _make_view_of(param: torch.Tensor, tensor: Any, binding: Binding) -> None:
     """Make a plain tensor stand for this parameter. Call it within `_compat.no_torch_function`."""
     tensor.__dict__.update(_param=weakref.ref(param), _binding=binding, _start=tensor.storage_offset())
     tensor.__class__ = UnshardedView
@@ -225,7 +254,7 @@ def make_slice_of(source: OverWeight, tensor: Any) -> None:
 
 
 def parameter_for(value: Any) -> Any:
-    """The parameter that a view stands for. Anything else is given back as it is."""
+    """Return the parameter that a view stands for. Anything else is given back as it is."""
     return value.written_back() if isinstance(value, UnshardedView) else value
 
 
@@ -274,33 +303,11 @@ def as_new_data(param: Any, values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def as_saved(tensor: Any) -> Any:
-    """What a custom function's backward gets for a saved tensor. Hooks on saved tensors give a weight back as plain."""
+def _as_saved(tensor: Any) -> Any:
+    """Make a saved weight a view again, for a custom function's backward. Hooks on saved tensors give it back plain."""
     if type(tensor) is not torch.Tensor or not hasattr(tensor.grad_fn, "routes_to"):
         return tensor
     param = tensor.grad_fn.routes_to[tensor.output_nr]  # type: ignore[union-attr]
     if (p := state_of(param)) is not None:
-        make_view_of(param, tensor, Binding(tensor.device.type, tensor.dtype != p.bucket.dtype, False, p.bucket.edits))
+        _make_view_of(param, tensor, Binding(tensor.device.type, tensor.dtype != p.bucket.dtype, False, p.bucket.edits))
     return tensor
-
-
-def write_back(p: ParamState, view: torch.Tensor) -> None:
-    """Carry an in-place edit of a view to the master, which keeps its precision where nothing changed.
-
-    Every rank calls this, and it blocks.
-    """
-    if view.shape != p.shape:
-        raise ZeroshardError(
-            f"Forward changed the shape of {p.name} in place, from {tuple(p.shape)} to {tuple(view.shape)}, but it is "
-            "sharded. Use the operation that returns a new view, such as `squeeze` for `squeeze_`."
-        )
-    if p.bucket.is_compressed and not p.bucket.resident:
-        raise ZeroshardError(
-            f"Forward edited {p.name}, but with compress_traffic it has only a rounded copy. Name it in `keep_fp32`."
-        )
-    with torch.no_grad():
-        values = flatten_like(view.detach(), p.like)
-        with editing([p.param._sharded_storage], "edit within forward", [values]):
-            own = values[slice(*p.master.span)]
-            master = p.master.read().to(values.device)
-            p.master.write(torch.where(own == master.to(own.dtype), master, own.to(master.dtype)))

@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 from zeroshard import _compat
+from zeroshard.engine.engine import Engine
 from zeroshard.engine.param import state_of
 from zeroshard.engine.weights.classes import Intercepted, OverWeight, Rounded, widened
 from zeroshard.engine.weights.functions import may_give_a_view
@@ -32,21 +34,14 @@ _ARITHMETIC = {
 
 
 class Upcaster:
-    """One model's calls on 16-bit views. Its methods run within `_compat.no_torch_function`."""
+    """Makes calls on one model's 16-bit views. Its methods run within `_compat.no_torch_function`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device = device.type
-        self._dtype = dtype
-        self._marked: list[weakref.ref[torch.Tensor]] = []
-        self.is_training = False  # whether the outermost module of this pass is in training mode
-
-    def end_pass(self) -> None:
-        """Forward is over, and what it leaves in the user's hands must be plain."""
-        while self._marked:
-            tensor = self._marked.pop()()
-            if isinstance(tensor, Rounded):
-                del tensor.__dict__["_recipe"], tensor.__dict__["_upcaster"]
-                tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+    def __init__(self, engine: Engine) -> None:
+        assert engine.autocast_dtype is not None
+        self._device = engine.context.device.type
+        self._dtype = engine.autocast_dtype
+        self._is_training = engine.forward.is_in_training_mode
+        self._after_pass = engine.forward.after_pass
 
     def run(
         self,
@@ -69,12 +64,12 @@ class Upcaster:
             recipe = recipe or Recipe(func, name, args, kwargs)
             result.__dict__.update(_recipe=recipe.of(result), _upcaster=self)
             result.__class__ = Rounded
-            self._marked.append(weakref.ref(result))
+            self._after_pass.append(functools.partial(_make_plain, weakref.ref(result)))
         return result
 
     def is_by_hand(self, name: str, tensors: list[torch.Tensor], weight: torch.Tensor) -> bool:
         """Say whether a training pass is doing arithmetic on a weight under `no_grad`, and so may be updating it."""
-        return self.is_training and _compat.in_no_grad_block() and _is_arithmetic_on(name, tensors, weight)
+        return self._is_training and _compat.in_no_grad_block() and _is_arithmetic_on(name, tensors, weight)
 
     def _call(
         self,
@@ -110,6 +105,14 @@ class Upcaster:
         if any(isinstance(each, OverWeight) and not each._binding.is_bound for each in rounded):
             return False  # as in a custom function's backward
         return sum(each.dtype == self._dtype for each in tensors) == sum(each.dtype == self._dtype for each in rounded)
+
+
+def _make_plain(reference: weakref.ref[torch.Tensor]) -> None:
+    """Take its recipe off a value, since what forward leaves in the user's hands must be plain."""
+    tensor = reference()
+    if isinstance(tensor, Rounded):
+        del tensor.__dict__["_recipe"], tensor.__dict__["_upcaster"]
+        tensor.__class__ = torch.Tensor  # type: ignore[assignment]
 
 
 def _is_a_new_value(result: Any, rounded: list[Intercepted], written: list[torch.Tensor]) -> bool:

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from zeroshard import _compat
 from zeroshard.engine import saved_weights
+from zeroshard.engine.engine import engine_for
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.weights.classes import (
     Intercepted,
@@ -25,13 +26,14 @@ from zeroshard.engine.weights.classes import (
     parameter_for,
 )
 from zeroshard.engine.weights.functions import Use, in_place, operands, statistics_written, use_of
+from zeroshard.engine.weights.upcast import Upcaster
 from zeroshard.errors import ZeroshardError
 from zeroshard.tensor.sharded import ShardedParameter, ShardedTensor
 
 Function = Callable[..., Any]
 # The functions of ordinary layers, each with the position of its input. transformers' norms are `self.weight * hidden`.
 _OF_LAYERS: dict[Function, int] = {
-    **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.Tensor.matmul), 0),
+    **dict.fromkeys((F.linear, F.embedding, F.conv1d, F.conv2d, F.conv3d, torch.matmul, torch.Tensor.matmul), 0),
     **dict.fromkeys((F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm), 0),
     **dict.fromkeys((torch.addmm, torch.Tensor.mul), 1),
 }
@@ -60,6 +62,8 @@ def _needs_no_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     if type(x) is not torch.Tensor or x.is_sparse:
         return False
     if func is F.batch_norm and type(args[1]) is UnshardedView:
+        return False
+    if func is F.embedding and x.is_cpu:  # its gradient may be made sparse
         return False
     is_resharded = False
     for value in (*args, *kwargs.values()) if kwargs else args:
@@ -134,7 +138,9 @@ def _compute(
 ) -> Any:
     rounded: list[Intercepted] = [view for view in views if view._binding.is_rounded and view._start is not None]
     p = _state_of(rounded[0]) if rounded else None  # type: ignore[arg-type]
-    upcaster = None if p is None else p.engine.forward.upcaster
+    upcaster = None
+    if p is not None and engine_for(p).autocast_dtype is not None:
+        upcaster = Upcaster(engine_for(p))
     for tensor in tensors:
         if isinstance(tensor, Rounded):
             rounded.append(tensor)
@@ -209,7 +215,7 @@ def _is_outdated(view: OverWeight) -> bool:
     p = _state_of(view)
     if p is None or p.bucket.edits != view._binding.edits:
         return True
-    return isinstance(view, UnshardedView) and p.engine.forward.computing(p)
+    return isinstance(view, UnshardedView) and engine_for(p).forward.computing(p)
 
 
 def _as_overridden(func: Function, name: str, args: tuple[Any, ...]) -> Function:
@@ -277,7 +283,7 @@ def _call_on_parameters(
 
     with contextlib.ExitStack() as edits:
         for p in dict.fromkeys(filter(None, map(_state_of, views))):
-            edits.enter_context(p.engine.forward.views[p.bucket].editing_parameter(p))
+            edits.enter_context(engine_for(p).forward.views[p.bucket].editing_parameter(p))
         args, kwargs = _compat.tree_map_only(Intercepted, sharded, (args, kwargs))
         result = _as_overridden(func, name, args)(*args, **kwargs)
     if isinstance(result, ShardedTensor):
@@ -305,7 +311,8 @@ def _expect_write(tensor: object, is_certain: bool) -> None:
     """For a write that bumps no version, such as that of a norm's kernel to its statistics."""
     p = _state_of(tensor) if isinstance(tensor, OverWeight) and tensor._binding.is_bound else None
     if p is not None:
-        p.engine.forward.views[p.bucket].expect_write(p, is_certain)
+        views = engine_for(p).forward.views[p.bucket]
+        views.unversioned.expect(p, views.tensors[p], is_certain)
 
 
 # Calls that would show that the weight lies in a bucket, or that can be made leaner
@@ -334,5 +341,5 @@ def _with_sparse_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
 
 def _saving_by_place(view: OverWeight) -> contextlib.AbstractContextManager[Any]:
     p = _state_of(view)
-    hooks = None if p is None else saved_weights.hooks_for(p.engine.forward.prefetcher)
+    hooks = None if p is None else saved_weights.hooks_for(engine_for(p).scheduler)
     return hooks or contextlib.nullcontext()

@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zeroshard import Config, configfile
-from zeroshard.config import fill, resolve
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES
+from zeroshard import Config, configfile, frameworks
+from zeroshard.config import COMPUTE_DTYPES, fill, resolve
 from zeroshard.errors import ZeroshardError
-from zeroshard.integrations import _preparing, _settings
+from zeroshard.integrations import _models, _settings
 from zeroshard.integrations.deepspeed import _absent, checkpointing, comm, ops, runtime, utils, zero
 from zeroshard.integrations.deepspeed.accelerator import get_accelerator
 from zeroshard.integrations.deepspeed.comm import init_distributed
@@ -80,11 +79,11 @@ def initialize(
     if hasattr(args, "local_rank"):
         args.local_rank = comm.get_local_rank()
     resolved = _settings.from_deepspeed(given[0], "config") if given else resolve(None, {})
-    resolved = _preparing.on_device(fill(resolved, configfile.Arguments()), hardware.local_device())
+    resolved = _models.on_device(fill(resolved, configfile.Arguments()), hardware.local_device())
     file = resolved.file
     assert file is not None
     optimizer = _optimizer(file, model, optimizer, model_parameters)
-    if optimizer is None and not _preparing.is_prepared(model):
+    if optimizer is None and not frameworks.is_prepared(model):
         _cast(model, resolved)
     engine = DeepSpeedEngine(model, resolved, optimizer)
     engine.config = _settings.as_dict(given[0] if given else file.path)

@@ -12,12 +12,8 @@ import torch
 from torch import nn
 
 import zeroshard
-from zeroshard import Config, ZeroshardWarning
-from zeroshard.api import autotp
-from zeroshard.checkpoint import files, loading, opening
-from zeroshard.comm import model_parallel
-from zeroshard.engine.engine import engine_of
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES
+from zeroshard import Config, ZeroshardWarning, frameworks
+from zeroshard.config import COMPUTE_DTYPES
 from zeroshard.integrations import _models
 from zeroshard.integrations.deepspeed import _absent
 
@@ -47,7 +43,7 @@ class Checkpoints:
         """After the first update, which makes the optimizer's state."""
         if not self._has_checked_saving:
             self._has_checked_saving = True
-            _models.can_save_sharded(self.module, [self.basic_optimizer], "engine.save_checkpoint() will fail.")
+            frameworks.can_save_sharded(self.module, [self.basic_optimizer], "engine.save_checkpoint() will fail.")
 
     def counts(self) -> dict[str, int]:
         return {count: getattr(self, count) for count in _COUNTS}
@@ -58,7 +54,7 @@ class Checkpoints:
 
     def save_checkpoint(
         self,
-        save_dir: files.StrPath,
+        save_dir: frameworks.StrPath,
         tag: object = None,
         client_state: dict[str, Any] | None = None,
         save_latest: bool = True,
@@ -73,19 +69,16 @@ class Checkpoints:
         zeroshard.save(
             Path(save_dir, name), self.module, self.basic_optimizer, extra, frozen=not exclude_frozen_parameters
         )
-        with self._together("engine.save_checkpoint()"):
+        with frameworks.all_or_none(self.module, "engine.save_checkpoint()"):
             if self.global_rank == 0:
                 Path(save_dir, "zero_to_fp32.py").write_text(_CONVERTER)
             if save_latest and self.global_rank == 0:
-                draft = Path(save_dir, f"{opening.LATEST}.partial")
-                draft.unlink(missing_ok=True)
-                files.write_durably(draft, name.encode(), files.mode_of([Path(save_dir, opening.LATEST)]))
-                os.replace(draft, Path(save_dir, opening.LATEST))
+                frameworks.write_latest(Path(save_dir), name)
         return True
 
     def load_checkpoint(
         self,
-        load_dir: files.StrPath,
+        load_dir: frameworks.StrPath,
         tag: object = None,
         load_module_strict: bool = True,
         load_optimizer_states: bool = True,
@@ -96,13 +89,13 @@ class Checkpoints:
         """Returns the checkpoint's path and its `client_state`, or None twice if there is no `latest` yet."""
         if custom_load_fn is not None:
             _absent.refuse("load_checkpoint(custom_load_fn=...)")
-        with self._together("engine.load_checkpoint()"):
-            folder = opening.newest(Path(load_dir)) if tag is None else Path(load_dir, str(tag))
+        with frameworks.all_or_none(self.module, "engine.load_checkpoint()"):
+            folder = frameworks.newest_checkpoint(Path(load_dir)) if tag is None else Path(load_dir, str(tag))
         if folder == Path(load_dir):
             warnings.warn(f"{load_dir} has no `latest` file, so nothing is loaded.", ZeroshardWarning, stacklevel=2)
             return None, None
         optimizer = self.basic_optimizer if load_optimizer_states and not load_module_only else None
-        extra = loading.load_as(folder, self.module, optimizer, random_state=False, strict=load_module_strict) or {}
+        extra = frameworks.load_as(folder, self.module, optimizer, random_state=False, strict=load_module_strict) or {}
         extra |= {key: argparse.Namespace(**values) for key, values in extra.pop(_NAMESPACES, {}).items()}
         if load_module_only:
             return str(folder), extra
@@ -118,10 +111,10 @@ class Checkpoints:
 
         With `autotp_size`, every rank must.
         """
-        state = _models.host_state(
+        state = frameworks.host_state(
             self.module,
             lambda _, param: param.requires_grad or not exclude_frozen_parameters,
-            together=autotp.size_in(self.zero) > 1,
+            together=frameworks.autotp_size(self.zero) > 1,
         )
         dtype = COMPUTE_DTYPES[self.zero.precision]
         weights = dict(self.module.named_parameters(remove_duplicate=False))
@@ -131,7 +124,7 @@ class Checkpoints:
         return state
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        if self.global_rank != 0 and autotp.size_in(self.zero) == 1:
+        if self.global_rank != 0 and frameworks.autotp_size(self.zero) == 1:
             return None
         state = self.module_state_dict(exclude_frozen_parameters)
         return state if self.global_rank == 0 else None
@@ -139,13 +132,13 @@ class Checkpoints:
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def save_16bit_model(
-        self, save_dir: files.StrPath, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+        self,
+        save_dir: frameworks.StrPath,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Rank 0 writes the file, and without `autotp_size` may call this alone."""
         if (state := self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)) is not None:
             os.makedirs(save_dir, exist_ok=True)
             torch.save(state, Path(save_dir, save_filename))
         return True
-
-    def _together(self, operation: str) -> Any:
-        return model_parallel.all_or_none(engine_of(self.module, operation).context.sessions, operation)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zeroshard.comm import connect
+from zeroshard import frameworks
 from zeroshard.integrations.deepspeed import _absent
 from zeroshard.process import hardware
 
@@ -56,7 +56,7 @@ def init_distributed(
         rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
     else:
-        connect.start_process_group(device, group_timeout=timeout)
+        frameworks.start_process_group(device, group_timeout=timeout)
 
 
 def get_local_rank() -> int:

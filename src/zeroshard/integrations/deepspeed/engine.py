@@ -13,19 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from zeroshard import Config, ZeroshardError, _compat, scaler
-from zeroshard.api import autotp
-from zeroshard.config import fill
+from zeroshard import Config, ZeroshardError, _compat, frameworks, scaler
+from zeroshard.config import COMPUTE_DTYPES, fill
 from zeroshard.configfile import Arguments
-from zeroshard.engine.cache import Keepers
-from zeroshard.engine.engine import engine_of
-from zeroshard.engine.forward import autocast_if_off
-from zeroshard.engine.setup.plan import COMPUTE_DTYPES
-from zeroshard.integrations import _preparing, _scaling, _wrapping
+from zeroshard.integrations import _models, _scaling
 from zeroshard.integrations.deepspeed import _absent, comm
 from zeroshard.integrations.deepspeed._checkpoints import Checkpoints
-from zeroshard.integrations.deepspeed.optimizer import HeldGradients, ZeroOptimizer
-from zeroshard.optim.adoption import adopt
+from zeroshard.integrations.deepspeed.optimizer import ZeroOptimizer
 from zeroshard.process import hardware
 
 __all__ = ["DeepSpeedEngine"]
@@ -48,7 +42,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.global_rank = dist.get_rank()
         self.local_rank = comm.get_local_rank()
         self.world_size = dist.get_world_size()
-        self.dp_world_size = max(1, self.world_size // autotp.size_in(config))
+        self.dp_world_size = max(1, self.world_size // frameworks.autotp_size(config))
         self.device = hardware.local_device()
         self.tput_timer = SimpleNamespace(update_epoch_count=lambda: None)  # which only starts a log line anew
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
@@ -66,13 +60,13 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self._step_was_applied = False
 
         self.zero = dataclasses.replace(config, max_grad_norm=None)
-        _preparing.prepare_once(model, optimizer, self.zero, trains=optimizer is not None)
-        self.data_parallel_group = engine_of(model, "initialize").context.session.group
+        _models.prepare_once(model, optimizer, self.zero, trains=optimizer is not None)
+        self.data_parallel_group = frameworks.process_group_of(model)
         self.basic_optimizer = optimizer
         self.optimizer = self.zero_optimizer = None
         if optimizer is not None:
-            adopt(optimizer)
-            self.held_gradients = HeldGradients(engine_of(model, "initialize"), self._has_reduced)
+            frameworks.adopt(optimizer)
+            self.held_gradients = frameworks.HeldGradients(model, self._has_reduced)
             self.zero_optimizer = ZeroOptimizer(optimizer, self.held_gradients, self._max_norm, self.zero.stage)
             is_plain = self.zero.stage == 0 and self.zero.precision == "fp32"  # then DeepSpeed wraps it in nothing
             self.optimizer = optimizer if is_plain else self.zero_optimizer
@@ -89,7 +83,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """In 16 bits, the outputs keep the dtype that they were computed in."""
         dtype = COMPUTE_DTYPES[self.zero.precision]
-        with (dtype and autocast_if_off(self.device, dtype)) or contextlib.nullcontext():
+        with torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext():
             outputs = self.module(*args, **kwargs)
         if self._accumulation_steps > 1 and self.optimizer is not None:
             self._divide_a_plain_backward(outputs)
@@ -183,7 +177,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self._boundary = is_boundary
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return _wrapping.accumulating(self.module)
+        return frameworks.accumulating(self.module)
 
     def deepspeed_io(
         self,
@@ -217,7 +211,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def empty_partition_cache(self) -> None:
         """Free the weights that stayed unsharded after a pass without gradients, and the allocator's spare memory."""
-        engine_of(self.module, "empty_partition_cache").context.session.shared(Keepers).release()
+        frameworks.release_cached_weights(self.module)
         if hardware.is_accelerator(self.device):
             torch.accelerator.empty_cache()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,60 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zeroshard import DynamicGradScaler, _compat
-from zeroshard.engine.engine import Engine
-from zeroshard.engine.extensions import Listener
-from zeroshard.engine.param import ParamState
-from zeroshard.integrations import _models
+from zeroshard import DynamicGradScaler, frameworks
 from zeroshard.integrations.deepspeed import _absent
-
-
-class HeldGradients(Listener):
-    """Once DeepSpeed has reduced a gradient, `param.grad` is None. So nothing that a script does to it has any effect.
-
-    Here too: the averaged gradients are held from the end of one backward pass to the next pass or the step.
-    """
-
-    def __init__(self, engine: Engine, is_reduced: Callable[[], bool]) -> None:
-        self.engine = engine
-        self._is_reduced = is_reduced
-        self._held: dict[ParamState, torch.Tensor] = {}
-        self.next_pass_starts_afresh = False
-        engine.listeners[:] = [each for each in engine.listeners if not isinstance(each, HeldGradients)]
-        engine.listeners.append(self)
-
-    def __bool__(self) -> bool:
-        return bool(self._held)
-
-    def before_backward(self) -> None:
-        if self.next_pass_starts_afresh:
-            self._held = {}
-        self.give_back()
-
-    def after_backward(self) -> None:
-        if not self._is_reduced():
-            return
-        with _compat.no_torch_function():
-            for p in self.engine.param_states:
-                if (grad := _compat.grad_of(p.param)) is not None:
-                    self._held[p] = grad
-                    _compat.raw_grad.__set__(p.param, None)
-
-    def give_back(self) -> None:
-        self.next_pass_starts_afresh = False
-        with _compat.no_torch_function():
-            while self._held:
-                p, grad = self._held.popitem()
-                _compat.raw_grad.__set__(p.param, grad)
-
-    def of(self, p: ParamState, otherwise: torch.Tensor | None) -> torch.Tensor | None:
-        return p.like_outer(self._held[p]) if p in self._held else otherwise
 
 
 class ZeroOptimizer(Optimizer):
     """Around the script's optimizer, which is `optimizer`. Attributes that it lacks are looked up on that."""
 
-    def __init__(self, optimizer: Optimizer, held: HeldGradients, max_norm: float, stage: int) -> None:
+    def __init__(self, optimizer: Optimizer, held: frameworks.HeldGradients, max_norm: float, stage: int) -> None:
         self.optimizer: Any = optimizer
         self.clip_grad = max_norm
         self._global_grad_norm: torch.Tensor | None = None
@@ -86,7 +39,7 @@ class ZeroOptimizer(Optimizer):
             _absent.refuse("optimizer.step(closure)")
         self._held.give_back()
         self._global_grad_norm = self.optimizer.clip_grad_norm(self.clip_grad or math.inf)
-        _models.give_zeros_to_the_unused(self.optimizer)
+        frameworks.give_zeros_to_the_unused(self.optimizer)
         self.optimizer.step()
         self.optimizer.zero_grad()
         if self.dynamic_loss_scale:

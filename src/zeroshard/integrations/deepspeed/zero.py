@@ -12,12 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
-from zeroshard.engine.param import state_of
-from zeroshard.engine.setup import staging
-from zeroshard.integrations import _settings, _together
+from zeroshard import frameworks
+from zeroshard.integrations import _settings
 from zeroshard.integrations.deepspeed import _absent
 from zeroshard.process import hardware
-from zeroshard.tensor.sharded import ShardedParameter, with_addresses
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 __getattr__ = _absent.module_getattr(__name__)
@@ -34,9 +32,10 @@ class ZeroParamStatus(enum.Enum):
 def _describe_parameters() -> None:
     """Scripts guard their use of DeepSpeed's partitions with `hasattr(param, "ds_id")`, which must stay false."""
     for name, size in _SIZES.items():
-        setattr(ShardedParameter, name, property(size))
+        setattr(frameworks.ShardedParameter, name, property(size))
     for name in ("ds_id", "ds_status", "ds_tensor", "ds_persist", "ds_active_sub_modules"):
-        setattr(ShardedParameter, name, property(lambda _, name=name: _absent.refuse(f"A parameter's `{name}`")))  # type: ignore[misc]
+        refuse = property(lambda _, name=name: _absent.refuse(f"A parameter's `{name}`"))  # type: ignore[misc]
+        setattr(frameworks.ShardedParameter, name, refuse)
 
 
 _describe_parameters()
@@ -57,7 +56,7 @@ def Init(
         _absent.refuse(f"deepspeed.zero.Init({name}=...)")
     if data_parallel_group not in (None, dist.group.WORLD):
         _absent.refuse("deepspeed.zero.Init(data_parallel_group=...)")
-    if not enabled or module is not None or staging.is_building():
+    if not enabled or module is not None or frameworks.is_building():
         return contextlib.nullcontext()
     source = config_dict_or_path or config
     options = {"stage": 3} | ({"offload_params": "cpu"} if remote_device == "cpu" else {})
@@ -77,14 +76,10 @@ def GatheredParameters(
     """
     given = [params] if params is None or isinstance(params, torch.Tensor) else params
     listed: list[Any] = list(dict.fromkeys(param for param in given if param is not None))
-    if modifier_rank is None or not enabled or not (staging.is_building() or _all_have_come(listed)):
-        with with_addresses(listed):
+    with frameworks.whole_for_an_edit(listed, modifier_rank is not None and enabled) as is_edit:
+        if not is_edit:
             yield
-        return
-    staged = {param: param._staging for param in listed if isinstance(param, staging.StagedParameter)}
-    for param in staged:
-        staging.unstage(param)
-    with zeroshard.gathered(listed):
+            return
         for param in listed:
             vars(param).update({name: size(param) for name, size in _SIZES.items()})
         yield
@@ -94,19 +89,6 @@ def GatheredParameters(
             values = param.detach().to(hardware.local_device()).contiguous()
             dist.broadcast(values, modifier_rank)
             param.data.copy_(values)
-    for param, its_staging in staged.items():
-        its_staging.shard(param)
-
-
-def _all_have_come(params: list[torch.Tensor]) -> bool:
-    """Below stage 3 DeepSpeed's does nothing, so one rank alone may enter it."""
-    sharded = next((param for param in params if isinstance(param, ShardedParameter)), None)
-    if sharded is None:
-        return False
-    p = state_of(sharded)
-    if p is None or p.engine.config.stage == 3:
-        return True
-    return _together.all_have_come(p.bucket.context.session, "GatheredParameters", len(params))
 
 
 def register_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:

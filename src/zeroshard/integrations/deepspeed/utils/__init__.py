@@ -10,11 +10,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from zeroshard import _compat
-from zeroshard.engine.param import state_of
+from zeroshard import _compat, frameworks
 from zeroshard.errors import ZeroshardError
 from zeroshard.integrations.deepspeed import _absent
-from zeroshard.integrations.deepspeed.optimizer import HeldGradients
 from zeroshard.integrations.deepspeed.utils import zero_to_fp32
 from zeroshard.layout.sizes import format_bytes
 from zeroshard.process import hardware
@@ -70,18 +68,12 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    grad = _gradient(param)
+    grad = frameworks.gradient_of(param)
     return None if grad is None else grad.clone()
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
-    _required(_gradient(param), "gradient. Call it between backward() and step()").copy_(value)
-
-
-def _gradient(param: torch.Tensor) -> torch.Tensor | None:
-    p = state_of(param)
-    holders = [each for each in p.engine.listeners if isinstance(each, HeldGradients)] if p else []
-    return holders[0].of(p, param.grad) if p and holders else param.grad
+    _required(frameworks.gradient_of(param), "gradient. Call it between backward() and step()").copy_(value)
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
@@ -94,8 +86,7 @@ def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, opti
 
 
 def _state(param: torch.Tensor, key: str) -> torch.Tensor | None:
-    p = state_of(param)
-    states = (optimizer.state.get(param, {}) for optimizer in (p.engine.optimizers if p else ()))
+    states = (optimizer.state.get(param, {}) for optimizer in frameworks.optimizers_of(param))
     return next((state[key] for state in states if key in state), None)
 
 

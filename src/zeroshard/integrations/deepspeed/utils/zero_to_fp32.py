@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from zeroshard.checkpoint import exporting, files
-from zeroshard.checkpoint.weights import MAX_SHARD_SIZE
+from zeroshard import frameworks
 from zeroshard.integrations.deepspeed import _absent
 
 __all__ = [
@@ -21,13 +20,13 @@ __getattr__ = _absent.module_getattr(__name__)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
-    checkpoint_dir: files.StrPath,
+    checkpoint_dir: frameworks.StrPath,
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
     lazy_mode: bool = False,
 ) -> dict[str, torch.Tensor]:
     """Tied weights stay tied. The tensors are always read at once, which `lazy_mode` may only put off."""
-    with exporting.weights_in(Path(checkpoint_dir, tag or "")) as (weights, source):
+    with frameworks.weights_in(Path(checkpoint_dir, tag or "")) as (weights, source):
         trained = {source.parameters[name].key for name in source.trained() if name in source.parameters}
         state: dict[str, torch.Tensor] = {}
         read: dict[str, torch.Tensor] = {}
@@ -44,16 +43,16 @@ def get_fp32_state_dict_from_zero_checkpoint(
 
 
 def load_state_dict_from_zero_checkpoint(
-    model: nn.Module, checkpoint_dir: files.StrPath, tag: str | None = None
+    model: nn.Module, checkpoint_dir: frameworks.StrPath, tag: str | None = None
 ) -> nn.Module:
     model.cpu().load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
     return model
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(
-    checkpoint_dir: files.StrPath,
-    output_dir: files.StrPath,
-    max_shard_size: int | str | None = MAX_SHARD_SIZE,
+    checkpoint_dir: frameworks.StrPath,
+    output_dir: frameworks.StrPath,
+    max_shard_size: int | str | None = frameworks.MAX_SHARD_SIZE,
     safe_serialization: bool = False,
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
@@ -61,7 +60,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     """Write `model.safetensors`, in files of `max_shard_size`, or else one `pytorch_model.bin`."""
     if safe_serialization and not exclude_frozen_parameters:
         limit = max_shard_size or 2**60
-        exporting.export_checkpoint(Path(checkpoint_dir, tag or ""), output_dir, dtype="fp32", max_shard_size=limit)
+        frameworks.export_checkpoint(Path(checkpoint_dir, tag or ""), output_dir, dtype="fp32", max_shard_size=limit)
         return
     if safe_serialization:
         _absent.refuse("zero_to_fp32 with both safe_serialization and exclude_frozen_parameters")
@@ -75,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint_dir")
     parser.add_argument("output_dir")
-    parser.add_argument("--max_shard_size", default=MAX_SHARD_SIZE)
+    parser.add_argument("--max_shard_size", default=frameworks.MAX_SHARD_SIZE)
     parser.add_argument("--safe_serialization", action="store_true")
     parser.add_argument("-t", "--tag")
     parser.add_argument("--exclude_frozen_parameters", action="store_true")

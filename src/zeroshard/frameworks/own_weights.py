@@ -19,17 +19,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from zeroshard import _compat
+from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.votes import Json, if_alike
+from zeroshard.comm.control.votes import if_alike
 from zeroshard.engine.engine import Engine
-from zeroshard.engine.extensions import Listener
+from zeroshard.engine.extensions import Extension
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.setup import staging
 from zeroshard.errors import ZeroshardError
-from zeroshard.integrations import _together
+from zeroshard.frameworks import together
 from zeroshard.memory import raw
 from zeroshard.tensor import collectives
 from zeroshard.tensor.call import Call
@@ -42,9 +44,9 @@ from zeroshard.tensor.storage import ShardedStorage, editing
 class _Edits:
     """Asks whether all ranks make an edit alike. Once they have not all come, it stops, since asking takes time."""
 
-    def __init__(self, session: Session, **patience: Any) -> None:
+    def __init__(self, session: Session, **manner: Any) -> None:
         self._session = session
-        self._patience = patience
+        self._manner = manner
         self.is_alone = False
 
     def are_alike(self, targets: Iterable[object], operands: Iterable[object], seed: int = 0) -> bool:
@@ -52,7 +54,7 @@ class _Edits:
         if self.is_alone:
             return False
         own = [*Digest([*map(str, targets), *operands]).vote(), seed]
-        merged = _together.merged(self._session, "an edit of a weight", own, _merge_votes, **self._patience)
+        merged = together.merged(self._session, "an edit of a weight", own, _merge_votes, **self._manner)
         numbers, same_targets, same_seed = merged or [None] * 3
         self.is_alone = same_targets is None
         return None not in (numbers, same_targets, same_seed)
@@ -105,7 +107,7 @@ class LoadedWeights:
 
     def before_edit(self, call: Call) -> None:
         storages = [each for each in call.storages_written if self._is_shared(each)]
-        if storages and not collectives.communicates(call.op) and not self._edits.call_is_alike(call):
+        if storages and call.op.namespace not in collectives.NAMESPACES and not self._edits.call_is_alike(call):
             for storage in dict.fromkeys(storages):
                 storage.materialize()
 
@@ -131,16 +133,16 @@ class _Own:
     guard: RemovableHandle | None = None
 
 
-class OwnWeights(Listener):
+class OwnWeights(Extension):
     """The `LoneEdits` of a prepared model."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._edits = _Edits(engine.context.session, seconds=_together.WHILE_TRAINING)
+        self._edits = _Edits(engine.context.session, seconds=together.WHILE_TRAINING)
         self._own: dict[ParamState, _Own] = {}
         self._by_shard = {p.master: p for p in engine.param_states if p.division is None}
         engine.context.lone_edits = self
-        engine.listeners.append(self)
+        engine.extensions.add(self)
         engine.undo.callback(self._forget)
 
     def _forget(self) -> None:
@@ -158,7 +160,7 @@ class OwnWeights(Listener):
 
     def before_edit(self, call: Call) -> None:
         masters = [each for each in call.storages_written if each.bucket is not None and each.shard in self._by_shard]
-        if not masters or self._engine.context.mesh.size == 1 or collectives.communicates(call.op):
+        if not masters or self._engine.context.mesh.size == 1 or call.op.namespace in collectives.NAMESPACES:
             return
         if self._may_take() and not self._edits.call_is_alike(call):
             for storage in dict.fromkeys(masters):
@@ -202,7 +204,7 @@ class OwnWeights(Listener):
             if own.sharded is None:
                 self._make_plain(p, self._values(p))
 
-    def before_step(self) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         self._require_shards([p for p in self._own if p.param.requires_grad])
 
     def before_checkpoint(self) -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 
-from zeroshard.comm.control.meetings import Meetings, Wish
+from torch import nn
+
+from zeroshard.comm import model_parallel
+from zeroshard.comm.channels.mailbox import Json
+from zeroshard.comm.control.meetings import PassKind, Request
 from zeroshard.comm.control.session import Session
-from zeroshard.comm.control.tree import TreeSession
-from zeroshard.comm.control.votes import Json, Merge, if_alike
-from zeroshard.engine.agreed_order import Kind
+from zeroshard.comm.control.votes import Merge, if_alike
+from zeroshard.engine.engine import engine_of, engines_in
 
 # Seconds that a main process waits for a rank that is neither here nor seen elsewhere. It is the one that scripts let
 # act alone, and the others may be polling for a file that it will write.
@@ -31,7 +35,7 @@ def merged(
     It blocks until they are, or until one is seen to wait elsewhere. A call that `insists` is one of the training
     loop's own, so it goes on waiting for a rank that is in another of these calls.
     """
-    if not isinstance(session, TreeSession):
+    if not session.has_peers:
         return payload
 
     def merge_alike(ours: Json, theirs: Json) -> Json:
@@ -39,13 +43,23 @@ def merged(
         return [ours[0], both] if both else []  # None would mean that the round was called off, and begin another
 
     with session.uninterrupted(operation):
-        session.finish_failed_backward()
+        session.finish_pending()
         limit = seconds if os.environ.get("LOCAL_RANK", "0") == "0" else math.inf
-        wish = Wish(operation, max(Kind) + 1 + insists, limit)
-        outcome = session.shared(Meetings).meet(wish, [operation, payload], merge_alike)
+        request = Request(operation, max(PassKind) + 1 + insists, limit)
+        outcome = session.meetings.try_agree(request, [operation, payload], merge_alike)
         return outcome[1] if outcome else None
 
 
-def all_have_come(session: Session, operation: str, token: Json = None, **manner: Any) -> bool:
+def are_all_here(session: Session, operation: str, token: Json = None, **manner: Any) -> bool:
     """Say whether all ranks are making this call now, with the same token. See `merged`."""
     return merged(session, operation, [token], if_alike, **manner) is not None
+
+
+def all_have_come(model: nn.Module, operation: str) -> bool:
+    """Say whether all the ranks that hold any part of a prepared model are making this call now. It blocks."""
+    return are_all_here(engines_in(model)[0].context.sessions[-1], operation)
+
+
+def all_or_none(model: nn.Module, operation: str) -> AbstractContextManager[None]:
+    """Return a context that every such rank enters. If its block raises on any of them, it raises on all."""
+    return model_parallel.all_or_none(engine_of(model, operation).context.sessions, operation)

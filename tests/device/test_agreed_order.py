@@ -1,4 +1,4 @@
-"""Ranks agree on their collectives once a pass, and still may differ. See Note [The tape]."""
+"""Ranks agree on their collectives once a pass, and still may differ. See Note [The agreed order]."""
 
 import collections
 import contextlib
@@ -19,8 +19,9 @@ from torch import nn
 
 from zeroshard import _compat
 from zeroshard.comm.collective import CollectiveTransport
+from zeroshard.comm.control import meetings
 from zeroshard.comm.launcher import Launcher
-from zeroshard.engine import agreed_order
+from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.engine import engine_of
 from zeroshard.memory.buffer import Tiers
 
@@ -80,7 +81,7 @@ def train_and_check_the_order(run, skipped_by_step):
         run.backward(loss(run, model, skipped=skipped.get(run.rank, ())))
         labels = crossed()
         assert not labels or earlier or any(skipped.values()), labels
-        assert all("test_tape.py" in label for label in labels if label.startswith("all_reduce")), labels
+        assert all("test_agreed_order.py" in label for label in labels if label.startswith("all_reduce")), labels
         optimizer.step()
         optimizer.zero_grad()
         assert not crossed()
@@ -94,9 +95,7 @@ def keeping_nothing():
 
 @contextlib.contextmanager
 def lone_reads():
-    with mock.patch.object(
-        CollectiveTransport, "_read_alone", autospec=True, side_effect=CollectiveTransport._read_alone
-    ) as read:
+    with mock.patch.object(Bucket, "read_alone", autospec=True, side_effect=Bucket.read_alone) as read:
         yield read
 
 
@@ -108,8 +107,8 @@ def test_no_thread_of_ours_launches_a_collective(stage):
         threads.add(threading.current_thread().name)
         return launch(*args)
 
+    model, optimizer = prepared(run, Stack(), adamw)  # which connects from a thread of its own
     with mock.patch.object(Launcher, "launch", noting):
-        model, optimizer = prepared(run, Stack(), adamw)
         for _ in range(3):
             train(run, model, optimizer, loss, steps=1)
             if run.rank == 0:
@@ -140,8 +139,8 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
         sent[depth] = {kind: n for kind, n in kinds.items() if kind not in ("probe", "status", "answered", "tallied")}
     assert sent[3] == sent[12]
     neighbours = len(session.children) + (session.parent is not None)
-    meetings = 2 if stage == 3 else 1
-    assert sum(sent[12].values()) == neighbours * (2 * (3 + meetings) + 2)
+    met = 2 if stage == 3 else 1
+    assert sum(sent[12].values()) == neighbours * (2 * (3 + met) + 2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -208,7 +207,7 @@ def test_a_rank_whose_forward_raises_leaves_nobody_waiting():
     matches_oracle(loop, stage=3)
 
 
-def test_passes_that_alternate_each_get_their_own_tape():
+def test_passes_that_alternate_each_get_their_own_order():
     run = ShardedRun(stage=3)
     (generator, first), (critic, second) = prepared(run, Stack(), adamw), prepared(run, Stack(), adamw)
 
@@ -221,13 +220,13 @@ def test_passes_that_alternate_each_get_their_own_tape():
 
     for _ in range(10):
         step()
-    with lone_reads() as read, mock.patch.object(Launcher, "all_gather_for_others") as wasted:
+    with lone_reads() as read, mock.patch.object(CollectiveTransport, "all_gather_for_others") as wasted:
         step()
     assert not read.called and not wasted.called, (read.call_count, wasted.call_count)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_accumulating_and_checkpointing_passes_stay_on_the_tape(reentrant):
+def test_accumulating_and_checkpointing_passes_stay_in_the_agreed_order(reentrant):
     def loop(run):
         model, optimizer = prepared(run, Stack(), sgd)
 
@@ -251,7 +250,7 @@ def test_ranks_wait_out_a_long_evaluation_on_one_of_them():
     run = ShardedRun(stage=3)
     model, optimizer = prepared(run, Stack())
     train(run, model, optimizer, loss, steps=2)
-    with mock.patch.object(agreed_order, "LONG_WAIT", 1.0), keeping_nothing():
+    with mock.patch.object(meetings, "LONG_WAIT", 1.0), keeping_nothing():
         for _ in range(10 * (run.rank == 0)):
             with torch.no_grad():
                 loss(run, model)
