@@ -26,7 +26,7 @@ def test_clipping_is_noted_under_the_names_that_were_imported_before():
                 return func(*args, **kwargs or {})
 
     answers, measure = [], nn.utils.get_total_norm
-    _patches.note_what_is_running()
+    _patches.note_clipping()
     values = torch.ones(4).as_subclass(Asking)
     assert torch.linalg.vector_norm(values) == measure([values]) == 2
     assert answers == [False, True]
@@ -41,7 +41,7 @@ def test_calls_of_a_module_are_counted():
 
 
 def test_a_conversion_of_a_module_is_recognised():
-    _patches.note_what_is_running()
+    _patches.note_conversions()
     answers = []
     module = nn.Module()
     module.register_buffer("values", asking_on("double", lambda: _patches.running.conversion, answers))

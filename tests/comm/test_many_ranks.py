@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from zeroshard import _compat
 from zeroshard.comm.control.meetings import Request
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.health import watchdog
@@ -30,6 +31,7 @@ def sessions_of(size):
     groups = [mock.Mock(**{"rank.return_value": rank, "size.return_value": size}) for rank in range(size)]
     with (
         mock.patch.object(watchdog, "Mailbox", Mailbox),
+        mock.patch.object(_compat, "time_limit", lambda _: 600.0),
         mock.patch.object(dist, "get_process_group_ranks", lambda _: list(range(size))),
     ):
         sessions = [TreeSession(group, None, None, timeout=120) for group in groups]

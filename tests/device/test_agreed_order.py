@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import random
 import threading
 import time
@@ -125,6 +126,7 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
         run = ShardedRun(stage=stage)
         model, optimizer = prepared(run, Stack(depth), adamw)
         session = engine_of(model, "").context.session
+        gc.collect()  # ranks tell each other of a model that they have dropped
         train(run, model, optimizer, loss, steps=3)
         with mock.patch.object(session.mailbox, "send", wraps=session.mailbox.send) as send:
             session.agree("a count")
@@ -137,7 +139,7 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
         kinds = collections.Counter(call.args[1] for call in send.call_args_list)
         # Probes go by the clock, and a tally's answer may be passed on at either side of the count's start.
         sent[depth] = {kind: n for kind, n in kinds.items() if kind not in ("probe", "status", "answered", "tallied")}
-    assert sent[3] == sent[12]
+    assert sent[3] == sent[12], sent
     neighbours = len(session.children) + (session.parent is not None)
     met = 2 if stage == 3 else 1
     assert sum(sent[12].values()) == neighbours * (2 * (3 + met) + 2)

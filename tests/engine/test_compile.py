@@ -6,7 +6,6 @@ from support.models import Block, LanguageModel, adamw, prepared, train
 from support.oracle import matches_oracle
 
 from zeroshard.optim import adam
-from zeroshard.optim.params import prepared_params
 
 
 @pytest.mark.ranks(2, seconds=150)
@@ -47,7 +46,7 @@ def test_compiled_training(what, when, stage, precision):
         losses = train(run, model, optimizer, steps=2)
         with torch._dynamo.config.patch(error_on_recompile=True):
             losses += train(run, model, optimizer, steps=2)
-        assert not run.sharded or adam.applies(optimizer, optimizer._unprepared, prepared_params(optimizer))
+        assert not run.sharded or adam.applies(optimizer, optimizer._unprepared)
         state = {name.replace("_orig_mod.", ""): value for name, value in plain.state_dict().items()}
         run.models.clear()
         return losses, state

@@ -96,3 +96,21 @@ def test_a_larger_pass_that_fits_only_without_the_kept_weights_gets_their_memory
         if run.rank == 0 or not on_rank_0_alone:
             torch.testing.assert_close(model(large)[-1].cpu(), expected)
     run.backward(model(large[:1]).sum())
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only an accelerator raises when its memory is full")
+@pytest.mark.ranks(2, fresh=True)
+def test_passes_of_one_size_keep_only_what_their_activations_leave():
+    import simdevice
+
+    plain = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(24)), nn.Linear(128, 1024, bias=False))
+    large = torch.randn(1500, 128)
+    expected = plain(large)[-1].detach()
+    model, _ = prepared(ShardedRun(stage=3, units=[nn.Linear]), plain)
+    large = large.to(DEVICE)
+    # Half of the free memory would hold all the weights, and then leave too little for the output.
+    simdevice.set_capacity(torch.accelerator.memory_allocated() + 1500 * (1024 + 128) * 4 + 1_000_000)
+    with torch.no_grad():
+        for _ in range(4):
+            torch.testing.assert_close(model(large)[-1].cpu(), expected)
+    assert any(unsharded(model)) and not all(unsharded(model))

@@ -76,11 +76,11 @@ def test_it_reduces_once_a_step_when_asked(how):
     if how == "ddp after":
         model = DistributedDataParallel(model, process_group=mesh.get_group("dp"))
     around = contextlib.nullcontext if "ddp" in how else model.no_sync
-    backward = optimizer._engines[0].backward
-    before = backward.passes
+    backward = optimizer._engines[0].group.backward.running
+    before = backward.count
     clip = optimizer.clip_grad_norm if "our" in how else None
     assert_norms(train(model, optimizer, mesh, Schedule1F1B, around=around, clip=clip), norms)
-    assert backward.passes - before == 3
+    assert backward.count - before == 3
     assert_weights(bare, weights)
 
 
