@@ -19,13 +19,13 @@ _backward_scale = 1.0  # not the thread's own: on an accelerator, autograd's thr
 
 
 def backward_scale() -> float:
-    """The factor that the gradients of the running backward pass carry, and that the reduction takes out."""
+    """Return the factor that the gradients of the running backward pass carry, and that the reduction takes out."""
     return _backward_scale
 
 
 @contextlib.contextmanager
 def scaling_backward(scale: float) -> Iterator[None]:
-    """Within it, backward passes carry this scale."""
+    """Have the block's backward passes carry this scale."""
     global _backward_scale
     earlier = _backward_scale
     _backward_scale = scale
@@ -62,6 +62,12 @@ class DynamicGradScaler:
 
     An overflow adds one to a count. Once the count is at least `hysteresis`, each overflow backs the scale off. After
     `growth_interval` clean steps in a row the scale grows, and only then is the count reset.
+
+    Args:
+        initial_scale: The scale of the first step.
+        growth_factor, backoff_factor: What the scale is multiplied by when it grows, and when it backs off.
+        growth_interval, hysteresis: As above.
+        min_scale, max_scale: The bounds of the scale.
     """
 
     _round: _Round | None = None

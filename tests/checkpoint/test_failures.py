@@ -288,9 +288,9 @@ def test_a_failed_background_save_fails_a_rank_that_multiprocessing_has_started(
 def test_long_work_shows_progress_on_the_first_rank_and_short_work_none(tmp_path):
     model, output = numbered(1), io.StringIO()
     with contextlib.redirect_stderr(output):
-        with mock.patch.object(progress, "PATIENCE", 60):
+        with mock.patch.object(progress, "DELAY", 60):
             zeroshard.save(tmp_path / "quick", model)
-        with mock.patch.object(progress, "PATIENCE", 0):
+        with mock.patch.object(progress, "DELAY", 0):
             zeroshard.save(tmp_path / "slow", model)
             zeroshard.load(tmp_path / "slow", model)
 

@@ -112,6 +112,7 @@ def test_a_rank_that_loses_messages_says_so_to_all_and_leaves_no_read_waiting(th
 
 
 @on_two_ranks
+@cpu_only("on an accelerator the user's calls are not seen")
 def test_the_thread_that_watches_blocked_calls_fails_the_job_and_still_frees_them():
     run = ShardedRun(stage=2)
     prepared(run, mlp())

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from support.models import LanguageModel, loss_of, prepared, train
 from support.oracle import ShardedRun
-from support.paths import DEVICE, PATH, cpu_only
+from support.paths import DEVICE, ON_DEVICE, PATH, cpu_only
 from support.ranks import DIED, Job
 from torch.distributed import _functional_collectives
 
@@ -76,7 +76,7 @@ def test_a_rank_dies(fault, stage, between_hosts):
         (lambda run, model, optimizer: zeroshard.release(model), "zeroshard.release()"),
         (lambda run, model, optimizer: model.load_state_dict(model.state_dict()), "model.load_state_dict()"),
         (lambda run, model, optimizer: model.head.weight.data.mul_(2), "mul_() of head.weight"),
-        (lambda *_: dist.barrier(), "torch.distributed.barrier() at "),
+        (lambda *_: dist.barrier(), "a collective on its device" if ON_DEVICE else "torch.distributed.barrier() at "),
     ],
     ids=["release", "load", "edit", "barrier"],
 )

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from support.models import loss_of, mlp, prepared, sgd, train
 from support.oracle import ShardedRun, matches_oracle
+from support.paths import DEVICE
 from support.ranks import DIED, Job
 from torch import nn
 
@@ -117,3 +118,23 @@ def test_a_rank_that_stays_away_for_the_time_limit_exits_only_if_another_is_lost
         assert outcomes == [(False, DIED) if is_lost else (True, None)] * 2
         ranks.processes[0].join(1)
         assert ranks.processes[0].exitcode == (1 if is_lost else None)
+
+
+def test_a_call_over_gloo_that_waits_for_a_stopped_rank_raises():
+    def job():
+        prepared(ShardedRun(stage=2, timeout=1.5), mlp())
+        group = dist.new_group(backend="gloo")
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid(), group)
+        time.sleep(60 if dist.get_rank() else 0.1)
+        os.kill(pids[1], signal.SIGSTOP)
+        try:
+            with pytest.raises(RuntimeError):
+                dist.barrier(group)
+        finally:
+            os.kill(pids[1], signal.SIGKILL)
+        with pytest.raises(zeroshard.ZeroshardError, match="rank 1 is unreachable"):
+            zeroshard.prepare(mlp(), device=DEVICE)
+
+    with Job(2) as ranks:
+        assert ranks.outcomes(job, seconds=25) == [(True, None), (False, DIED)]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -32,10 +30,13 @@ _MARKS = (90, 101)  # for integers and booleans, which have no NaN
 
 @contextlib.contextmanager
 def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
-    """Within it, a model is sharded as it is built, and is never whole on any rank. `prepare` follows.
+    """Shard a model as the block builds it, so that it is never whole on any rank. `prepare` follows.
 
-    It takes `prepare`'s options, with stage 3 as the default, and hands them on. Every rank builds the same model, and
-    gets the weights that the first rank's seed would give without it.
+    Every rank builds the same model, and gets the weights that the first rank's seed would give without this.
+
+    Args:
+        config: As for `prepare`, which takes it over. Without one, the stage is 3.
+        options: Any fields of `Config`. They override `config`.
     """
     device = startup.chosen_device(config, options) or hardware.local_device()
     connection = startup.join(config, options, device)
@@ -76,29 +77,13 @@ def _building(staging: Staging) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _same_randomness(session: Session, device: torch.device) -> Iterator[None]:
-    """A rank whose generator differed gets its own back afterwards, so its dropout stays its own."""
-    generators: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-        (lambda: torch.get_rng_state().tolist(), lambda state: torch.set_rng_state(_bytes(state))),
-        (lambda: list(random.getstate()[1]), lambda state: random.setstate((3, tuple(state), None))),
-        (
-            lambda: [np.random.get_state()[1].tolist(), *np.random.get_state()[2:]],  # type: ignore[index, union-attr]
-            lambda state: np.random.set_state(("MT19937", *state)),  # type: ignore[arg-type]
-        ),
-    ]
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        generators.append((lambda: module.get_rng_state().tolist(), lambda state: module.set_rng_state(_bytes(state))))
-    own = [get() for get, _ in generators]
-    with contextlib.ExitStack() as undo:
-        for (_, put), ours, first in zip(generators, own, session.agree(BUILDING, own), strict=True):
-            if ours != first:
-                put(first)
-                undo.callback(put, ours)
+    """Draw the first rank's random numbers. A generator that differed comes back after, so dropout still differs."""
+    own = randomness.to_json(randomness.capture(device))
+    first = session.agree(BUILDING, own)
+    with randomness.set_to(
+        randomness.from_json({name: first[name] for name in own if first[name] != own[name]}), device
+    ):
         yield
-
-
-def _bytes(values: list[int]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.uint8, device="cpu")
 
 
 def on_meta(model: nn.Module) -> bool:

@@ -55,8 +55,12 @@ def prepare(
 ) -> tuple[Model, Any]:
     """Shard a model and its optimizer over the ranks, in place, and return both. Every rank calls this, and it blocks.
 
-    `config` is a `Config` or the path of a DeepSpeed or Accelerate file. Keywords override it. After `sharded_init`,
-    it defaults to the options given there.
+    Args:
+        model: The same model on every rank. All get the first rank's weights and buffers.
+        optimizer: Any torch optimizer of its parameters. One that is built later is taken over too.
+        config: A `Config`, or the path of a DeepSpeed or Accelerate file. After `sharded_init`, it defaults to the
+            options that were given there.
+        options: Any fields of `Config`, such as `stage=3`. They override `config`.
     """
     staging = staging_of(model) if isinstance(model, nn.Module) else None
     if staging is not None and config is None:

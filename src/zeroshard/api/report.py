@@ -55,7 +55,11 @@ class MemoryReport:
 
 
 def memory_report(model: nn.Module) -> MemoryReport:
-    """The bytes that this rank holds for a prepared model and its optimizers. It involves no other rank."""
+    """Count the bytes that this rank holds for a model and its optimizers. It involves no other rank.
+
+    Args:
+        model: The prepared model, or a wrapper that holds no other.
+    """
     engine = engine_of(model, "memory_report()")
     rows = {kind: {tier.value: 0 for tier in Tier} for kind in (*(kind.value for kind in Kind), IN_FLIGHT)}
     device = Tier.DEVICE.value

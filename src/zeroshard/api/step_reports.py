@@ -50,7 +50,11 @@ class StepReport:
 
 
 def step_report(model: nn.Module) -> StepReport:
-    """This rank's time and traffic in a prepared model's recent steps. It involves no other rank, and no device."""
+    """Return this rank's time and traffic in a model's recent steps. It involves no other rank, and no device.
+
+    Args:
+        model: The prepared model, or a wrapper that holds no other.
+    """
     engine = engine_of(model, "step_report()")
     session = engine.context.session
     return StepReport(session.world_ranks[session.rank], list(engine.timer.records))

@@ -28,9 +28,12 @@ _RELEASING = "zeroshard.release(), having left its loop"
 
 @contextlib.contextmanager
 def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Tensor]) -> Iterator[None]:
-    """Within it, these parameters are plain, whole tensors. Edits are kept.
+    """Make parameters plain, whole tensors within the block, and keep any edits of them.
 
     One rank alone may read this way. An edit must be made alike on every rank.
+
+    Args:
+        module_or_parameters: A prepared model or a part of it, one parameter, or several.
     """
     source = module_or_parameters
     params = source.parameters() if isinstance(source, nn.Module) else [source] if torch.is_tensor(source) else source
@@ -42,7 +45,7 @@ def gathered(module_or_parameters: nn.Module | torch.Tensor | Iterable[torch.Ten
 
 @contextlib.contextmanager
 def _plain(p: ParamState) -> Iterator[None]:
-    """`gathered`, for one parameter."""
+    """Make one parameter plain and whole within the block."""
     param = p.param
     engine_for(p).forward.invalidate(param)
     with _compat.no_torch_function(), torch.inference_mode(False):
@@ -73,15 +76,19 @@ def _refuse_backward(name: str, grads: object) -> None:
 
 
 def release(model: nn.Module) -> None:
-    """Undo `prepare`: the model and its optimizers are plain and whole again. Every rank calls this, and it blocks."""
+    """Undo `prepare`: the model and its optimizers are plain and whole again. Every rank calls this, and it blocks.
+
+    Args:
+        model: The prepared model, or a wrapper that holds no other.
+    """
     release_engine(engine_of(model, "release()"))
 
 
 def release_engine(engine: Engine, reshard: Callable[[ParamState], None] | None = None) -> None:
-    """With `reshard`, the model is about to be prepared again, and must not be whole in between.
+    """Release a model. With `reshard` it is about to be prepared again, and must not be whole in between.
 
-    It is called with each parameter as that becomes whole. The optimizers' state then keeps its shards until their next
-    step, and the ranks stay connected.
+    That is called with each parameter as that becomes whole. The optimizers' state then keeps its shards until their
+    next step, and the ranks stay connected.
     """
     if not all(state_of(p.param) or p.is_own for p in engine.param_states):
         raise ZeroshardError("release() cannot run within zeroshard.gathered(). Call it afterwards.")

@@ -39,8 +39,14 @@ def export(
 ) -> None:
     """Write the whole weights as safetensors, in the folder `path`. A transformers model opens with `from_pretrained`.
 
-    A path that ends in ".safetensors" gets that one file. Rank 0 writes, and may call this alone; any other rank that
-    calls it waits until rank 0 is done. For a model that is split over a mesh, every rank must call it.
+    Rank 0 writes, and may call this alone. Any other rank that calls it waits until rank 0 is done. For a model that is
+    split over a mesh, every rank must call it.
+
+    Args:
+        path: A folder, or one file if it ends in ".safetensors".
+        model: The prepared model.
+        dtype: That of the floating-point weights in the files, such as "bf16".
+        max_shard_size: The most bytes in one file of a folder, as a number or as text such as "5GB".
     """
     engines = engines_of(model, EXPORTING)
     engine = engines[0]

@@ -122,9 +122,9 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, patience: float) -> Iterator[None]:
+def locked(folder: Path, timeout: float) -> Iterator[None]:
     """Keep other writers out. The lock dies with the process. A file system that has no locks goes without."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         with writing(folder):
             descriptor = stack.enter_context(_opened(folder))

@@ -48,9 +48,13 @@ def load(
 ) -> Any:
     """Restore what `save` wrote, and return its `extra`. Every rank calls this. If it fails, nothing has changed.
 
-    The number of ranks, the mesh, the stage and the precision may differ from the save's. Without an optimizer, only
-    the model is restored, and the random generators are left as they are. `random_state` decides that either way. The
-    folder may also be one that DeepSpeed's `save_checkpoint` wrote.
+    The number of ranks, the mesh, the stage and the precision may differ from the save's.
+
+    Args:
+        path: A folder that `save` wrote, or DeepSpeed's `save_checkpoint`.
+        model: The prepared model.
+        optimizer: Its optimizer, or a list of them. Without one, only the model is restored.
+        random_state: Whether to restore the random generators. By default they are restored only with an optimizer.
     """
     if random_state is None:
         random_state = bool(optimizer)  # a load that does not resume must keep the seed that was just set

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-PATIENCE = 3.0  # seconds
+DELAY = 3.0  # seconds
 
 
 class _Bar(tqdm):
@@ -26,7 +26,7 @@ def progress(title: str, nbytes: int, shown: bool = True) -> Iterator[Callable[[
     if not shown or sys.stderr is None:
         yield lambda done: None
         return
-    interval = 0.2 if sys.stderr.isatty() else PATIENCE  # a log keeps every update
-    with _Bar(desc=title, total=nbytes, unit="B", unit_scale=True, delay=PATIENCE, mininterval=interval) as bar:
+    interval = 0.2 if sys.stderr.isatty() else DELAY  # a log keeps every update
+    with _Bar(desc=title, total=nbytes, unit="B", unit_scale=True, delay=DELAY, mininterval=interval) as bar:
         yield lambda done: bar.update(min(done, nbytes - bar.n))
         bar.update(nbytes - bar.n)

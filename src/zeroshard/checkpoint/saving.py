@@ -58,9 +58,15 @@ def save(
 ) -> BackgroundSave | None:
     """Write a checkpoint to the folder `path`, replacing any that is there, all at once. Every rank calls this.
 
-    It holds the weights, the state of the optimizer (or of a list of them), the loss scale, and each rank's buffers,
-    random state and `extra`. With `background`, it returns once the shards are copied, with something to `wait()` on.
-    With `frozen=False`, frozen weights are left out, and `load` leaves them as they are.
+    It holds the weights, the optimizer's state, the loss scale, and each rank's buffers, random state and `extra`.
+
+    Args:
+        path: A folder that all ranks can reach.
+        model: The prepared model.
+        optimizer: Its optimizer, or a list of them.
+        extra: Anything else that `load` should give back to this rank, such as a scheduler's state dict.
+        background: Whether to return once the shards are copied, with something to `wait()` on.
+        frozen: Whether to save frozen weights. If not, `load` leaves them as they are.
     """
     engine = engines_of(model, SAVING)[0]
     with engine.context.session.uninterrupted(SAVING):

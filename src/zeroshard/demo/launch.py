@@ -97,22 +97,22 @@ def _relay(processes: Sequence[BaseProcess], inboxes: Sequence[Connection]) -> I
     running = set(range(len(processes)))
     while running:
         ready = wait([*sentinels, *inboxes])
-        _raise_for_a_death(processes, patience=0)
+        _raise_for_a_death(processes, timeout=0)
         for number, inbox in enumerate(inboxes):
             if inbox not in ready:
                 continue
             message = inbox.recv()
             if isinstance(message, Failed):
-                _raise_for_a_death(processes, patience=0.1)  # when a rank dies, the others report a broken connection
+                _raise_for_a_death(processes, timeout=0.1)  # when a rank dies, the others report a broken connection
                 raise ZeroshardError(f"Rank {number} failed: {message.reason}")
             if isinstance(message, Finished):
                 running.remove(number)
             yield number, message
 
 
-def _raise_for_a_death(processes: Sequence[BaseProcess], patience: float) -> None:
+def _raise_for_a_death(processes: Sequence[BaseProcess], timeout: float) -> None:
     """No rank exits by itself, so any that has is a failure."""
-    ended = wait([process.sentinel for process in processes], patience)
+    ended = wait([process.sentinel for process in processes], timeout)
     for number, process in enumerate(processes):
         if process.sentinel in ended:
             process.join()

@@ -23,7 +23,7 @@ class Budget(Tiers):
     baseline: int = 0  # in use before the model existed
     in_flight: int = 0  # what backward and the update need beyond forward
     reserve: int = 0  # the most that all but the shards have needed
-    host_room: int = 0  # with an accelerator: the bytes that the host may take
+    host_bytes: int = 0  # with an accelerator: the bytes that the host may take
 
     def __post_init__(self) -> None:
         self._last = 0  # what all but the shards took at the last sample in forward
@@ -37,7 +37,7 @@ class Budget(Tiers):
         return self._slower(nbytes)
 
     def observe(self, in_forward: bool) -> None:
-        """Measure, and make room at once if this pass needs more than any before it."""
+        """Measure, and move shards away at once if this pass needs more than any before it."""
         usage = self._usage()
         other = usage - self.held[Tier.DEVICE]
         if in_forward:
@@ -54,12 +54,12 @@ class Budget(Tiers):
         """Within a step, when nobody reads: replace the guess by the measurement, and bring back what fits."""
         self.observe(in_forward=False)
         self.reserve = self._peak
-        room = self._allowance() - self.held[Tier.DEVICE]
+        spare = self._allowance() - self.held[Tier.DEVICE]
         if self.held[Tier.HOST] or self.held[Tier.DISK]:
             for buffer in self._by_usefulness():
-                if buffer.tier is not Tier.DEVICE and buffer.nbytes <= room:
+                if buffer.tier is not Tier.DEVICE and buffer.nbytes <= spare:
                     buffer.move(Tier.DEVICE)
-                    room -= buffer.nbytes
+                    spare -= buffer.nbytes
             pinned.release_dropped()
             raw.trim()
 
@@ -76,7 +76,7 @@ class Budget(Tiers):
         return max(0, int(_MARGIN * self.limit) - self.reserve)
 
     def _slower(self, nbytes: int) -> Tier:
-        if self.device != HOST and (self.disk is None or self.held[Tier.HOST] + nbytes <= self.host_room):
+        if self.device != HOST and (self.disk is None or self.held[Tier.HOST] + nbytes <= self.host_bytes):
             return Tier.HOST
         return Tier.DISK if self.disk else Tier.DEVICE
 

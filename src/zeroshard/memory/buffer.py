@@ -61,7 +61,7 @@ class Tiers:
     disk: Disk | None = None
     default: dict[Kind, Tier] = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
-    use_kernels: bool = True  # a tight budget has no room to build and load the CPU kernels
+    use_kernels: bool = True  # a tight budget has no memory to build and load the CPU kernels
     kernels_on_device: CompactKernels = WITH_TORCH  # until `prepare` has checked the GPU's own
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
@@ -117,7 +117,7 @@ class Tiers:
         return meter.free(self.device, ranks)
 
     def device_for_whole(self, nbytes: int) -> torch.device:
-        """Where a state dict goes. The user may keep it while training goes on, so it must fit with room to spare."""
+        """Choose where a state dict goes. The user may keep it while training goes on, so it must fit twice over."""
         if is_accelerator(self.device) and 2 * nbytes > self.headroom():
             return HOST
         return self.device
@@ -132,7 +132,7 @@ class Tiers:
 class Buffer:
     """Use it as `x = buffer.load(a, b)`, edit `x`, `buffer.store(a, x)`. In memory, neither call copies.
 
-    It takes no room until it is first used, and then holds zeros.
+    It takes no memory until it is first used, and then holds zeros.
     """
 
     def __init__(self, tiers: Tiers, kind: Kind, numel: int, dtype: torch.dtype) -> None:
@@ -174,13 +174,13 @@ class Buffer:
         self.pinned = False
 
     def allocate(self, blank: bool = False) -> None:
-        """Give the buffer room on the tier where its kind belongs: `blank`, for a caller that overwrites it all."""
+        """Allocate the buffer on the tier where its kind belongs. With `blank`, the caller will overwrite it all."""
         if not self.placed:
             self.move(self.tiers.place(self.kind, self.nbytes), blank)
             self.placed = True
 
     def free(self) -> None:
-        """Give up the buffer's room in memory, and its values."""
+        """Free the buffer's memory, and so lose its values."""
         if self.tensor is not None and self._uncount is not None:
             self._uncount()
             self.tier = None
@@ -188,7 +188,7 @@ class Buffer:
             self.placed = False
 
     def load(self, start: int, stop: int) -> torch.Tensor:
-        """Elements [start, stop): the memory itself, or from disk a copy on the host."""
+        """Return elements [start, stop): the memory itself, or from the disk a copy on the host."""
         if self.tier is None:
             self.allocate()
         if (tensor := self.tensor) is not None:  # read once: a budget may move it while another thread reads
@@ -198,7 +198,7 @@ class Buffer:
         return values
 
     def blank(self, start: int, stop: int) -> torch.Tensor:
-        """As `load`, for a caller that overwrites every element."""
+        """Return memory for elements [start, stop), to a caller that overwrites them all and then calls `store`."""
         if self.tier is None:
             self.allocate()
         return self.tiers.on_host(stop - start, self.dtype) if self.tensor is None else self.tensor[start:stop]
@@ -217,7 +217,7 @@ class Buffer:
 
     @torch.inference_mode(False)
     def move(self, tier: Tier, blank: bool = False) -> None:
-        """Change tier. If there is no room on the new one, this raises and nothing has changed."""
+        """Change tier. If the new one is full, this raises and nothing has changed."""
         if tier is Tier.HOST and self.tiers.device == HOST:
             tier = Tier.DEVICE
         if tier is self.tier:

@@ -65,8 +65,8 @@ def tiers_for(
             sizes = {masters: needs.masters, Kind.GRADIENTS: needs.gradients, Kind.STATE: needs.optimizer}
             disk.claim(sum(size for kind, size in sizes.items() if default.get(kind) is Tier.DISK))
         return Tiers(device, pool, pin, disk, default)
-    host_room = meter.capacity(HOST) * 3 // 4 if device != HOST else 0
-    budget = Budget(device, pool, pin, disk, limit=limit, baseline=baseline, host_room=host_room)
+    host_bytes = meter.capacity(HOST) * 3 // 4 if device != HOST else 0
+    budget = Budget(device, pool, pin, disk, limit=limit, baseline=baseline, host_bytes=host_bytes)
     budget.use_kernels = device != HOST or limit >= _WITH_KERNELS
     budget.params_stay_put = needs is not None and needs.model_state + needs.in_flight <= limit / 4
     budget.in_flight = needs.in_flight if needs else 0
@@ -74,5 +74,5 @@ def tiers_for(
     if needs is None or needs.model_state + needs.in_flight > _ROOMY * limit:
         budget.reserve = limit * 3 // 4 if needs is None else limit
     if disk and needs:
-        disk.claim(needs.model_state - limit - host_room)
+        disk.claim(needs.model_state - limit - host_bytes)
     return budget

@@ -1,4 +1,4 @@
-"""Scalers that earlier releases pickled look for their class here."""
+"""A pickled scaler may name its class here."""
 
 from zeroshard.scaler import DynamicGradScaler
 

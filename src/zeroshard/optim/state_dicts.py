@@ -58,7 +58,7 @@ def _shard_on_the_way_in(context: ShardContext, optimizer: Optimizer, state_dict
     if list(map(len, saved_groups)) != list(map(len, own_groups)):
         return state_dict  # torch refuses it next
     states = dict(state_dict["state"])
-    # torch is about to replace the old state. Letting go of it first makes room for the new.
+    # torch is about to replace the old state. Letting go of it first frees memory for the new.
     optimizer.state = collections.defaultdict(dict)
     session = context.session
     with session.mutation(_LOADING), session.failing_together(_LOADING), _compat.no_torch_function(), torch.no_grad():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 
 def capture(device: torch.device) -> dict[str, Any]:
+    """Return the state of each generator, by its name."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -28,6 +30,21 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         torch.set_rng_state(state["cpu"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def to_json(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state in the form in which another rank would receive it."""
+    return json.loads(json.dumps(state, default=lambda array: array.tolist()))
+
+
+def from_json(values: dict[str, Any]) -> dict[str, Any]:
+    state = dict(values)  # NumPy takes lists for its arrays
+    for name in values.keys() - {"python", "numpy"}:
+        state[name] = torch.tensor(values[name], dtype=torch.uint8, device="cpu")
+    if "python" in values:
+        version, words, next_gaussian = values["python"]
+        state["python"] = version, tuple(words), next_gaussian
+    return state
 
 
 def of_those_that_moved(state: dict[str, Any], device: torch.device) -> dict[str, Any]:

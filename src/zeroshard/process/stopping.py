@@ -24,6 +24,9 @@ class StopSignal:
 
     The news travels with the agreement that `optimizer.step()` makes anyway. A second Ctrl-C raises KeyboardInterrupt.
     As a context, it puts the earlier handlers back at its end.
+
+    Args:
+        signals: The numbers of those to catch, such as `signal.SIGTERM`.
     """
 
     def __init__(self, *signals: int) -> None:

@@ -82,7 +82,7 @@ class ShardedStorage:
     def zeros(
         cls, context: ShardContext, split: Split, dtype: torch.dtype, name: str, form: Format | None = None
     ) -> ShardedStorage:
-        """A new sharded tensor. Every rank makes it at the same point. It takes no room until it is used."""
+        """Make a sharded tensor, as every rank does at the same point. It takes no memory until it is used."""
         start, stop = split.span(context.mesh.shard_rank)
         if form is None:
             storage = cls._over(context, split, Buffer(context.tiers, Kind.STATE, stop - start, dtype), name)
@@ -135,7 +135,7 @@ class ShardedStorage:
         self.unsynced = None
 
     def at_hand(self) -> torch.Tensor | None:
-        """The whole tensor, if reading it takes no message. It may be on any tier's device."""
+        """Return the whole tensor, if reading it takes no message. It may be on any tier's device."""
         if self.materialized is not None:
             return self.materialized
         if self.context.mesh.shard_size == 1:
@@ -154,7 +154,7 @@ class ShardedStorage:
         device: torch.device | None = None,
         joint: JointRead | None = None,
     ) -> torch.Tensor:
-        """Elements [start, stop), by default on the model's device. Unless `copy`, the caller must not change them.
+        """Return elements [start, stop), by default on the model's device. Unless `copy`, they must not be changed.
 
         It blocks. Outside a region, one rank alone may call it.
         """

@@ -30,7 +30,8 @@ from typing import NamedTuple
 
 from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.control.votes import Merge
-from zeroshard.comm.health.watchdog import Peer, Watchdog
+from zeroshard.comm.health.peers import Status
+from zeroshard.comm.health.watchdog import Watchdog
 
 SHORT_WAIT = 1.0  # seconds
 LONG_WAIT = 40.0
@@ -198,7 +199,7 @@ class TreeMeetings(Meetings):
             timeout = max(timeout, request.timeout_if_most_wait)
         return max(start, self._watchdog.last_served) + timeout
 
-    def _is_elsewhere(self, priority: int, peer: Peer) -> bool:
+    def _is_elsewhere(self, priority: int, peer: Status) -> bool:
         watchdog = self._watchdog
         return (
             peer.priority > priority

@@ -21,7 +21,8 @@ from zeroshard.comm.control.session import Result, Session
 from zeroshard.comm.control.votes import Merge, first, if_alike
 from zeroshard.comm.health import user_collectives
 from zeroshard.comm.health.monitor import CallMonitor, DeviceMonitor
-from zeroshard.comm.health.watchdog import Agreement, Peer, Watchdog
+from zeroshard.comm.health.peers import Agreement, Status
+from zeroshard.comm.health.watchdog import Watchdog
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory.shard import Key, Shard
 
@@ -230,9 +231,9 @@ class TreeSession(Session):
             return True
         future.add_done_callback(self.watchdog.notify)
 
-        def is_blocked(peer: Peer) -> bool:
+        def is_blocked(peer: Status) -> bool:
             in_meeting = peer.priority and not (for_good and peer.may_give_up)
-            if peer.agreement or peer.collective or in_meeting or self.watchdog.has_a_stuck_stream(peer):
+            if peer.agreement or peer.blocked or in_meeting or self.watchdog.has_a_stuck_stream(peer):
                 return True
             return peer.optional_wait not in (None, model)
 

@@ -64,6 +64,7 @@ class CallMonitor(_Monitor):
         self._call: int | None = None  # the serial of the one that the loop was in at the last check
         self._progress = (0, 0)  # the agreements and collectives so far
         self._trapped_for = self._away_for = 0.0  # seconds
+        self._has_said_why = False
 
     def _check(self) -> None:
         watchdog = self._watchdog
@@ -82,20 +83,32 @@ class CallMonitor(_Monitor):
             self._check_an_absent_loop()
 
     def _check_an_absent_loop(self) -> None:
-        """On an accelerator the user's calls are not seen, and NCCL's first on a new group has no time limit.
+        """Look for a lost rank whenever the loop stays away, since on an accelerator the user's calls are not seen.
 
-        So a rank exits if another is lost, once its own loop has stayed away for the process group's time limit.
+        The loop may be waiting for that rank in a call over gloo, which raises once its connections close. Or it may be
+        in NCCL's first call on a new group, which nothing ends. It may also be doing useful work, such as saving. So
+        the rank exits only after the process group's time limit.
         """
         watchdog = self._watchdog
         progress = watchdog.agreements, watchdog.launched
+        is_waiting_for_us = watchdog.agreement is not None or watchdog.priority
         self._away_for += self.interval
-        if progress != self._progress or watchdog.loop_knows:
+        if progress != self._progress or is_waiting_for_us or watchdog.loop_knows:
             self._progress = progress
             self._away_for = 0.0
+        if self._away_for < _QUIET:
+            return
+
+        watchdog.look_around("its script", time.monotonic())
+        if not watchdog.has_lost_a_rank and not watchdog.gone - watchdog.left.keys():
+            return
+        message = str(watchdog.error("its script"))
+        if not self._has_said_why:
+            self._has_said_why = True
+            print(f"ZeroshardError: {message}", file=sys.stderr, flush=True)
+            watchdog.issued.hang_up_gloo()
         if self._away_for >= watchdog.time_limit:
-            watchdog.look_around("its script", time.monotonic())
-            if watchdog.has_lost_a_rank or watchdog.gone - watchdog.left.keys():
-                _exit(str(watchdog.error("its script")))
+            _exit(message)
 
 
 class DeviceMonitor(_Monitor):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zeroshard import _compat
+from zeroshard.comm.channels.mailbox import hang_up
 
 Issued = dict[str, int]  # by the name of the process group
 
@@ -71,6 +72,13 @@ class UserCollectives:
         """End every NCCL collective that is under way on these groups."""
         for _, backend in self._backends("nccl", 2):
             backend.abort()
+
+    def hang_up_gloo(self) -> None:
+        """Make a call raise that waits on any gloo group which the user has used since the last agreement."""
+        counts = self.on_gloo()
+        for name, backend in self._backends("gloo", 2):
+            if counts.get(name):
+                hang_up(backend)
 
     def _backends(self, kind: str, least: int) -> list[tuple[str, _compat.Backend]]:
         """List the backends of this kind, of the groups that have at least so many ranks in common with the session."""

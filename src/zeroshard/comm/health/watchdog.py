@@ -14,9 +14,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -26,12 +23,12 @@ from zeroshard.comm.channels.mailbox import Json, Mailbox
 from zeroshard.comm.health import blocking_calls, stack
 from zeroshard.comm.health.advice import advice_for
 from zeroshard.comm.health.blocking_calls import Blocked
+from zeroshard.comm.health.peers import PROBE_EVERY, Agreement, Peer, Status
 from zeroshard.comm.health.user_collectives import Issued, UserCollectives, is_ahead
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.process import forks
 
 _FIRST_PROBE = 0.25  # seconds
-_PROBE_EVERY = 1.0
 _EAGER_PROBE = 0.002  # seconds, for a wait that may be given up, if another has been of late
 _OF_LATE = 10.0
 _POLL_EVERY = (0.0002, 0.01)  # seconds, at least and at most: a sixteenth of the wait so far
@@ -44,47 +41,6 @@ _SECONDS_FOR_A_WAITER = 3.0  # to name a failure on a thread, having first looke
 _SECONDS_FOR_LAST_WORDS = 0.25  # a rank that exits because of another's death says so first
 _SECONDS_FOR_THE_STORE = 1.0
 _USERS_CALL = "a call of torch.distributed"
-
-
-class Agreement(NamedTuple):
-    """Where a rank waits for the others."""
-
-    number: int
-    operation: str
-
-
-@dataclass
-class Peer:
-    """What another rank said in its last answer to a probe."""
-
-    agreement: Agreement | None = None
-    collective: Blocked | None = None  # a call of the user's, in which this rank has not done its part
-    counts: blocking_calls.Counts = field(default_factory=dict)  # of its user's calls, if it is in an agreement
-    optional_wait: int | None = None
-    launched: int = 0
-    priority: int = 0
-    may_give_up: bool = False
-    on_nccl: Issued = field(default_factory=dict)
-    on_gloo: Issued = field(default_factory=dict)
-    stalled_for: float = 0.0
-    line: str = ""
-    silent_for: float | None = None  # seconds since an unanswered probe went out, while this rank was running
-    examined_at: float = 0.0
-    sign_of_life: Future[bool] | None = None  # once one has been asked for
-    answered_at: float = 0.0
-    in_collective_since: float = 0.0
-
-    @property
-    def last_seen(self) -> str:
-        return self.line and f" (last seen at {self.line})"
-
-    @property
-    def place(self) -> str:
-        if self.silent_for is not None and self.silent_for > 2 * _PROBE_EVERY:
-            return f"does not answer{self.last_seen}"
-        if self.collective is not None:
-            return f"is in {self.collective.text}"
-        return f"is at {self.line}" if self.agreement is None else f"waits in {self.agreement.operation} at {self.line}"
 
 
 class Watchdog:
@@ -148,13 +104,13 @@ class Watchdog:
         self.mailbox.open()
 
     def expect_probes(self, peer: int) -> None:
-        """This peer may wait for us, so leave it signs of life. Any thread may call this."""
+        """Leave signs of life for a peer that may wait for this rank. Any thread may call this."""
         if peer not in self._may_probe:
             self._may_probe.add(peer)
             self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
 
     def close(self, in_order: bool) -> None:
-        """With `in_order`, every rank has left or is gone."""
+        """Stop listening. With `in_order`, every rank has left or is gone."""
         self._is_closed = True
         self.linked = ()
         self.notify()
@@ -183,7 +139,7 @@ class Watchdog:
         *,
         alone: bool = False,
         polled: bool = False,
-        give_up: Callable[[Peer], bool] | None = None,
+        give_up: Callable[[Status], bool] | None = None,
         deadline: float = math.inf,
         postpone: Callable[[], float] | None = None,
     ) -> bool:
@@ -228,27 +184,26 @@ class Watchdog:
                     return False
                 if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {*self.neighbours, *peers}):
                     warned_at = now
-                probe_at = now + min(_PROBE_EVERY, self.timeout / 4, (now - start) / 2)
+                probe_at = now + min(PROBE_EVERY, self.timeout / 4, (now - start) / 2)
         finally:
             self.waited += time.monotonic() - start
 
-    def may_need_this_rank(self, peer: Peer) -> bool:
+    def may_need_this_rank(self, peer: Status) -> bool:
         """Say whether a peer has made a call of the user's that this rank has not, and so may be waiting in it."""
-        if peer.collective is not None or is_ahead(peer.on_nccl, self.issued.on_nccl()):
+        if peer.blocked is not None or is_ahead(peer.on_nccl, self.issued.on_nccl()):
             return True
         # gloo blocks the host, so a peer that waits in a meeting of ours is past its calls.
         return not peer.priority and is_ahead(peer.on_gloo, self.issued.on_gloo())
 
-    def has_a_stuck_stream(self, peer: Peer, since: float = -math.inf) -> bool:
+    def has_a_stuck_stream(self, peer: Status) -> bool:
         """Say whether a peer's device surely waits in a collective of the user's that this rank has not issued."""
-        is_stalled = min(peer.stalled_for, peer.answered_at - since) > _SURELY_STALLED
-        return is_stalled and is_ahead(peer.on_nccl, self.issued.on_nccl())
+        return peer.stalled_for > _SURELY_STALLED and is_ahead(peer.on_nccl, self.issued.on_nccl())
 
     def most_wait_with(self, priority: int, since: float) -> bool:
         """Say whether over half of this rank and its neighbours wait for a meeting, going by their answers `since`."""
         others = set(self.neighbours) - {self.rank}
         answers = [self._peers[peer] for peer in others if peer in self._peers]
-        waiting = 1 + sum(state.answered_at > since and state.priority == priority for state in answers)
+        waiting = 1 + sum(state.answered_at > since and state.status.priority == priority for state in answers)
         return 2 * waiting > 1 + len(others)
 
     def look_around(self, operation: str, start: float, peers: Sequence[int] | None = None) -> None:
@@ -273,10 +228,10 @@ class Watchdog:
         start = warned_at = time.monotonic()
         while True:
             with self.changed:
-                if self.changed.wait_for(lambda: peer in self.left or peer in self.gone, _PROBE_EVERY):
+                if self.changed.wait_for(lambda: peer in self.left or peer in self.gone, PROBE_EVERY):
                     return
             self._examine({peer}, operation, start, alone=False)
-            if self.failure and self.may_need_this_rank(self._peers.get(peer, Peer())):
+            if self.failure and self.may_need_this_rank(self._peers.get(peer, Peer()).status):
                 self.gone.add(peer)  # it would wait for us in turn; a closed connection frees it
             now = time.monotonic()
             if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {peer} & {*self.neighbours}):
@@ -285,7 +240,7 @@ class Watchdog:
     def _warn(self, operation: str, seconds: float, peers: set[int]) -> bool:
         """Say where these ranks are, unless all of them only wait with this one."""
         states = {peer: self._peers[peer] for peer in sorted(peers - {self.rank, *self.left}) if peer in self._peers}
-        if all(state.agreement is not None and state.agreement == self.agreement for state in states.values()):
+        if all(self.agreement is not None and state.status.agreement == self.agreement for state in states.values()):
             return False
         places = "; ".join(f"{self.name(peer)} {state.place}" for peer, state in states.items())
         warnings.warn(
@@ -305,19 +260,19 @@ class Watchdog:
         agreement = self.agreement
         return agreement is not None and any(count <= agreement.number for count in list(self.left.values()))
 
-    def _examine(self, suspects: set[int], operation: str, start: float, alone: bool) -> list[Peer]:
+    def _examine(self, suspects: set[int], operation: str, start: float, alone: bool) -> list[Status]:
         """Judge the answers given since `start`, and ask again. Returns those answers."""
         answers = []
         for state in list(self._peers.values()):
-            if state.collective is not None and state.answered_at > start:
-                suspects = suspects | self._ranks_in(state.collective)
+            if (blocked := state.status.blocked) is not None and state.answered_at > start:
+                suspects = suspects | self._ranks_in(blocked)
         for peer in sorted(suspects - self.gone - {self.rank}):
             state = self._peers.setdefault(peer, Peer())
             if state.silent_for is not None:
                 self._count_silence(peer, state, operation)
                 continue
             if state.answered_at > start:
-                answers.append(state)
+                answers.append(state.status)
                 if not alone and self.agreement is not None:
                     self._judge(peer, state, self.agreement, start)
             state.silent_for = 0.0
@@ -326,12 +281,12 @@ class Watchdog:
         return answers
 
     def _count_silence(self, peer: int, state: Peer, operation: str) -> None:
-        """A long gap between two looks is this rank's own pause, in which the whole job may have been suspended."""
+        """Add to a peer's silence. A long gap since the last look does not count: the job may have been suspended."""
         now = time.monotonic()
         with self.changed:
             if state.silent_for is None:
                 return
-            silent_for = state.silent_for + min(now - state.examined_at, 2 * _PROBE_EVERY, self.timeout / 2)
+            silent_for = state.silent_for + min(now - state.examined_at, 2 * PROBE_EVERY, self.timeout / 2)
             state.silent_for = silent_for
             state.examined_at = now
         if silent_for > _FIRST_PROBE:
@@ -353,30 +308,35 @@ class Watchdog:
         return {peer for peer, rank in enumerate(self.world_ranks) if rank in needed}
 
     def _is_hopeless(self, collective: Blocked, ours: Agreement, start: float) -> bool:
-        """Whether a peer's call needs ranks that have not done their parts, and wait for that peer."""
+        """Say whether a peer's call needs ranks that have not done their parts, and wait for that peer."""
 
         def never_comes(need: blocking_calls.Need) -> bool:
             if need.rank == self.world_ranks[self.rank]:
                 return not (need.is_met(counts) or self._calls.is_made_elsewhere(need, [*self._threads.values()]))
             other = self._peers.get(self.world_ranks.index(need.rank)) if need.rank in self.world_ranks else None
-            if other is None or other.answered_at < start or other.agreement is None:
+            if other is None or other.answered_at < start:
                 return False
-            return other.agreement.number == ours.number and not need.is_met(other.counts)
+            status = other.status
+            return (
+                status.agreement is not None
+                and status.agreement.number == ours.number
+                and not need.is_met(status.counts)
+            )
 
         counts = self._calls.counts()
         return bool(collective.needs) and (all if collective.any_will_do else any)(map(never_comes, collective.needs))
 
     def _judge(self, peer: int, state: Peer, ours: Agreement, start: float) -> None:
         """Fail the job if the peer's answer shows that it can never come to our agreement."""
-        theirs = state.agreement
+        status = state.status
+        theirs = status.agreement
         if theirs is not None and theirs.number == ours.number and theirs.operation != ours.operation:
             self.mismatch(peer, theirs.operation, ours.operation)
-        collective = state.collective
-        stuck = state.answered_at - max(state.in_collective_since, start) > _SURELY_STUCK
-        if collective is not None and stuck and self._is_hopeless(collective, ours, start):
-            self.mismatch(peer, collective.text, ours.operation)
-        if self.has_a_stuck_stream(state, since=start):
-            self.mismatch(peer, f"a collective on its device, issued at or before {state.line}", ours.operation)
+        is_stuck = state.answered_at - max(state.blocked_since, start) > _SURELY_STUCK
+        if status.blocked is not None and is_stuck and self._is_hopeless(status.blocked, ours, start):
+            self.mismatch(peer, status.blocked.text, ours.operation)
+        if state.answered_at - start > _SURELY_STALLED and self.has_a_stuck_stream(status):
+            self.mismatch(peer, f"a collective on its device, issued at or before {status.line}", ours.operation)
 
     # Failing
 
@@ -396,7 +356,7 @@ class Watchdog:
         return ZeroshardError(self.failure)
 
     def find_failure(self, operation: str, seconds: float = _SECONDS_TO_FIND_A_DEATH) -> ZeroshardError | None:
-        """A transfer has broken, most likely because a rank died. Block for a moment to find out."""
+        """Block for a moment to find out whether a rank has died, since a transfer has broken."""
         self._look_for_a_death(lambda: self.gone or self.failure, seconds)
         return self.error(operation) if self.gone or self.failure else None
 
@@ -421,7 +381,7 @@ class Watchdog:
                 self.fail(message)
 
     def has_gone(self, peer: int) -> bool:
-        """A transfer to this peer has broken. Block for a moment to say whether its connection has closed."""
+        """Block for a moment to say whether this peer's connection has closed, since a transfer to it has broken."""
         self._look_for_a_death(lambda: peer in self.gone, _SECONDS_TO_FIND_A_DEATH)
         return peer in self.gone or self._is_closed
 
@@ -467,7 +427,7 @@ class Watchdog:
                 self.mailbox.send(peer, kind, *fields)
 
     def closed(self, peer: int) -> None:
-        """The connection to a peer has closed."""
+        """Note that the connection to a peer has closed."""
         if self._first_gone is None:
             self._first_gone = peer
         self.gone.add(peer)
@@ -517,38 +477,33 @@ class Watchdog:
 
     def _on_probe(self, sender: int, senders_counts: Issued) -> None:
         self.expect_probes(sender)
-        status: dict[str, Json] = {"optional_wait": self.optional_wait, "launched": self.launched}
-        status |= {"priority": self.priority, "may_give_up": self.may_give_up}
-        status |= {"line": stack.UNKNOWN_LINE, "on_nccl": {}, "on_gloo": {}, "stalled_for": 0.0}
-        agreement = self.agreement
-        collective = None
+        status = Status(
+            self.agreement, self.optional_wait, self.launched, self.priority, self.may_give_up, stack.UNKNOWN_LINE
+        )
+        threads = [*self._threads.values()]
         # The loop runs on while we look at it. An answer without details still shows that this rank lives.
         with contextlib.suppress(Exception):
-            status["line"] = stack.line_of_thread(self._threads[False])
-            status["on_nccl"] = self.issued.on_nccl()
-            status["on_gloo"] = self.issued.on_gloo()
-            if agreement is None:
-                collective = self._calls.blocked([*self._threads.values()], self.world_ranks[sender])
+            line = stack.line_of_thread(self._threads[False])
+            status = status._replace(line=line, on_nccl=self.issued.on_nccl(), on_gloo=self.issued.on_gloo())
+            if status.agreement is None:
+                status = status._replace(blocked=self._calls.blocked(threads, self.world_ranks[sender]))
             else:
-                status["counts"] = self._calls.report([*self._threads.values()])
-            if is_ahead(status["on_nccl"], senders_counts):
-                status["stalled_for"] = self.issued.stalled_for()
-        self.mailbox.send(sender, "status", agreement, collective, status)
+                status = status._replace(counts=self._calls.report(threads))
+            if is_ahead(status.on_nccl, senders_counts):
+                status = status._replace(stalled_for=self.issued.stalled_for())
+        self.mailbox.send(sender, "status", status)
 
-    def _on_status(
-        self, sender: int, agreement_fields: list[Json] | None, collective_fields: list[Json] | None, status: Json
-    ) -> None:
+    def _on_status(self, sender: int, fields: Json) -> None:
         state = self._peers.setdefault(sender, Peer())
         now = time.monotonic()
-        collective = None if collective_fields is None else Blocked.from_json(*collective_fields)
-        if collective is not None and self._has_done_its_part(collective):
-            collective = None  # the peer is only behind
-        if (collective and collective.serial) != (state.collective and state.collective.serial):
-            state.in_collective_since = now
+        status = Status.from_json(fields)
+        if status.blocked is not None and self._has_done_its_part(status.blocked):
+            status = status._replace(blocked=None)  # the peer is only behind
+        earlier = state.status.blocked
+        if (status.blocked and status.blocked.serial) != (earlier and earlier.serial):
+            state.blocked_since = now
         with self.changed:
-            state.agreement = None if agreement_fields is None else Agreement(*agreement_fields)
-            state.collective = collective
-            vars(state).update(status)
+            state.status = status
             state.answered_at = now
             state.silent_for = None
             if state.sign_of_life is not None and state.sign_of_life.done():
