@@ -14,7 +14,7 @@ from benchmarks.systems import SYSTEMS
 from benchmarks.systems.loop import Setting
 from benchmarks.workloads import WORKLOADS
 
-# The first step makes the optimizer's state. In the second, DDP rebuilds its buckets and the prefetchers start.
+# The first step makes the optimizer's state. In the second, DDP rebuilds its buckets and prefetching starts.
 WARMUP_STEPS = 2
 
 

@@ -21,7 +21,7 @@ from zeroshard.checkpoint.rankfile import RankReader
 from zeroshard.checkpoint.schema import Malformed
 from zeroshard.errors import ZeroshardError
 
-_LOCK_PATIENCE = 5.0  # seconds
+_LOCK_TIMEOUT = 5.0  # seconds
 _LAG = 2.0  # seconds for which a network file system may hide another host's change
 
 
@@ -38,7 +38,7 @@ class PendingCommit:
         self._cancelled = threading.Event()
         files.make_folder(folder)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(files.locked(folder, _LOCK_PATIENCE))
+            stack.enter_context(files.locked(folder, _LOCK_TIMEOUT))
             self._refuse_another_groups_folder()
             self._sweep()
             self._lock: contextlib.ExitStack | None = stack.pop_all()

@@ -25,7 +25,7 @@ from zeroshard.layout.sizes import parse_bytes
 MAX_SHARD_SIZE = "5GB"
 FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PENDING = re.compile(r"zeroshard-export-\d+\.partial")
-_LOCK_PATIENCE = 600.0  # seconds: a background save to the same folder may hold it
+_LOCK_TIMEOUT = 600.0  # seconds: a background save to the same folder may hold it
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Export:
             for number, name in enumerate([*shards, *documents])
         }
         files.make_folder(self.folder)
-        with files.locked(self.folder, _LOCK_PATIENCE), progress(f"Exporting {self.folder.name}", total) as advance:
+        with files.locked(self.folder, _LOCK_TIMEOUT), progress(f"Exporting {self.folder.name}", total) as advance:
             self._refuse_another_groups_files()
             self._sweep()
             try:

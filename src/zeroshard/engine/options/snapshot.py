@@ -351,7 +351,7 @@ def _read_module(module: nn.Module) -> dict[str, Any]:
     for name in _TABLES:
         if name in attributes and not attributes[name]:
             del attributes[name]
-    if isinstance(module, nn.RNNBase):  # see layers.py
+    if isinstance(module, nn.RNNBase):  # see engine/interop/recurrent.py
         for name in _compat.RNN_CACHES:
             del attributes[name]
     return attributes

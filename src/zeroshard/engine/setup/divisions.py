@@ -8,7 +8,7 @@ See Note [Model parallelism].
 # is then sharded over the ranks of the process group that hold the same part.
 #
 #   - A DTensor over other ranks is the same part on all of ours. Its local tensor is prepared as any parameter is, and
-#     the DTensor stays around it (interop/dtensors.py).
+#     the DTensor stays around it (options/dtensors.py).
 #   - Experts differ between our own ranks. Their buckets have a context of their own, whose mesh is their replicas.
 #     Their gradients are still divided by the number of all ranks, since each expert computes for the batches of all.
 #   - A stage of a pipeline is a model like any other.
