@@ -182,7 +182,8 @@ def expect_refusal(function):
         assert dist.get_rank(), "rank 0 went on"
 
 
-@case((NCCL, MIXED), item={"end": "item"}, barrier={"end": "barrier"}, backward={"end": "backward"})
+@case(barrier={"end": "barrier"})  # a mixed group's barrier is gloo's, which only its own time limit ends
+@case((NCCL, MIXED), item={"end": "item"}, backward={"end": "backward"})
 def one_batch_more_raises(end):
     model, optimizer = prepared(stage=2)
     total = torch.ones(1, device=simdevice.local_device())

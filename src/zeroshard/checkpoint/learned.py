@@ -97,7 +97,7 @@ def restore(training: TrainingState, saved: dict[str, Any]) -> None:
             scheduler.turns[grads.index], scheduler.idle_passes[grads.index], grads.reduce_in_fp32 = agreed
             grads.expected, grads.learned = own
         scheduler.choose_reductions()
-        scheduler.end_trace(PassKind.FORWARD)
+        scheduler.learn_uses(PassKind.FORWARD)
         scheduler.expected[PassKind.FORWARD] = [engine.buckets[number] for number in uses]
         histories = scheduler.order.histories
         scheduler.order.histories = {key: each for key, each in histories.items() if key[0] is not PassKind.BACKWARD}

@@ -119,7 +119,7 @@ class CollectiveTransport(Transport):
         ranks = self.mesh.shard_ranks
         part = unsharded[slice(*split.span(self.mesh.shard_rank))]
         if own is None:
-            ready = launcher.inbound.mark()
+            ready = launcher.inbound.mark_current()
         else:
             ready = launcher.copy_in(part, own)
         if split.offset == 0 and split.numel == split.length * len(ranks):
@@ -135,25 +135,27 @@ class CollectiveTransport(Transport):
         return transfer
 
     def all_to_all(self, into: torch.Tensor, sizes: list[int], values: torch.Tensor, sent_sizes: list[int]) -> Work:
-        ready = self._launcher.outbound.mark()
+        ready = self._launcher.outbound.mark_current()
         args = into, values, sizes, sent_sizes
         return self._launcher.launch(self.mesh.shard_ranks, _compat.all_to_all, args, ready, values.nbytes)
 
     def all_gather_between_replicas(self, rows: torch.Tensor) -> Work:
         ranks = self.mesh.replica_ranks
         args = rows.view(-1), rows[ranks.index(self.mesh.rank)]
-        return self._launcher.launch(ranks, _compat.all_gather, args, self._launcher.outbound.mark(), rows.nbytes)
+        return self._launcher.launch(
+            ranks, _compat.all_gather, args, self._launcher.outbound.mark_current(), rows.nbytes
+        )
 
     def upload(self, into: torch.Tensor, values: torch.Tensor) -> Work:
         return Transfer(self.session, self._launcher.copy_in(into, values), into)
 
     def broadcast(self, values: torch.Tensor) -> Work:
         launcher = self._launcher
-        ready = launcher.inbound.mark()
+        ready = launcher.inbound.mark_current()
         if self.mesh.in_first_set:
             first = launcher.launch(self.mesh.shard_ranks, _compat.broadcast, (values, 0), ready)
             first.wait_for_gloo("a broadcast")
-            ready = first.event or launcher.inbound.mark()
+            ready = first.event or launcher.inbound.mark_current()
         return launcher.launch(self.mesh.replica_ranks, _compat.broadcast, (values, 0), ready)
 
     # Gradients
@@ -182,15 +184,15 @@ class CollectiveTransport(Transport):
         else:
             collective = _compat.reduce_scatter
             terms = sent.view(mesh.shard_size, -1).narrow(0, mesh.shard_rank, 1)
-        ready = launcher.outbound.mark()
+        ready = launcher.outbound.mark_current()
         transfer = launcher.launch(mesh.shard_ranks, collective, (terms.view(-1), sent), ready, sent.nbytes)
         if len(mesh.replica_ranks) > 1:
             transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype, packing.kernels)
         arrived = transfer.event
 
         def commit_terms() -> torch.Event | None:
-            """Queue the sum on `outbound`, so that the compute stream goes on with backward meanwhile."""
-            with launcher.outbound.after(arrived or launcher.outbound.mark()):  # gloo has made this stream wait
+            """Queue the sum on `outbound`. The reducer's wait calls this: at the next bucket, or when backward ends."""
+            with launcher.outbound.after(arrived or launcher.outbound.mark_current()):  # gloo has made this stream wait
                 total = terms
                 if terms.dtype == torch.uint8:
                     total = packing.kernels.sum_records(terms)[None]
@@ -252,7 +254,7 @@ class CollectiveTransport(Transport):
             is_encoded = terms.dtype == torch.uint8
             length = SIGNED.blocks_in(terms[0]) * BLOCK if is_encoded else terms.shape[1]
             summed = terms.new_empty(1, length, dtype=dtype)
-            with launcher.outbound.after(ready or launcher.outbound.mark()):
+            with launcher.outbound.after(ready or launcher.outbound.mark_current()):
                 rows = kernels.sum_records(terms)[None] if is_encoded else terms
                 torch.sum(rows, 0, keepdim=True, dtype=dtype, out=summed)
             ready = launcher.outbound.end()
@@ -261,6 +263,6 @@ class CollectiveTransport(Transport):
         return transfer, summed
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
-        ready = self._launcher.outbound.mark()
+        ready = self._launcher.outbound.mark_current()
         self._launcher.launch(self.mesh.shard_ranks, _compat.all_reduce, (squares,), ready).wait(operation)
         return squares.sqrt().unbind()

@@ -161,7 +161,7 @@ class Launcher:
             except RuntimeError:
                 self.session.refuse_if_aborted()  # the backend says only that it was aborted, and not why
                 raise
-            end = self._collectives.mark()
+            end = self._collectives.mark_current()
         if end is not None:
             nbytes = max(each.nbytes for each in args if isinstance(each, torch.Tensor))
             self.session.launches.add(communicator, collective.__name__, nbytes, after, end)
@@ -172,9 +172,10 @@ class Launcher:
     ) -> torch.Event | None:
         """Copy a shard beside the compute stream, from the device or from the host, and return the end of the copy.
 
-        With `decode`, the values are compact records, and `decode(values, into)` takes the place of the copy.
+        The copy also casts fp32 masters to the compute dtype. With `decode`, the values are compact records, and
+        `decode(values, into)` takes the place of the copy.
         """
-        with self.inbound.after(self.inbound.mark()):
+        with self.inbound.after(self.inbound.mark_current()):
             if decode is None:
                 into.copy_(values, non_blocking=True)
             else:

@@ -67,7 +67,7 @@ def _launching(launcher: Launcher, use: Use) -> Callable[[], Transfer | None]:
     elif rows > 1:
         part = whole.view(rows, -1)[use.ranks.index(launcher.session.rank)]
         args = (whole, part) if use.collective is _compat.all_gather else (part, whole)
-    ready = launcher.inbound.mark()
+    ready = launcher.inbound.mark_current()
 
     def launch() -> Transfer | None:
         try:

@@ -11,6 +11,9 @@
 #   - When its pass ends, or raises, it launches the rest.
 #   - If it needs something that is not in the order, it proposes to meet again. A first pass meets for each collective.
 #
+# So an all-gather goes from `_Pass.not_yet_proposed`, by the meeting, to `_remaining`, and by its launch to
+# `_prefetched`, until it is used. A pass's trace lists what it has needed, and earlier traces give the forecast.
+#
 # If a meeting does not take place, nothing is launched. The rank then reads the bucket alone, or keeps its gradients
 # for later, and tries again at the next bucket.
 
@@ -102,7 +105,7 @@ class AgreedOrder:
         current = self._begin_or_continue(model, entry)
         current.trace.append(entry)
 
-        if entry in current.already_launched:
+        if entry in current.already_launched:  # by the update. The meeting is for those that follow
             current.already_launched.remove(entry)
             if entry in current.not_yet_proposed:
                 current.not_yet_proposed.remove(entry)

@@ -141,7 +141,7 @@ class Backward:
                 used += scheduler.reducer.conclude(report, completed)
             if completed:
                 scheduler.learn_reductions(report)
-            scheduler.end_trace(PassKind.FORWARD)
+            scheduler.learn_uses(PassKind.FORWARD)
             for after_backward in scheduler.reducer.extensions.after_backward:
                 after_backward()
         return used

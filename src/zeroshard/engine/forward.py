@@ -117,7 +117,8 @@ class ForwardHooks:
 
             for views in unit.views:
                 if views is not self._latest or views.bucket.state is not BucketState.BOUND:
-                    self.bind(views, even_if_replaced=not views.param_states)  # which holds quantised parts
+                    # A bucket of a quantised weight's parts has no parameters of its own, and is needed all the same.
+                    self.bind(views, even_if_replaced=not views.param_states)
 
     def _begin_pass(self, unit: Unit) -> None:
         refuse_graph_capture(self._context.device, "a forward pass")
@@ -179,7 +180,7 @@ class ForwardHooks:
             while is_last and self.after_pass:
                 self.after_pass.pop()()
             if not _compat.in_backward():
-                self.scheduler.end_forward(ends_trace=is_last and unit.is_root and not torch.is_grad_enabled())
+                self.scheduler.end_forward(is_final=is_last and unit.is_root and not torch.is_grad_enabled())
 
         result = output
         for after_forward in self._extensions.after_forward:

@@ -77,7 +77,7 @@ class Reducer:
         self.extensions = extensions
         self.is_syncing = True  # false within no_sync()
         self._downloads = Downloads(context.device)
-        self._max_in_flight = 1 if overlap else 0  # besides the one that is being sent
+        self._max_in_flight = 1 if overlap else 0  # reductions that are left running while backward goes on
 
         self.buckets: list[BucketGrads] = []
         self._counts: collections.Counter[ShardContext] = collections.Counter()  # of parameters
@@ -201,12 +201,12 @@ class Reducer:
 
     # Sending them
 
-    def send(self, order: Sequence[BucketGrads], count: int) -> None:
-        """Send the order's buckets, ready or not, until so many have left. It may block for earlier ones."""
-        while self.sent < min(count, len(order)):
+    def send(self, reductions: Sequence[BucketGrads], count: int) -> None:
+        """Send these buckets in turn, ready or not, until so many have left. It may block for earlier ones."""
+        while self.sent < min(count, len(reductions)):
             if self.context.transport.packs_whole_buckets:  # two such buffers would raise the peak
                 self._wait_until_in_flight(0)
-            grads = order[self.sent]
+            grads = reductions[self.sent]
             self.sent += 1
             self._reduce_scatter(grads)
             self._wait_until_in_flight(self._max_in_flight)
@@ -243,9 +243,9 @@ class Reducer:
         with _compat.span("reduce", bucket.name), self.context.session.failing_together(BACKWARD):
             self.context.tiers.observe(in_forward=False)
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
-            factor = 1 / (self.context.mesh.size * self._loss_scale)
+            scale = 1 / (self.context.mesh.size * self._loss_scale)
             squares = self._squares[bucket.context][grads.norms]
-            commit = Sum(grads.param_states, grads.offsets, had_grad, grads.is_sent, factor, squares, self._downloads)
+            commit = Sum(grads.param_states, grads.offsets, had_grad, grads.is_sent, scale, squares, self._downloads)
             grads.is_sent = True
             if bucket.is_compressed:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
@@ -270,11 +270,11 @@ class Reducer:
         }
         return Report(used, as_mask(had_grad), buckets, used_at)
 
-    def second_round(self, order: Sequence[BucketGrads], merged: Report) -> None:
+    def second_round(self, reductions: Sequence[BucketGrads], merged: Report) -> None:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
         self._peer_is_blocked = False
         self._all_have_come = True
-        self.send(order, len(order))  # something is left only if this rank's pass, or its meeting, missed the model
+        self.send(reductions, len(reductions))  # any are left only if this rank's pass, or its meeting, missed them
         for grads in self.buckets:
             report = merged.buckets.get(str(grads.index))
             if report is None:

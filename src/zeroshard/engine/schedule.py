@@ -38,7 +38,7 @@ from zeroshard.engine.views import BucketViews
 from zeroshard.tensor.context import ShardContext
 
 _HORIZON = 16  # expected uses of buckets that are looked at
-_LONGEST_TRACE = 64  # times the number of buckets
+_MOST_USES = 64  # times the number of buckets
 _IDLE_PASSES = 4  # a bucket that no rank has used for so long leaves the order of reductions
 
 
@@ -65,7 +65,8 @@ class Scheduler:
         self._agreed_order = agreed_order
         self._caches = caches
 
-        # The look-ahead is about one bucket, or two if each must first come from the host.
+        # The look-ahead is one bucket, or two if each must first come from the host. Buckets differ in size, so one
+        # with three quarters of the mean counts as a whole one.
         self._usual_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
         lookahead = self._usual_bytes if overlap else 0.0
         if any(bucket.gathers_from_host for bucket in views):
@@ -80,13 +81,13 @@ class Scheduler:
             gathers = [bucket.gathers for bucket in self._gathered_together]
             weakref.finalize(self, _abandon, gathers).atexit = False
 
-        # See Note [Order of uses]. A trace with gradients runs from the end of one backward pass to the next one's.
+        # See Note [Order of uses]. With gradients, a record of uses covers forward and backward.
         self.expected = {
             PassKind.INFERENCE: list(first_guess),
             PassKind.FORWARD: [*first_guess, *reversed(first_guess[:-1])],
         }
         self._kind = PassKind.FORWARD
-        self._trace: list[Bucket] = []  # the uses so far
+        self._uses: list[Bucket] = []  # so far
         self._cursor = 0  # in the expected order
         self._latest: Bucket | None = None
         self._held: dict[Bucket, int | None] = {}  # to reshard. Each has its buffer's storage, once it has been used
@@ -114,33 +115,33 @@ class Scheduler:
     def begin_forward(self, kind: PassKind, is_only_pass: bool) -> None:
         """Begin a call of the model, or of a part of it. `is_only_pass` says that no other thread is within one."""
         if self._session.on_the_loops_thread():
-            order = self._agreed_order
-            if order.current is not None and order.current.kind >= PassKind.LOCAL_BACKWARD:
-                order.end()  # it has raised
-            order.forward_kind = kind
+            agreed_order = self._agreed_order
+            if agreed_order.current is not None and agreed_order.current.kind >= PassKind.LOCAL_BACKWARD:
+                agreed_order.end()  # it has raised
+            agreed_order.forward_kind = kind
             if kind is PassKind.FORWARD:
                 if self._caches.in_use:
                     self._caches.release()
             elif self.reshards:
                 self.cache.begin_pass()
         # Calls with gradients go on with one trace, since several may share a backward pass.
-        if is_only_pass and (kind is not self._kind or len(self._trace) > _LONGEST_TRACE * len(self.views)):
+        if is_only_pass and (kind is not self._kind or len(self._uses) > _MOST_USES * len(self.views)):
             self._kind = kind
-            self._trace = []
+            self._uses = []
             self._cursor = 0
 
-    def end_forward(self, ends_trace: bool) -> None:
-        """End such a call. With `ends_trace`, it was of the whole model, and no backward pass will follow."""
+    def end_forward(self, is_final: bool) -> None:
+        """End such a call. With `is_final`, it was of the whole model, and no backward pass will follow."""
         if self._session.on_the_loops_thread():
             self._agreed_order.end()
-        if ends_trace:
-            self.end_trace(PassKind.INFERENCE)
+        if is_final:
+            self.learn_uses(PassKind.INFERENCE)
 
-    def end_trace(self, kind: PassKind) -> None:
+    def learn_uses(self, kind: PassKind) -> None:
         """Expect this order of uses next time, and reshard everything."""
-        if kind is self._kind and self._trace:
-            self.expected[kind] = self._trace
-        self._trace = []
+        if kind is self._kind and self._uses:
+            self.expected[kind] = self._uses
+        self._uses = []
         self._cursor = 0
         self._latest = None
         self._reshard_all_but(())
@@ -156,8 +157,8 @@ class Scheduler:
             return bucket.unshard()
 
         with self._session.gate.lock:
-            if not self._trace or self._trace[-1] is not bucket:
-                self._trace.append(bucket)
+            if not self._uses or self._uses[-1] is not bucket:
+                self._uses.append(bucket)
                 self._look_ahead(bucket)
             if bucket.unsharded is None:
                 self._all_gather(bucket)
@@ -173,7 +174,10 @@ class Scheduler:
         return unsharded
 
     def _look_ahead(self, bucket: Bucket) -> None:
-        """Find what followed this use of the bucket last time. Reshard all else, and then prefetch that."""
+        """Find what followed this use of the bucket last time. Reshard all else, and then prefetch that.
+
+        On several accelerators this only reshards. `AgreedOrder._prefetch` launches their all-gathers.
+        """
         expected = self.expected[self._kind]
         for start in (self._cursor, 0):  # if the order has changed, go by the bucket's first use
             with contextlib.suppress(ValueError):
@@ -195,13 +199,13 @@ class Scheduler:
 
         # A small bucket that many units share, such as that of the norms, stays between its uses.
         staying = {*wanted, *(later for later in upcoming if later.nbytes <= self._usual_bytes / 4)}
+        # So does one whose all-gather is under way, which would otherwise be wasted.
         staying.update(later for later in upcoming if later.gathers and later.unsharded is None)
         if in_forward:
             staying.update(self._tied)
         self._reshard_all_but(staying)  # first, so that the all-gathers can have their memory
 
         for each in wanted:
-            # The agreed order prefetches as far, but in the order that covers every rank's forecast.
             if each not in self._gathered_together and not each.context.transport.gathers_at_once:
                 self._start_all_gather(each)
         if self._context.tiers.disk is not None:

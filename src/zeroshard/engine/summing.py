@@ -20,10 +20,11 @@ from zeroshard.memory.offload import Downloads
 
 
 class Sum:
-    """Writes the ranks' sum, times `factor`, to a bucket's gradient shards, on top of the gradients of `had_grad`.
+    """Writes the ranks' sum, times `scale`, to a bucket's gradient shards, on top of the gradients of `had_grad`.
 
-    The transport calls it once every rank's terms are here; until then a rank may still read the old values.
-    It also leaves each shard's sum of squares in `squares`, while the values are in the cache.
+    The CPU's transport calls it once every rank's terms are here, and an accelerator's when the reducer waits for the
+    reduction. Until then a rank may still read the old values. It also leaves this rank's sum of squares for each
+    parameter in `squares`. `Reducer.conclude` all-reduces those, which gives the norms.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Sum:
         offsets: list[int],
         had_grad: set[ParamState],
         is_second: bool,
-        factor: float,
+        scale: float,
         squares: torch.Tensor,
         downloads: Downloads,
     ) -> None:
@@ -42,7 +43,7 @@ class Sum:
         self._bucket = param_states[0].bucket
         self._offsets = offsets
         self._had_grad = had_grad
-        self._factor = factor
+        self._scale = scale
         self._squares = squares
         self._begun = False
         self._seed = self._bucket.context.tiers.seed_of_pass("stored") if self._bucket.is_compact else 0
@@ -76,7 +77,7 @@ class Sum:
         within = self._params_within(offset, terms.shape[1])
         ends = [p.split.offset + p.split.numel - offset for p in self._param_states[within]]
         noise = Noise(self._seed, offset, self._offsets)
-        norms = kernels.sum_gradients(terms, self._factor, records, bool(self._had_grad), noise, ends)
+        norms = kernels.sum_gradients(terms, self._scale, records, bool(self._had_grad), noise, ends)
         self._squares[within].addcmul_(norms, norms)
 
     def _round_in_pieces(self, kernels: CompactKernels, records: torch.Tensor, offset: int, terms: Terms) -> None:
@@ -116,7 +117,7 @@ class Sum:
         # Where each parameter's part of these elements begins. The padding between them holds zeros.
         bounds = [0, *(later - offset for later in self._offsets[within][1:]), total.numel()]
         kernels = self._bucket.context.cpu_kernels() if total.is_cpu else None
-        sum_into(total, terms, self._factor, bool(self._had_grad), bounds, self._squares[within], kernels)
+        sum_into(total, terms, self._scale, bool(self._had_grad), bounds, self._squares[within], kernels)
         if self._bucket.is_compressed:
             self._clear_padding(total, offset, self._param_states[within], bounds[1:])
 
@@ -129,7 +130,7 @@ class Sum:
             torch._foreach_zero_(padding)
 
     def _begin(self) -> None:
-        """Make the stored values the true ones, before the sum is added to them."""
+        """Apply any factor that clipping has only noted, before the sum is added to the stored values."""
         self._begun = True
         if self._is_second:
             self._squares.zero_()

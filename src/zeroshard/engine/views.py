@@ -1,4 +1,4 @@
-"""A bucket's parameters as plain tensors: views of its unsharded buffer, which forward computes with."""
+"""A bucket's parameters as real tensors: views of its unsharded buffer, which forward computes with."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ class Downloads:
     def start(self, into: torch.Tensor, values: torch.Tensor) -> None:
         """Copy what the current stream has made. That stream waits for the copy before this one, and the host never."""
         self.join()
-        with self._stream.after(self._stream.mark()):
+        with self._stream.after(self._stream.mark_current()):
             into.copy_(values, non_blocking=True)
         self.last = self._stream.end()
         self._values = values

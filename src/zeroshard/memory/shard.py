@@ -78,7 +78,7 @@ class Shard:
         return self._scaled(self.stored(start, stop).to(HOST))
 
     def weights(self) -> torch.Tensor:
-        """Return a bucket's masters for an all-gather: in the compute dtype, unless that would take another pass."""
+        """Return a bucket's masters for an all-gather. Plain fp32 ones come as they are, and the caller casts them."""
         if self.cast is not None:
             return self.cast
         if isinstance(self.buffer, CompactBuffer) and self.buffer.is_on_accelerator():

@@ -139,7 +139,7 @@ class Step:
         session = self.context.session
         began = time.perf_counter()
         try:
-            self._enter_region(grads_are_ready=self.closure is None)
+            self._agree_and_clip(grads_are_ready=self.closure is None)
             self._update()
         except _Overflow:
             self.skipped = True
@@ -157,7 +157,7 @@ class Step:
 
     # Agreeing
 
-    def _enter_region(self, grads_are_ready: bool) -> None:
+    def _agree_and_clip(self, grads_are_ready: bool) -> None:
         """Agree to step, and clip. Raise _Overflow on every rank if any has a gradient that is not finite."""
         session = self.context.session
         group = self.engines[0].group
@@ -268,7 +268,7 @@ class Step:
             raise
 
     def _run_fused_adam(self, param_states: list[ParamState]) -> None:
-        """Update in one pass over each shard. A bucket's all-gather starts at once, behind the next bucket's update."""
+        """Update in one pass over each shard. Any all-gather of new weights runs beside the next bucket's update."""
         with _compat.no_torch_function(), torch.no_grad():
             for bucket in adam.update(self.optimizer, {p: self.groups[p] for p in param_states}, self.flag):
                 bucket.after_update()
@@ -300,7 +300,7 @@ class Step:
         with signals.allowed():
             self.loss = self.closure()
         self.state = states.transition("step", self.state, StepState.AGREEING, _TRANSITIONS)
-        self._enter_region(grads_are_ready=True)
+        self._agree_and_clip(grads_are_ready=True)
         return self.loss
 
     def _leave_region(self) -> None:

@@ -18,8 +18,8 @@ class SideStream:
         self._stream = torch.Stream(device, priority=-1) if is_accelerator(device) else None
         self._index = 0 if self._stream is None else self._stream.device_index  # cheaper to pass than a device
 
-    def mark(self) -> torch.Event | None:
-        """Return the point that the calling thread's current stream has reached."""
+    def mark_current(self) -> torch.Event | None:
+        """Return the point that the calling thread's current stream has reached. That is mostly the compute stream."""
         return None if self._stream is None else torch.accelerator.current_stream(self._index).record_event()
 
     def end(self) -> torch.Event | None:

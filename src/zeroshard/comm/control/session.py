@@ -238,7 +238,7 @@ class Session(abc.ABC):
             try:
                 yield merged
             finally:
-                self.written = self.serving.mark()
+                self.written = self.serving.mark_current()
                 self.version += 1
                 self._version_changed()
 
