@@ -11,10 +11,6 @@ from nullcuda import runtime
 from nullcuda.jobs import GpuJob
 from nullcuda.loops import also_under_fsdp2, prepared, stack, train
 
-still_waits = pytest.mark.xfail(
-    strict=True, raises=pytest.fail.Exception, reason="the host still waits for collectives"
-)
-
 
 @also_under_fsdp2
 @pytest.mark.gpus(2, group_seconds=600, seconds=120)
@@ -74,20 +70,8 @@ def queues_a_step_behind_a_stalled_collective(system, stage):
     return True
 
 
-def check_that_the_host_runs_ahead(system, stage):
+@also_under_fsdp2
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_host_runs_a_step_ahead(system, stage):
     with GpuJob(2, group_seconds=600) as job:
-        ran_ahead = job.run(queues_a_step_behind_a_stalled_collective, system, stage, seconds=120)
-    if not all(ran_ahead):
-        pytest.fail("the host waits for the device")  # the one failure that `still_waits` expects
-
-
-@pytest.mark.parametrize(
-    "system", [pytest.param("zeroshard", marks=still_waits), pytest.param("fsdp2", marks=pytest.mark.long)]
-)
-def test_the_host_runs_a_step_ahead_at_stage_3(system):
-    check_that_the_host_runs_ahead(system, stage=3)
-
-
-@still_waits
-def test_the_host_runs_a_step_ahead_at_stage_2():
-    check_that_the_host_runs_ahead("zeroshard", stage=2)
+        assert all(job.run(queues_a_step_behind_a_stalled_collective, system, stage, seconds=120))

@@ -23,10 +23,10 @@ def test_it_is_faster_and_leaner(stage, units):
     assert ours.seconds <= 0.98 * theirs.seconds
 
 
-@pytest.mark.xfail(strict=True, reason="the host still waits for collectives")
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_host_polls_no_more_than_under_fsdp2(stage):
-    assert step_of(f"zeroshard-{stage}").total("polls") <= step_of(f"fsdp2-{stage}").total("polls")
+def test_the_host_looks_at_the_device_once_a_step(stage):
+    """That is for the step before: its clipping factor, and whether it was skipped."""
+    assert step_of(f"zeroshard-{stage}").total("polls") <= counts.STEPS
 
 
 @pytest.mark.parametrize("option", ["compact", "compress"])

@@ -6,6 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -16,7 +17,7 @@ from zeroshard.comm.launcher import Transfer
 from zeroshard.comm.mesh import Mesh
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.server import READING
-from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Transport
+from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Received, Terms, Transport
 from zeroshard.comm.warm_up import Use, warm_up
 from zeroshard.kernels.compact import CompactKernels
 from zeroshard.kernels.formats import SIGNED
@@ -48,6 +49,7 @@ class CollectiveTransport(Transport):
         warm_up(launcher, [*uses, Use(_compat.all_reduce, mesh.replica_ranks)])
         self.has_all_to_all = launcher.has_all_to_all
         self.needs_one_order = self.session.has_peers
+        self.can_run_ahead = is_accelerator(pool.device) and not launcher.on_gloo
 
     def warm_up(self, buckets: Sequence[BucketTraffic], needs_all_to_all: bool) -> None:
         mesh = self.mesh
@@ -203,6 +205,32 @@ class CollectiveTransport(Transport):
 
         transfer.then = commit_terms
         return transfer
+
+    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype) -> Received:
+        outbound = self._launcher.outbound
+        kept: list[tuple[int, torch.Tensor]] = []
+
+        def keep(offset: int, terms: Terms) -> None:
+            assert isinstance(terms, torch.Tensor)  # which is part of a buffer as large as the whole bucket
+            kept.append((offset, terms.sum(0, keepdim=True, dtype=torch.promote_types(terms.dtype, torch.float32))))
+
+        self.reduce_scatter(packing, [None] * len(packing.splits), dtype, keep).wait("backward")
+        arrived = outbound.end()
+
+        def hand_over(commit: Commit) -> Work:
+            ready = outbound.mark_current()
+
+            def commit_terms() -> torch.Event | None:
+                with outbound.after(ready):
+                    commit(*kept.pop())
+                return outbound.end()
+
+            return Transfer(self.session, arrived, None, then=commit_terms)
+
+        return hand_over
+
+    def apart_from_compute(self) -> AbstractContextManager[None]:
+        return self._launcher.apart_from_compute()
 
     def _uses_all_to_all(self, dtype: torch.dtype, sum_dtype: torch.dtype, is_compressed: bool) -> bool:
         """Say whether gradients go by an all-to-all, to be summed by their owner, and not by a reduce-scatter.

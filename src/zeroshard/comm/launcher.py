@@ -5,17 +5,17 @@
 # prepared on the compute stream or on `inbound`, and sums are taken on `outbound`. Buffers are allocated on the compute
 # stream, and held until that stream has waited for the collective, so the allocator never reuses one early.
 #
-# Within forward and backward, the compute stream waits only for a collective that is over. The host polls its event
-# first. A peer may be held up by a collective of the user's that this rank has yet to issue, and a stream that waited
-# for that peer would never get there. A host that polls can give up instead. After an agreement all ranks are known to
-# launch, and the host does not wait.
+# Within forward and backward, a stream must not wait for a collective that a peer may never launch. So unless the pass
+# is steady, the host polls its event first: see Note [Running ahead]. After an agreement all ranks are known to launch,
+# and the host does not wait.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class Transfer(Work):
     holds: object
     gloos_work: dist.Work | None = None  # in place of the event. Waiting for it blocks the host
     then: Callable[[], torch.Event | None] | None = None  # queues work on the result, and returns the end of that
+    number: int = 0  # among the session's launches
 
     def is_over(self) -> bool:
         if self.gloos_work is not None and not self.gloos_work.is_completed():
@@ -76,7 +77,17 @@ class Transfer(Work):
 
     def wait_unless_peer_blocked(self, operation: str, model: int) -> bool:
         # The peer may be in a call of the user's that no count shows. Go on before torch's limit ends that call.
-        return self.session.poll(self.is_over, operation, self.session.time_limit / 2)
+        return self.is_sure_to_end(operation, self.session.time_limit / 2)
+
+    def is_sure_to_end(self, operation: str, timeout: float) -> bool:
+        session = self.session
+        if not session.runs_ahead:
+            return session.poll(self.is_over, operation, timeout)
+        # The host will not see abandoned all-gathers end. To wait for those that come first costs the stream nothing.
+        for work in [each for each in session.abandoned if isinstance(each, Transfer) and each.number < self.number]:
+            session.abandoned.remove(work)
+            work.wait(operation)
+        return True
 
     def abandon(self) -> None:
         if self in self.session.in_flight:
@@ -98,6 +109,7 @@ class Launcher:
         self.warmed_up: set[object] = set()  # see warm_up.py
         self.has_all_to_all = True  # gloo lacks it for some devices
         self._collectives = SideStream(device)
+        self._standby = SideStream(device)
         self._traffic = traffic
         self._gloo_devices = gloo_devices
         self._communicators: dict[Ranks, Communicator] = {}
@@ -165,7 +177,16 @@ class Launcher:
         if end is not None:
             nbytes = max(each.nbytes for each in args if isinstance(each, torch.Tensor))
             self.session.launches.add(communicator, collective.__name__, nbytes, after, end)
-        return Transfer(self.session, end, args)
+        return Transfer(self.session, end, args, number=self.session.launches.total)
+
+    @contextlib.contextmanager
+    def apart_from_compute(self) -> Iterator[None]:
+        """Give this thread a stream that waits only for the last change to the shards, and for earlier collectives."""
+        with self._standby.after(self.session.written):
+            # Those may still use memory that this stream's allocations will get.
+            streams.join(self._collectives.end())
+            streams.join(self.outbound.end())
+            yield
 
     def copy_in(
         self, into: torch.Tensor, values: torch.Tensor, decode: Callable[..., object] | None = None

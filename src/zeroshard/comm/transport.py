@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from zeroshard.memory.shard import Shard
 Terms = Sequence[torch.Tensor] | torch.Tensor  # a list, or the rows of one tensor
 # Takes an offset in the bucket, and the terms of the ranks' sum from there on. A transport may have added some already.
 Commit = Callable[[int, Terms], None]
+Received = Callable[[Commit], Work]  # hands over the terms of a reduction that has been launched already
 
 
 class Gather(NamedTuple):
@@ -47,6 +49,8 @@ class Transport(abc.ABC):
 
     needs_one_order = False
     """Whether every rank must start the same all-gathers and reductions in the same order, as NCCL demands."""
+    can_run_ahead = False
+    """Whether a stream can wait for a collective while the host goes on. It then has the methods `..._for_others`."""
     gathers_at_once = False
     """Whether an all-gather on demand is over when the call returns, so that there is nothing to prefetch."""
     has_all_to_all = True
@@ -125,6 +129,14 @@ class Transport(abc.ABC):
 
         By the time the work has been waited for, `commit` has had the terms for this rank's shard, whole or in parts.
         """
+
+    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype) -> Received:
+        """Take part in a `reduce_scatter` with zeros, and keep what it brings for this rank's shard."""
+        raise NotImplementedError
+
+    def apart_from_compute(self) -> AbstractContextManager[None]:
+        """Return a context for launches that must start even if the compute stream is stuck. Any thread may use it."""
+        raise NotImplementedError
 
     def summing(self, dtype: torch.dtype) -> tuple[torch.dtype, int]:
         """Return the dtype in which the ranks' gradients of `dtype` are summed, and the headroom for that.

@@ -16,6 +16,8 @@
 #
 # If a meeting does not take place, nothing is launched. The rank then reads the bucket alone, or keeps its gradients
 # for later, and tries again at the next bucket.
+#
+# The meeting also settles whether the host must wait for each collective. See Note [Running ahead].
 
 from __future__ import annotations
 
@@ -33,12 +35,14 @@ from zeroshard.comm.channels.mailbox import Json
 from zeroshard.comm.control.meetings import PassKind, Request
 from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import if_alike
+from zeroshard.comm.transport import Received, Transport
 from zeroshard.engine import forecast
 from zeroshard.engine.backward_pass import BackwardPass, BackwardState
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.cache import WeightCaches
 from zeroshard.engine.forecast import Entry, History
 from zeroshard.engine.reducer import BucketGrads, Reducer
+from zeroshard.engine.steady import SteadyPasses
 
 _SHARE_FOR_RETRIES = 0.25  # of the time that a rank spends reading alone
 
@@ -51,6 +55,7 @@ class ModelOrder:
     buckets: dict[int, Bucket]  # by serial
     reducer: Reducer
     lookahead: float  # the bytes to all-gather ahead of their use
+    lookahead_of_update: float  # those that the update gathers for the next forward pass
     reductions: list[BucketGrads] = field(default_factory=list)  # the order in which gradients leave
     histories: dict[tuple[PassKind, Entry], History] = field(default_factory=dict)  # by what each pass began with
 
@@ -63,6 +68,7 @@ class _Proposal(NamedTuple):
     models: list[int]  # the serials of those that it has
     first_gathers: list[Entry] | None  # of a forward pass that follows an update; None once two ranks differ
     cache_bytes: int  # that it could keep of what it gathers
+    precedent: list[int] | None  # the earlier pass that it expects to repeat; None once two ranks differ
 
 
 @dataclass
@@ -72,11 +78,14 @@ class _Pass:
     kind: PassKind
     history: History
     models: dict[int, ModelOrder]  # keeps them alive
-    nbytes: int  # of the model that began it
+    transport: Transport  # of the model that began it
+    nbytes: int  # of that model
     expected: list[Entry]  # this rank's forecast
     already_launched: set[Entry]  # all-gathers from before it began, which the update has launched
     not_yet_proposed: list[Entry] = field(default_factory=list)  # the forecast, until a meeting has heard it
     trace: list[Entry] = field(default_factory=list)
+    # The reductions that the standby thread has launched, by model. The loop has yet to sum what they have brought.
+    received: dict[int, dict[BucketGrads, Received]] = field(default_factory=dict)
     alone_since: float | None = None
     last_refused: float | None = None  # when its latest meeting failed to take place
     callback: Callable[[], object] | None = None  # a weak reference to autograd's, until that has run
@@ -92,6 +101,7 @@ class AgreedOrder:
         self._session = session
         self._backward = backward
         self._caches = caches
+        self._steady = SteadyPasses(session, self._launch_for_others)
         self._remaining: collections.deque[Entry] = collections.deque()  # agreed, and not launched yet
         self._prefetched: collections.deque[Entry] = collections.deque()  # launched, and not used yet
         self._first_gathers: list[Entry] = []  # what the first forward pass after an update begins with
@@ -103,31 +113,36 @@ class AgreedOrder:
         """See to it that a bucket's all-gather is launched, and prefetch. Return False if this rank must read alone."""
         entry = Entry(model.serial, bucket.serial, True)
         current = self._begin_or_continue(model, entry)
-        current.trace.append(entry)
-
-        if entry in current.already_launched:  # by the update. The meeting is for those that follow
-            current.already_launched.remove(entry)
-            if entry in current.not_yet_proposed:
-                current.not_yet_proposed.remove(entry)
-                self._meet_if_needed(current, None)
-        else:
-            self._meet_if_needed(current, entry)
-            if entry not in self._prefetched and entry not in self._remaining:
-                self._prefetch()
-                return False
-            # This rank has skipped whatever comes before it in the order. Other ranks may need that all the same.
-            while self._prefetched and self._prefetched[0] != entry:
-                self._bucket(self._prefetched.popleft()).discard_all_gather()
-            while not self._prefetched:
-                self._launch_next(keep=self._remaining[0] == entry)
-            self._prefetched.popleft()
-        self._prefetch()
+        with self._steady.lock:
+            self._arrive(current, entry)
+            current.trace.append(entry)
+            if entry in current.already_launched:  # by the update. The meeting is for those that follow
+                current.already_launched.remove(entry)
+                if entry in current.not_yet_proposed:
+                    current.not_yet_proposed.remove(entry)
+                    self._meet_if_needed(current, None)
+            else:
+                self._meet_if_needed(current, entry)
+                if entry not in self._prefetched and entry not in self._remaining:
+                    self._prefetch()
+                    return False
+                # This rank has skipped whatever comes before it in the order. Other ranks may need that all the same.
+                while self._prefetched and self._prefetched[0] != entry:
+                    self._bucket(self._prefetched.popleft()).discard_all_gather()
+                while not self._prefetched:
+                    self._launch_next(keep=self._remaining[0] == entry)
+                self._prefetched.popleft()
+            self._prefetch()
         return True
 
     def begin_early(self, model: ModelOrder, bucket: Bucket) -> None:
         """Begin a pass at a bucket that is still unsharded, so that the all-gathers of the next ones can start."""
-        self._meet_if_needed(self._begin_or_continue(model, Entry(model.serial, bucket.serial, True)), None)
-        self._prefetch()
+        entry = Entry(model.serial, bucket.serial, True)
+        current = self._begin_or_continue(model, entry)
+        with self._steady.lock:
+            self._arrive(current, entry)
+            self._meet_if_needed(current, None)
+            self._prefetch()
 
     def reduce(self, model: ModelOrder, count: int) -> None:
         """Launch the order until so many of the model's reductions have left, unless some rank is elsewhere."""
@@ -138,13 +153,24 @@ class AgreedOrder:
         if self.current is None and reducer.sent >= count:
             return
         current = self._begin_or_continue(model, entry)
-        current.trace.append(entry)
-        while reducer.sent < count:
-            if not self._meet_if_needed(current, entry):
-                return
-            while reducer.sent < count and entry in self._remaining:
-                self._launch_next(keep=self._may_prefetch())
-        self._prefetch()
+        with self._steady.lock:
+            self._arrive(current, entry)
+            current.trace.append(entry)
+            while reducer.sent < count:
+                if not self._meet_if_needed(current, entry):
+                    return
+                while reducer.sent < count and entry in self._remaining:
+                    self._launch_next(keep=self._may_prefetch())
+            self._prefetch()
+
+    def _arrive(self, current: _Pass, needed: Entry | None) -> None:
+        """Make it safe to launch, and catch up with whatever the standby thread has launched meanwhile."""
+        if self._remaining or needed is not None:
+            self._steady.arrive(needed, bool(self._remaining), current.transport.pool.device)
+        while current.received:
+            serial, received = current.received.popitem()
+            model = current.models[serial]
+            self._send(model, model.reducer.sent + len(received), received)
 
     def after_update(self, bucket: Bucket) -> None:
         """Gather a bucket that every rank has just updated, if forward begins with it. The other updates hide that."""
@@ -181,7 +207,9 @@ class AgreedOrder:
             if bucket.gathers
         }
         nbytes = sum(bucket.nbytes for bucket in model.buckets.values())
-        self.current = current = _Pass(kind, history, models, nbytes, expected, launched)
+        self.current = current = _Pass(
+            kind, history, models, model.reducer.context.transport, nbytes, expected, launched
+        )
         current.not_yet_proposed = forecast.with_prefetching(
             expected, lambda entry: self._bucket(entry).gathered_bytes, model.lookahead
         )
@@ -213,14 +241,17 @@ class AgreedOrder:
         if current is None:
             return
         session = self._session
-        with session.uninterrupted("the end of a pass"):
+        with session.uninterrupted("the end of a pass"), self._steady.lock:
             current.callback = None
+            if session.usable:
+                self._arrive(current, None)
             while self._remaining and session.usable:
                 self._launch_next(keep=False)
             self._remaining.clear()
             while self._prefetched:
                 self._bucket(self._prefetched.popleft()).discard_all_gather()
             current.history.add(current.trace)
+            self._steady.end_pass()
             if current.alone_since is not None:
                 session.meetings.alone[current.kind] = session.agreements, time.monotonic() - current.alone_since
             self.current = session.end_pass = None
@@ -262,17 +293,20 @@ class AgreedOrder:
 
     def _meet(self, current: _Pass, now: list[Entry], request: Request) -> bool:
         """Propose an order. If all ranks do, adopt their merged one, and launch what any of them needs at once."""
-        first_gathers: list[Entry] = []  # as many as are ever ahead of their use
+        first_gathers: list[Entry] = []
         follows_update = current.kind is PassKind.FORWARD and self._follows_update
         if follows_update:
             nbytes = 0
             for entry in current.expected:
-                if nbytes >= current.models[entry.model].lookahead:
+                if nbytes >= current.models[entry.model].lookahead_of_update:
                     break
                 first_gathers.append(entry)
                 nbytes += self._bucket(entry).gathered_bytes
         then = [*self._remaining, *(each for each in current.not_yet_proposed if each not in current.already_launched)]
-        own = _Proposal(now, then, sorted(current.models), first_gathers, self._caches.limit)
+        precedent = None
+        if current.transport.can_run_ahead and not now:
+            precedent = self._steady.propose((current.kind, *then))
+        own = _Proposal(now, then, sorted(current.models), first_gathers, self._caches.limit, precedent)
 
         outcome = self._session.meetings.try_agree(request, own, _merge)
         if outcome is None:
@@ -288,6 +322,7 @@ class AgreedOrder:
         # A model that some rank has dropped cannot be gathered.
         urgent = [entry for entry in agreed.now if entry.model in agreed.models]
         self._remaining = collections.deque([*urgent, *(each for each in agreed.then if each.model in agreed.models)])
+        self._steady.after_meeting(agreed.precedent, list(self._remaining))
         for entry in urgent:
             self._launch_next(keep=entry in now)
         return all(entry.model in agreed.models for entry in now)
@@ -325,9 +360,30 @@ class AgreedOrder:
                 # First, since sending may wait for a peer, which must see that this rank is ahead.
                 self._remaining.popleft()
                 meetings.count_launch()
-                with _compat.no_torch_function(), torch.no_grad():
-                    self._backward.include(model.reducer)  # this rank may have brought it no gradient yet
-                    model.reducer.send(model.reductions, entry.number)
+                self._send(model, entry.number, {})
+
+    def _send(self, model: ModelOrder, count: int, received: dict[BucketGrads, Received]) -> None:
+        with _compat.unobserved(), _compat.no_torch_function(), torch.no_grad():
+            self._backward.include(model.reducer)  # this rank may have brought it no gradient yet
+            model.reducer.send(model.reductions, count, received)
+
+    def _launch_for_others(self) -> None:
+        """On the standby thread: launch all that remains. The loop may wake meanwhile, so touch none of its state."""
+        current = self.current
+        assert current is not None
+        with current.transport.apart_from_compute():
+            while self._remaining:
+                entry = self._remaining.popleft()
+                self._session.meetings.count_launch()
+                model = current.models[entry.model]
+                if entry.is_gather:
+                    bucket = model.buckets[entry.number]
+                    bucket.context.transport.all_gather_for_others(bucket.to_gather)
+                else:
+                    received = current.received.setdefault(entry.model, {})
+                    for grads in model.reductions[model.reducer.sent + len(received) : entry.number]:
+                        transport = grads.bucket.context.transport
+                        received[grads] = transport.reduce_scatter_for_others(grads.packing, grads.dtype)
 
     def _bucket(self, entry: Entry) -> Bucket:
         assert self.current is not None
@@ -336,10 +392,10 @@ class AgreedOrder:
 
 def _parse(fields: Json) -> _Proposal:
     """Rebuild a proposal that has travelled as JSON."""
-    now, then, models, first_gathers, cache_bytes = fields
+    now, then, models, first_gathers, *rest = fields
     if first_gathers is not None:
         first_gathers = list(map(Entry._make, first_gathers))
-    return _Proposal(list(map(Entry._make, now)), list(map(Entry._make, then)), models, first_gathers, cache_bytes)
+    return _Proposal(list(map(Entry._make, now)), list(map(Entry._make, then)), models, first_gathers, *rest)
 
 
 def _merge(our_fields: Json, their_fields: Json) -> _Proposal:
@@ -352,4 +408,5 @@ def _merge(our_fields: Json, their_fields: Json) -> _Proposal:
         [serial for serial in ours.models if serial in theirs.models],
         if_alike(ours.first_gathers, theirs.first_gathers),
         min(ours.cache_bytes, theirs.cache_bytes),
+        if_alike(ours.precedent, theirs.precedent),
     )

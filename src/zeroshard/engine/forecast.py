@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _REMEMBERED = 12  # passes: twice the period of a GAN with five steps of its critic
+_SETTLED = 4  # passes alike, after which an earlier one that differed no longer counts
 
 
 class Entry(NamedTuple):
@@ -38,7 +39,10 @@ class History:
         if not traces:
             return []
         period = _period(traces) or _period([{entry.model for entry in trace} for trace in traces]) or 1
-        return functools.reduce(covering, traces[-period::-period])
+        in_phase = traces[-period::-period]
+        if in_phase[:_SETTLED] == [in_phase[0]] * _SETTLED:
+            return in_phase[0]
+        return functools.reduce(covering, in_phase)
 
 
 def _period(items: Sequence[object]) -> int | None:

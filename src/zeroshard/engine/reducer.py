@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -14,6 +14,7 @@ from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.packing import Flat, Packing
+from zeroshard.comm.transport import Received
 from zeroshard.engine.extensions import Extensions
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.reports import BucketReport, Report, as_flags, as_mask
@@ -55,6 +56,11 @@ class BucketGrads:
         self.last_arrival = 0
         self.saw_fp32 = False
         self.is_sent = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The widest dtype that the gradients have when they are sent."""
+        return self.bucket.dtype if self.reduce_in_fp32 else self.bucket.compute_dtype
 
     def have_grads(self) -> list[bool]:
         """Say for each parameter whether its `grad` is set."""
@@ -201,14 +207,17 @@ class Reducer:
 
     # Sending them
 
-    def send(self, reductions: Sequence[BucketGrads], count: int) -> None:
-        """Send these buckets in turn, ready or not, until so many have left. It may block for earlier ones."""
+    def send(self, reductions: Sequence[BucketGrads], count: int, received: Mapping[BucketGrads, Received]) -> None:
+        """Send these buckets in turn, ready or not, until so many have left. It may block for earlier ones.
+
+        Those in `received` have gone already, with zeros. They are only summed.
+        """
         while self.sent < min(count, len(reductions)):
             if self.context.transport.packs_whole_buckets:  # two such buffers would raise the peak
                 self._wait_until_in_flight(0)
             grads = reductions[self.sent]
             self.sent += 1
-            self._reduce_scatter(grads)
+            self._reduce_scatter(grads, received.get(grads))
             self._wait_until_in_flight(self._max_in_flight)
 
     def _wait_until_in_flight(self, most: int) -> None:
@@ -220,10 +229,9 @@ class Reducer:
                 return
             self._in_flight.popleft().wait(BACKWARD)
 
-    def _reduce_scatter(self, grads: BucketGrads) -> None:
+    def _reduce_scatter(self, grads: BucketGrads, received: Received | None = None) -> None:
         """Send the bucket's gradients, with zeros for those that are missing. `Sum` will write the result."""
         bucket = grads.bucket
-        dtype = bucket.dtype if grads.reduce_in_fp32 else bucket.compute_dtype
         sending = grads.set_aside
         if sending is None:
             sending = self._take_unsent(grads)
@@ -247,11 +255,16 @@ class Reducer:
             squares = self._squares[bucket.context][grads.norms]
             commit = Sum(grads.param_states, grads.offsets, had_grad, grads.is_sent, scale, squares, self._downloads)
             grads.is_sent = True
+            if received is not None:
+                for p, flat in sending.items():  # for the second round
+                    self._hold(grads, p, flat)
+                self._in_flight.append(received(commit))
+                return
             if bucket.is_compressed:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
-            self._in_flight.append(transport.reduce_scatter(grads.packing, flats, dtype, commit))
+            self._in_flight.append(transport.reduce_scatter(grads.packing, flats, grads.dtype, commit))
 
     # At the end of backward. `Backward.finish` explains these three.
 
@@ -274,7 +287,7 @@ class Reducer:
         """Send the buckets in which any rank still holds a gradient. It blocks for all but the last."""
         self._peer_is_blocked = False
         self._all_have_come = True
-        self.send(reductions, len(reductions))  # any are left only if this rank's pass, or its meeting, missed them
+        self.send(reductions, len(reductions), {})  # any are left only if this rank's pass or meeting missed them
         for grads in self.buckets:
             report = merged.buckets.get(str(grads.index))
             if report is None:

@@ -69,9 +69,9 @@ class Scheduler:
         # with three quarters of the mean counts as a whole one.
         self._usual_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
         lookahead = self._usual_bytes if overlap else 0.0
-        if any(bucket.gathers_from_host for bucket in views):
-            lookahead *= 2
-        self.order = ModelOrder(reducer.serial, {bucket.serial: bucket for bucket in views}, reducer, lookahead)
+        depth = 2 if any(bucket.gathers_from_host for bucket in views) else 1
+        by_serial = {bucket.serial: bucket for bucket in views}
+        self.order = ModelOrder(reducer.serial, by_serial, reducer, depth * lookahead, lookahead)
 
         self._needs_one_order = context.transport.needs_one_order
         self._gathered_together: set[Bucket] = set()  # those whose all-gathers are in the agreed order
@@ -222,11 +222,10 @@ class Scheduler:
         with session.uninterrupted("an all-gather"):
             # Only the loop's thread launches, or the order would differ by rank.
             if session.on_the_loops_thread() and self._agreed_order.all_gather(self.order, bucket):
-                # The host waits here, since it can give up, and a stream cannot. See Note [Streams].
                 work = bucket.gathers[0].work
                 assert work is not None
                 with _compat.span("wait", bucket.name):
-                    if session.poll(work.is_over, "an all-gather", max(LONG_WAIT, session.time_limit)):
+                    if work.is_sure_to_end("an all-gather", max(LONG_WAIT, session.time_limit)):
                         return
                 bucket.discard_all_gather()
             bucket.read_alone()
@@ -304,7 +303,7 @@ class Scheduler:
             if self._needs_one_order:
                 self._agreed_order.reduce(self.order, count)
             else:
-                self.reducer.send(self.order.reductions, count)
+                self.reducer.send(self.order.reductions, count, {})
             if not grads.is_sent:  # a peer was elsewhere. Timing must not decide in which round a later gradient goes
                 self.reducer.set_aside(grads)
 

@@ -70,6 +70,9 @@ class Session(abc.ABC):
         self.in_flight: set[Work] = set()  # transfers that every rank has started, or that need no other rank's loop
         self.abandoned: list[Work] = []  # all-gathers of the agreed order that nobody will use, oldest first
         self.launches = Launches()
+        self.runs_ahead = (
+            False  # whether a stream may wait for the running pass's collectives. See Note [Running ahead]
+        )
         self.closed = threading.Event()
         self.backends: list[Any] = []  # further process groups, which end with the session
 
@@ -123,6 +126,15 @@ class Session(abc.ABC):
     def waited(self) -> float:
         """The seconds that this rank has spent waiting for others."""
         return 0.0
+
+    @property
+    def waits_given_up(self) -> int:
+        """How often this rank has stopped waiting for a meeting or a transfer."""
+        return 0
+
+    def users_calls(self) -> tuple[int, ...]:
+        """On an accelerator, return how many calls each backend of the user's groups has had. Any thread may ask."""
+        return ()
 
     def explain(self, error: BaseException, operation: str) -> BaseException:
         """Return the error to raise for a transfer that broke, most likely since a rank died. It blocks to see."""
@@ -396,6 +408,10 @@ class Work(abc.ABC):
     def is_over(self) -> bool:
         """Say whether a device has finished it. It does not block."""
         return False
+
+    def is_sure_to_end(self, operation: str, timeout: float) -> bool:
+        """Block until a stream may safely wait for a collective of the agreed order, or return False on giving up."""
+        return True
 
     @abc.abstractmethod
     def wait(self, operation: str) -> None:

@@ -273,6 +273,13 @@ class TreeSession(Session):
     def waited(self) -> float:
         return self.watchdog.waited
 
+    @property
+    def waits_given_up(self) -> int:
+        return self.watchdog.waits_given_up
+
+    def users_calls(self) -> tuple[int, ...]:
+        return self.watchdog.issued.totals()
+
     def explain(self, error: BaseException, operation: str) -> ZeroshardError:
         if (failure := self.watchdog.find_failure(operation)) is not None:
             return failure

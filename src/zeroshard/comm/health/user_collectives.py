@@ -19,7 +19,7 @@ Issued = dict[str, int]  # by the name of the process group
 class UserCollectives:
     """Reads the counts that torch's backends keep anyway, so nothing of torch.distributed is wrapped.
 
-    Only groups that hold another rank of the session count. Any thread may call any method.
+    Except in `totals`, only groups that hold another rank of the session count. Any thread may call any method.
     """
 
     def __init__(self, world_ranks: Sequence[int]) -> None:
@@ -36,6 +36,10 @@ class UserCollectives:
         """Return the count of collectives for each group, or for each that holds all of the session's ranks."""
         backends = self._backends("nccl", len(self._world_ranks) if with_all_ranks else 2)
         return {name: _compat.sequence_number(each) - self._nccl_baseline.get(name, 0) for name, each in backends}
+
+    def totals(self) -> tuple[int, ...]:
+        """Return the count of every backend, even of a group whose other ranks lie outside the session."""
+        return tuple(_compat.sequence_number(each) for kind in ("nccl", "gloo") for _, each in self._backends(kind, 1))
 
     def restart_nccl_counts(self) -> None:
         """Count from zero. Every rank calls this at one agreement, if the counts differ though no stream is stuck."""

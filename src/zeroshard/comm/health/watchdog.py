@@ -71,6 +71,7 @@ class Watchdog:
         self.priority = 0  # of the meeting that this rank waits for; see Note [Meetings]
         self.may_give_up = False  # whether it can go on alone instead
         self.waited = 0.0  # seconds, in all
+        self.waits_given_up = 0
         self.last_served = 0.0  # when another rank last asked for a shard
         self.failure: str | None = None
         self.loop_knows = False  # whether the training thread has been given the failure, or has finished its script
@@ -181,6 +182,7 @@ class Watchdog:
                     deadline = postpone()
                 if give_up is not None and (self.left or now >= deadline or any(map(give_up, answers))):
                     self._gave_up_at = now
+                    self.waits_given_up += 1
                     return False
                 if now - warned_at > _WARN_EVERY and self._warn(operation, now - start, {*self.neighbours, *peers}):
                     warned_at = now
