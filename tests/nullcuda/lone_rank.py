@@ -9,6 +9,7 @@ import json
 import threading
 import time
 
+import cluster
 import runtime
 import torch.distributed as dist
 
@@ -17,6 +18,7 @@ from zeroshard.comm import connect, shm
 from zeroshard.comm.control.meetings import TreeMeetings
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.health.watchdog import Watchdog
+from zeroshard.comm.launcher import Launcher
 from zeroshard.process import streams
 
 _NOT_A_WAIT = -1
@@ -93,7 +95,7 @@ class Waits:
 
 
 def connect_to_nobody():
-    """Give `prepare` the real session, with a tree that has no other rank in it."""
+    """Give `prepare` the real session, with a tree that has no other rank in it. The ranks fill the cluster's hosts."""
 
     def new_connection(group, timeout):
         backend = _compat.new_gloo(dist.HashStore(), 0, 1, _compat.gloo_devices(group))
@@ -104,3 +106,10 @@ def connect_to_nobody():
     connect._new_connection = new_connection
     shm.connect = lambda session: None
     TreeSession._children_of = lambda session, rank: []
+    make_launcher = Launcher.__init__
+
+    def on_the_clusters_hosts(launcher, session, *args):
+        make_launcher(launcher, session, *args)
+        launcher._hosts = [rank // cluster.GPUS_A_HOST for rank in range(session.size)]
+
+    Launcher.__init__ = on_the_clusters_hosts

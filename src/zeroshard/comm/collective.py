@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,12 +15,11 @@ from zeroshard.comm.control.session import Work
 from zeroshard.comm.launcher import Transfer
 from zeroshard.comm.mesh import Mesh
 from zeroshard.comm.packing import Flat, Packing
+from zeroshard.comm.reductions import Reductions
 from zeroshard.comm.server import READING
-from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Received, Terms, Transport
+from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Received, Transport
 from zeroshard.comm.warm_up import Use, warm_up
-from zeroshard.kernels.compact import CompactKernels
-from zeroshard.kernels.formats import SIGNED
-from zeroshard.layout.splits import BLOCK, CACHE_LINE, Split
+from zeroshard.layout.splits import Split
 from zeroshard.memory.compact import CompactBuffer
 from zeroshard.memory.pool import Pool
 from zeroshard.memory.shard import Shard, load_norm_kernels
@@ -38,13 +36,10 @@ class CollectiveTransport(Transport):
         super().__init__(connection, mesh, pool, reduce_dtype)
         self._launcher = launcher = connection.launcher_for(pool.device)
         launcher.connect(mesh)
-        self._is_gloo = mesh.shard_ranks in launcher.on_gloo
-        self._has_one_rank_a_host = not launcher.share_a_host(mesh.shard_ranks)
-        # Zeros for any gap in a bucket. Gradients may be up to four times as wide as the dtype that it is aligned for.
-        self._padding = torch.zeros(4 * CACHE_LINE * (mesh.shard_size + 1), dtype=torch.uint8, device=pool.device)
+        self._reductions = Reductions(launcher, mesh, self.summing)
         self._scratch: Callable[[], torch.Tensor | None] = lambda: None  # a weak reference; the transfers hold it
 
-        reduction = _compat.all_to_all if self._is_gloo else _compat.reduce_scatter
+        reduction = _compat.all_to_all if mesh.shard_ranks in launcher.on_gloo else _compat.reduce_scatter
         uses = [Use(each, mesh.shard_ranks) for each in (_compat.all_reduce, _compat.all_gather, reduction)]
         warm_up(launcher, [*uses, Use(_compat.all_reduce, mesh.replica_ranks)])
         self.has_all_to_all = launcher.has_all_to_all
@@ -58,15 +53,8 @@ class CollectiveTransport(Transport):
             return
         # An all-to-all gives each pair of GPUs buffers of its own, gigabytes in all, so only a user of it gets one.
         uses = [Use(_compat.all_to_all, mesh.shard_ranks)] if needs_all_to_all else []
-        for bucket in buckets:
-            uses.append(Use(_compat.all_gather, mesh.shard_ranks, bucket.length, bucket.dtype))
-            if bucket.is_trained:
-                sum_dtype, _ = self.summing(bucket.dtype)
-                uses.append(Use(_compat.all_reduce, mesh.replica_ranks, bucket.length, sum_dtype))
-                if self._uses_all_to_all(bucket.dtype, sum_dtype, bucket.is_compressed):
-                    uses.append(Use(_compat.all_to_all, mesh.shard_ranks, bucket.length, bucket.dtype))
-                else:
-                    uses.append(Use(_compat.reduce_scatter, mesh.shard_ranks, bucket.length, sum_dtype))
+        uses += [Use(_compat.all_gather, mesh.shard_ranks, bucket.length, bucket.dtype) for bucket in buckets]
+        uses += self._reductions.connect(buckets)
         warm_up(self._launcher, [use for use in uses if use.ranks not in self._launcher.on_gloo])
         load_norm_kernels(device)
         torch.accelerator.empty_cache()  # blocks of these sizes would be cut up for smaller tensors
@@ -163,132 +151,13 @@ class CollectiveTransport(Transport):
     # Gradients
 
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
-        mesh = self.mesh
-        launcher = self._launcher
-        compresses = packing.is_compressed and self.has_all_to_all
-        sum_dtype, headroom = self.summing(dtype)
-        if compresses:
-            sum_dtype, headroom = torch.float32, 1
-        uses_all_to_all = self._uses_all_to_all(dtype, sum_dtype, compresses)
-
-        # A reduce-scatter sums on the way, so it needs the terms in the dtype of the sum.
-        sent = self._pack(packing, grads, dtype if uses_all_to_all and sum_dtype.itemsize > 2 else sum_dtype)
-        grads.clear()  # their memory is free for the terms that arrive
-        if headroom > 1:
-            sent.div_(headroom)
-        if compresses:
-            sent = packing.kernels.encode(SIGNED, sent, noise=packing.noise(mesh.ranks.index(mesh.rank)))
-
-        # A reduce-scatter works in place, so with either collective a bucket in 16 bits takes 4 bytes an element.
-        if uses_all_to_all:
-            collective: Callable[..., object] = _compat.all_to_all
-            terms = torch.empty_like(sent).view(mesh.shard_size, -1)
-        else:
-            collective = _compat.reduce_scatter
-            terms = sent.view(mesh.shard_size, -1).narrow(0, mesh.shard_rank, 1)
-        ready = launcher.outbound.mark_current()
-        transfer = launcher.launch(mesh.shard_ranks, collective, (terms.view(-1), sent), ready, sent.nbytes)
-        if len(mesh.replica_ranks) > 1:
-            transfer, terms = self._sum_over_replicas(transfer, terms, sum_dtype, packing.kernels)
-        arrived = transfer.event
-
-        def commit_terms() -> torch.Event | None:
-            """Queue the sum on `outbound`. The reducer's wait calls this: at the next bucket, or when backward ends."""
-            with launcher.outbound.after(arrived or launcher.outbound.mark_current()):  # gloo has made this stream wait
-                total = terms
-                if terms.dtype == torch.uint8:
-                    total = packing.kernels.sum_records(terms)[None]
-                if sum_dtype.itemsize == 2:
-                    total = total.sum(0, keepdim=True).float().mul_(headroom)
-                commit(mesh.shard_rank * packing.length, total)
-            return launcher.outbound.end()
-
-        transfer.then = commit_terms
-        return transfer
+        return self._reductions.start(packing, grads, dtype, commit)
 
     def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype) -> Received:
-        outbound = self._launcher.outbound
-        kept: list[tuple[int, torch.Tensor]] = []
-
-        def keep(offset: int, terms: Terms) -> None:
-            assert isinstance(terms, torch.Tensor)  # which is part of a buffer as large as the whole bucket
-            kept.append((offset, terms.sum(0, keepdim=True, dtype=torch.promote_types(terms.dtype, torch.float32))))
-
-        self.reduce_scatter(packing, [None] * len(packing.splits), dtype, keep).wait("backward")
-        arrived = outbound.end()
-
-        def hand_over(commit: Commit) -> Work:
-            ready = outbound.mark_current()
-
-            def commit_terms() -> torch.Event | None:
-                with outbound.after(ready):
-                    commit(*kept.pop())
-                return outbound.end()
-
-            return Transfer(self.session, arrived, None, then=commit_terms)
-
-        return hand_over
+        return self._reductions.start_with_zeros(packing, dtype)
 
     def apart_from_compute(self) -> AbstractContextManager[None]:
         return self._launcher.apart_from_compute()
-
-    def _uses_all_to_all(self, dtype: torch.dtype, sum_dtype: torch.dtype, is_compressed: bool) -> bool:
-        """Say whether gradients go by an all-to-all, to be summed by their owner, and not by a reduce-scatter.
-
-        An all-to-all can send 16-bit terms for a sum in fp32, which is half the bytes. But it crosses the network once
-        for each GPU, where a ring does so once for each host. So it pays only with one rank on each host.
-        """
-        if self.mesh.shard_size == 1:
-            return False
-        if is_compressed or self._is_gloo:
-            return True
-        return self._has_one_rank_a_host and sum_dtype.itemsize > dtype.itemsize
-
-    def _pack(self, packing: Packing, grads: Sequence[Flat | None], dtype: torch.dtype) -> torch.Tensor:
-        """Copy a bucket's gradients into one flat tensor of `dtype`, with one call."""
-        numel = packing.length * self.mesh.shard_size
-        flat = torch.empty(numel, dtype=dtype, device=self.pool.device)
-        present = [grad for grad in grads if grad is not None]
-        if len(present) < len(grads) or any(grad.dtype != present[0].dtype for grad in present):
-            places = [flat.narrow(0, split.offset, split.numel) for split in packing.splits]
-            flat.zero_()
-            if present:
-                wanted = [grad is not None for grad in grads]
-                torch._foreach_copy_(list(itertools.compress(places, wanted)), [grad[:] for grad in present])
-            return flat
-
-        ends = [*(split.offset for split in packing.splits[1:]), numel]
-        pieces = []
-        for grad, split, end in zip(present, packing.splits, ends, strict=True):
-            pieces.append(grad if isinstance(grad, torch.Tensor) else grad[:])
-            if gap := end - split.offset - split.numel:
-                pieces.append(self._padding.view(grad.dtype)[:gap])
-        if present[0].dtype == dtype:
-            return torch.cat(pieces, out=flat)
-        # On a GPU, `cat` would convert with a launch for each piece.
-        torch._foreach_copy_(flat.split([piece.numel() for piece in pieces]), pieces)
-        return flat
-
-    def _sum_over_replicas(
-        self, within: Transfer, terms: torch.Tensor, dtype: torch.dtype, kernels: CompactKernels
-    ) -> tuple[Transfer, torch.Tensor]:
-        """Queue the all-reduce between the ranks that hold the same shard, behind the sum within the shard ranks."""
-        launcher = self._launcher
-        ranks = self.mesh.replica_ranks
-        ready = within.event
-        summed = terms
-        if len(terms) > 1:
-            within.wait_for_gloo("backward")
-            is_encoded = terms.dtype == torch.uint8
-            length = SIGNED.blocks_in(terms[0]) * BLOCK if is_encoded else terms.shape[1]
-            summed = terms.new_empty(1, length, dtype=dtype)
-            with launcher.outbound.after(ready or launcher.outbound.mark_current()):
-                rows = kernels.sum_records(terms)[None] if is_encoded else terms
-                torch.sum(rows, 0, keepdim=True, dtype=dtype, out=summed)
-            ready = launcher.outbound.end()
-        transfer = launcher.launch(ranks, _compat.all_reduce, (summed.view(-1),), ready, 2 * summed.nbytes)
-        transfer.holds = within.holds, summed
-        return transfer, summed
 
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
         ready = self._launcher.outbound.mark_current()

@@ -1,8 +1,9 @@
 """Launches collectives on an accelerator, from the caller's thread. See Note [Streams]."""
 
 # Note [Streams]
-# A session's collectives run one after another on one side stream, whatever their communicator. What they send is
-# prepared on the compute stream or on `inbound`, and sums are taken on `outbound`. Buffers are allocated on the compute
+# A session's collectives run one after another on one side stream. A second one is for those that must not hold up the
+# all-gathers, since they use other links: the replicas' sums, and a sum within a host. What is sent is prepared on
+# the compute stream or on `inbound`, and the last sum is taken on `outbound`. Buffers are allocated on the compute
 # stream, and held until that stream has waited for the collective, so the allocator never reuses one early.
 #
 # Within forward and backward, a stream must not wait for a collective that a peer may never launch. So unless the pass
@@ -15,6 +16,7 @@ import contextlib
 import functools
 import os
 import socket
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +57,9 @@ class Transfer(Work):
 
     def wait(self, operation: str) -> None:
         self.session.in_flight.discard(self)
+        if self.first_stage is not None:
+            self.first_stage.wait(operation)
+            self.first_stage = None
         if self.gloos_work is not None:
             self.wait_for_gloo(operation)
         then = self.then
@@ -108,7 +113,8 @@ class Launcher:
         self.on_gloo: set[Ranks] = set()  # the communicators that are gloo's
         self.warmed_up: set[object] = set()  # see warm_up.py
         self.has_all_to_all = True  # gloo lacks it for some devices
-        self._collectives = SideStream(device)
+        self._main = SideStream(device)
+        self._second = SideStream(device)
         self._standby = SideStream(device)
         self._traffic = traffic
         self._gloo_devices = gloo_devices
@@ -119,10 +125,34 @@ class Launcher:
 
     def connect(self, mesh: Mesh) -> None:
         """Make the communicators that a model needs, which blocks. Each costs device memory, so models share them."""
-        for purpose, ranks in (("shard", mesh.shard_ranks), ("replica", mesh.replica_ranks)):
-            if len(ranks) > 1 and ranks not in self._communicators:
-                name = f"zeroshard/{self.session.group.group_name}/{purpose}/{len(self._communicators)}/{ranks[0]}"
-                self._communicators[ranks] = Communicator(name, ranks, self._new_backend(name, ranks))
+        self._connect("shard", mesh.shard_ranks, self._main)
+        self._connect("replica", mesh.replica_ranks, self._second)
+
+    def connect_by_host(self, ranks: Ranks) -> tuple[Ranks, Ranks] | None:
+        """Connect this rank to those of `ranks` on its host, and to those that have its place on the others.
+
+        Return the two sets, or None unless there are several hosts, each with a run of equally many of these ranks.
+        """
+        hosts = [self._hosts[rank] for rank in ranks]
+        size = hosts.count(hosts[0])
+        if size in (1, len(ranks)) or hosts != [host for host in dict.fromkeys(hosts) for _ in range(size)]:
+            return None
+        number, place = divmod(ranks.index(self.session.rank), size)
+        within = ranks[number * size : (number + 1) * size]
+        across = ranks[place::size]
+        self._connect("within-host", within, self._second)
+        self._connect("across-hosts", across, self._main)
+        return within, across
+
+    def _connect(self, purpose: str, ranks: Ranks, stream: SideStream) -> None:
+        if len(ranks) > 1 and ranks not in self._communicators:
+            digest = zlib.crc32(repr(list(ranks)).encode())
+            name = f"zeroshard/{self.session.group.group_name}/{purpose}/{ranks[0]}-{ranks[-1]}/{digest:08x}"
+            self._communicators[ranks] = Communicator(name, ranks, self._new_backend(name, ranks), stream)
+
+    def stream_of(self, ranks: Ranks) -> SideStream:
+        """Return the stream on which these ranks' collectives run, for the kernels that lie between two of them."""
+        return self._communicators[ranks].stream if len(ranks) > 1 else self._main
 
     def _new_backend(self, name: str, ranks: Ranks) -> _compat.Backend:
         session = self.session
@@ -149,7 +179,7 @@ class Launcher:
     def launch(
         self, ranks: Ranks, collective: Collective, args: Sequence[Any], after: torch.Event | None, moved: int = 0
     ) -> Transfer:
-        """Queue a collective on the side stream. Only the first of its kind and size may block, to connect.
+        """Queue a collective on its side stream. Only the first of its kind and size may block, to connect.
 
         Args:
             ranks: Those that take part. With only one, there is nothing to launch.
@@ -164,7 +194,7 @@ class Launcher:
             self._traffic.bytes_sent += moved * (len(ranks) - 1) // len(ranks)
 
         communicator = self._communicators[ranks]
-        with self._collectives.after(after):
+        with communicator.stream.after(after):
             if ranks in self.on_gloo:
                 with _compat.unprofiled():
                     return Transfer(self.session, None, args, collective(communicator.backend, *args))
@@ -173,7 +203,7 @@ class Launcher:
             except RuntimeError:
                 self.session.refuse_if_aborted()  # the backend says only that it was aborted, and not why
                 raise
-            end = self._collectives.mark_current()
+            end = communicator.stream.end()
         if end is not None:
             nbytes = max(each.nbytes for each in args if isinstance(each, torch.Tensor))
             self.session.launches.add(communicator, collective.__name__, nbytes, after, end)
@@ -184,8 +214,8 @@ class Launcher:
         """Give this thread a stream that waits only for the last change to the shards, and for earlier collectives."""
         with self._standby.after(self.session.written):
             # Those may still use memory that this stream's allocations will get.
-            streams.join(self._collectives.end())
-            streams.join(self.outbound.end())
+            for stream in (self._main, self._second, self.outbound):
+                streams.join(stream.end())
             yield
 
     def copy_in(

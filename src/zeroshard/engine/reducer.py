@@ -83,7 +83,7 @@ class Reducer:
         self.extensions = extensions
         self.is_syncing = True  # false within no_sync()
         self._downloads = Downloads(context.device)
-        self._max_in_flight = 1 if overlap else 0  # reductions that are left running while backward goes on
+        self._overlap = overlap
 
         self.buckets: list[BucketGrads] = []
         self._counts: collections.Counter[ShardContext] = collections.Counter()  # of parameters
@@ -108,7 +108,8 @@ class Reducer:
         self.sent = 0  # how many of the order's buckets have left
         self._arrivals = 0
         self._used = bytearray(len(self.param_states))  # a flag for each parameter
-        self._in_flight: collections.deque[Work] = collections.deque()
+        self._in_flight: collections.deque[Work] = collections.deque()  # each stage of a reduction is one
+        self._stages = 1  # of the latest reduction. Only the first holds buffers of the whole bucket
         self._peer_is_blocked = False
         self._all_have_come = False  # to the agreement that ends the pass
         self._has_graph = False  # whether this is backward(create_graph=True)
@@ -214,11 +215,12 @@ class Reducer:
         """
         while self.sent < min(count, len(reductions)):
             if self.context.transport.packs_whole_buckets:  # two such buffers would raise the peak
-                self._wait_until_in_flight(0)
+                self._wait_until_in_flight(self._stages - 1)
             grads = reductions[self.sent]
             self.sent += 1
             self._reduce_scatter(grads, received.get(grads))
-            self._wait_until_in_flight(self._max_in_flight)
+            # This reduction runs while backward goes on. So does the second stage of the one before it.
+            self._wait_until_in_flight(2 * self._stages - 1 if self._overlap else 0)
 
     def _wait_until_in_flight(self, most: int) -> None:
         """Wait for the oldest reductions, to bound their memory. Stop if a peer cannot come until this rank goes on."""
@@ -264,7 +266,10 @@ class Reducer:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
-            self._in_flight.append(transport.reduce_scatter(grads.packing, flats, grads.dtype, commit))
+            work = transport.reduce_scatter(grads.packing, flats, grads.dtype, commit)
+            stages = [work] if work.first_stage is None else [work.first_stage, work]
+            self._in_flight += stages
+            self._stages = len(stages)
 
     # At the end of backward. `Backward.finish` explains these three.
 

@@ -395,6 +395,7 @@ class Work(abc.ABC):
 
     session: Session
     holds: object = None  # the buffers that a device may still be using
+    first_stage: Work | None = None  # if it has one, whose buffers are free sooner
 
     def tracked(self) -> Self:
         """Have the session wait for this before any shard changes."""

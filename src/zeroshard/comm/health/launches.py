@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.layout.sizes import format_bytes
+from zeroshard.process.streams import SideStream
 
 _BATCH = 64  # launches that are forgotten after one look at the device
 _NAMED = 8  # ranks that a message lists
@@ -20,6 +22,7 @@ class Communicator:
     name: str  # the same on all of its ranks
     ranks: Sequence[int]  # of the session
     backend: _compat.Backend
+    stream: SideStream
 
 
 @dataclass(eq=False)
@@ -30,7 +33,7 @@ class Launch:
     number: int
     kind: str  # the name of its function, such as "all_gather"
     nbytes: int  # of its larger side
-    ready: torch.Event | None  # what it waits for, besides the collectives before it
+    ready: torch.Event | None  # what it waits for, besides the collectives before it on its stream
     end: torch.Event
     _is_over: bool = False
 
@@ -56,7 +59,7 @@ def kind_in_words(kind: str) -> str:
 
 
 class Launches:
-    """They run in this order, on one stream. The launching thread adds to them, and any thread may look.
+    """Those of one stream run in this order. The launching thread adds to them, and any thread may look.
 
     No method blocks. Those that look at the device raise RuntimeError if a collective has failed.
     """
@@ -74,9 +77,11 @@ class Launches:
         self._pending.append(Launch(communicator, number, kind, nbytes, ready, end))
         self._counts[communicator.name] = number  # last, so that another thread finds all that have been counted
         self.total += 1
-        if len(self._pending) >= 2 * _BATCH and self._pending[_BATCH].is_over():
-            for _ in range(_BATCH):
-                self._pending.popleft()
+        if len(self._pending) >= 2 * _BATCH:
+            last_by_stream = {each.communicator.stream: each for each in itertools.islice(self._pending, _BATCH)}
+            if all(each.is_over() for each in last_by_stream.values()):
+                for _ in range(_BATCH):
+                    self._pending.popleft()
 
     @property
     def are_piling_up(self) -> bool:
@@ -89,8 +94,10 @@ class Launches:
         """Say whether this rank's device has come to a collective, so that it needs nothing more from this rank."""
         if self._counts[communicator] < number:
             return False
-        pending = list(self._pending)
-        for place, launch in enumerate(pending):
+        latest: dict[SideStream, Launch] = {}
+        for launch in list(self._pending):
+            stream = launch.communicator.stream
             if (launch.communicator.name, launch.number) == (communicator, number):
-                return (place == 0 or pending[place - 1].is_over()) and launch.is_ready()
+                return (stream not in latest or latest[stream].is_over()) and launch.is_ready()
+            latest[stream] = launch
         return True
