@@ -232,6 +232,26 @@ def test_the_standby_thread_works_with_each_placement(options):
     assert standing_by.called or dist.get_rank() != 1
 
 
+@pytest.mark.ranks(3, seconds=120)
+def test_a_collective_of_two_ranks_is_issued_before_a_pass_on_one_and_after_it_on_the_other():
+    pair = dist.new_group([0, 1])
+
+    def loop(run):
+        model, optimizer = prepared(run, Stack(), sgd)
+        results = settle(run, model, optimizer)
+        total = run.randn(1)
+        if run.rank == 0:
+            dist.all_reduce(total, group=pair)
+        results.append(model(run.randn(4, 5)).sum().item())
+        if run.rank == 1:
+            dist.all_reduce(total, group=pair)
+        results += [total, step(run, model, optimizer)]
+        let_collectives_cross()
+        return results
+
+    matches_oracle(loop, stage=3)
+
+
 @STAGES
 def test_a_rank_skips_ahead_to_a_barrier_over_gloo(stage):
     group = dist.new_group(backend="gloo")

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch.distributed as dist
 
+import zeroshard
 from nullcuda import runtime
 from nullcuda.jobs import GpuJob
 from nullcuda.loops import also_under_fsdp2, prepared, stack, train
@@ -75,3 +76,17 @@ def queues_a_step_behind_a_stalled_collective(system, stage):
 def test_the_host_runs_a_step_ahead(system, stage):
     with GpuJob(2, group_seconds=600) as job:
         assert all(job.run(queues_a_step_behind_a_stalled_collective, system, stage, seconds=120))
+
+
+@pytest.mark.gpus(2, group_seconds=600)
+def test_the_step_report_says_how_far_ahead_the_host_was():
+    model, optimizer = prepared(stack(), stage=3)
+    train(model, optimizer, steps=8)
+    assert zeroshard.step_report(model).steps[-1].ahead == 0  # this device keeps up with anything
+
+    runtime.stall_a_collective()
+    with model[-1].register_forward_hook(lambda *_: time.sleep(0.5)):
+        train(model, optimizer)
+    last = zeroshard.step_report(model).steps[-1]
+    runtime.end_the_stall()
+    assert 0.5 < last.ahead < last.seconds

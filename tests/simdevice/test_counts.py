@@ -24,9 +24,9 @@ def test_it_is_faster_and_leaner(stage, units):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_host_looks_at_the_device_once_a_step(stage):
-    """That is for the step before: its clipping factor, and whether it was skipped."""
-    assert step_of(f"zeroshard-{stage}").total("polls") <= counts.STEPS
+def test_the_host_looks_at_the_device_at_most_twice_a_step(stage):
+    """Once for the clipping factor of the step before, and once, without waiting, for `step_report`."""
+    assert step_of(f"zeroshard-{stage}").total("polls") <= 2 * counts.STEPS
 
 
 @pytest.mark.parametrize("option", ["compact", "compress"])

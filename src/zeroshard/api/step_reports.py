@@ -14,7 +14,7 @@ from zeroshard.layout.sizes import format_bytes
 
 _SHOWN = 5  # steps
 _TIMES = ("seconds", "forward", "backward", "update", "other", "waiting")
-_HEADS = ("step", "total", *_TIMES[1:], "for", "sent", "copied")
+_HEADS = ("step", "total", *_TIMES[1:], "for", "sent", "copied", "ahead")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class StepReport:
 
         times = [f"{1000 * usual(field):.1f}" for field in _TIMES]
         whom = "-" if slowest == self.rank else f"rank {slowest}"
-        return label, *times, whom, format_bytes(usual("bytes_sent")), format_bytes(usual("bytes_copied"))
+        ahead = "-" if any(record.ahead is None for record in records) else f"{1000 * usual('ahead'):.1f}"
+        return label, *times, whom, format_bytes(usual("bytes_sent")), format_bytes(usual("bytes_copied")), ahead
 
 
 def step_report(model: nn.Module) -> StepReport:

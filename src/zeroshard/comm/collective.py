@@ -159,7 +159,7 @@ class CollectiveTransport(Transport):
     def apart_from_compute(self) -> AbstractContextManager[None]:
         return self._launcher.apart_from_compute()
 
-    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor]:
+    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> torch.Tensor:
         ready = self._launcher.outbound.mark_current()
         self._launcher.launch(self.mesh.shard_ranks, _compat.all_reduce, (squares,), ready).wait(operation)
-        return squares.sqrt().unbind()
+        return squares.sqrt()

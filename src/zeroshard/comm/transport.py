@@ -151,5 +151,5 @@ class Transport(abc.ABC):
         return self.reduce_dtype, 1
 
     @abc.abstractmethod
-    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> Sequence[torch.Tensor | float]:
+    def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> torch.Tensor | list[float]:
         """Return the 2-norms of whole tensors, from the sum of squares of each one's shard. It may block."""

@@ -22,6 +22,7 @@ from zeroshard.engine.special import sparse_embedding
 from zeroshard.engine.special.higher_order import GradWithoutGraph
 from zeroshard.engine.summing import Sum
 from zeroshard.memory.offload import Downloads
+from zeroshard.memory.shard import NormVector, Shard
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
@@ -86,10 +87,11 @@ class Reducer:
         self._overlap = overlap
 
         self.buckets: list[BucketGrads] = []
-        self._counts: collections.Counter[ShardContext] = collections.Counter()  # of parameters
+        self._places: dict[ShardContext, dict[Shard, int]] = {}  # of the gradient shards' norms, in their context's
         for index, param_states in enumerate(buckets):
-            self.buckets.append(BucketGrads(index, param_states, self._counts[param_states[0].bucket.context]))
-            self._counts[param_states[0].bucket.context] += len(param_states)
+            places = self._places.setdefault(param_states[0].bucket.context, {})
+            self.buckets.append(BucketGrads(index, param_states, len(places)))
+            places.update(zip(self.buckets[-1].shards, itertools.count(len(places))))
         self.param_states = [p for param_states in buckets for p in param_states]
         self._bucket_of = [grads for grads in self.buckets for _ in grads.param_states]  # by parameter
 
@@ -114,8 +116,8 @@ class Reducer:
         self._all_have_come = False  # to the agreement that ends the pass
         self._has_graph = False  # whether this is backward(create_graph=True)
         self._squares = {
-            context: torch.zeros(count, dtype=torch.float64, device=context.device)
-            for context, count in self._counts.items()
+            context: torch.zeros(len(places), dtype=torch.float64, device=context.device)
+            for context, places in self._places.items()
         }
         for grads in self.buckets:
             grads.begin()
@@ -320,11 +322,17 @@ class Reducer:
             if grad_of(p.param) is None:
                 grad = GradWithoutGraph.apply(p.param, p) if self._has_graph else p.new_grad()
                 _compat.raw_grad.__set__(p.param, grad)
-        for grads in self.buckets:
-            if grads.is_sent:
-                for shard, norm in zip(grads.shards, norms[grads.bucket.context][grads.norms], strict=True):
-                    shard.norm = norm
+        for context, values in norms.items():
+            sent = [grads for grads in self.buckets if grads.is_sent and grads.bucket.context is context]
+            places = self._places[context]
+            vector = None
+            if isinstance(values, torch.Tensor):
+                vector = NormVector(values, places, sum(sum(grads.have_grads()) for grads in sent))
+            for grads in sent:
+                for shard in grads.shards:
+                    shard.norm = vector or values[places[shard]]
                     shard.factor = 1.0
+        for grads in self.buckets:
             # The next pass waits for as many gradients as any pass has brought.
             if grads.arrived and merged.buckets:
                 grads.expected = max(grads.arrived, grads.expected) if grads.learned else grads.arrived

@@ -73,6 +73,7 @@ class SteadyPasses:
         self._waits_given_up = 0
         self._has_a_thread = False
         self._totals: Calls = ()  # the user's calls, as of the last point
+        self._of_subgroups: Calls = ()  # as of the last pass's first point
 
         # Of the running pass
         self._path: list[_Point] = []
@@ -85,7 +86,14 @@ class SteadyPasses:
         """Compare this point with the precedent's. If the pass has departed from it, block until launching is safe."""
         session = self._session
         totals = session.users_calls()
-        point = _Point(needed, _difference(totals, self._totals))
+        if self._path:
+            point = _Point(needed, _difference(totals, self._totals))
+        else:
+            # Of the calls before a pass, gloo's are over, and its meeting compares those that all ranks make. But one
+            # on a subgroup may still hold up this rank's stream.
+            of_subgroups = session.users_calls(of_subgroups=True)
+            point = _Point(needed, _difference(of_subgroups, self._of_subgroups))
+            self._of_subgroups = of_subgroups
         repeated = self._repeated
         if repeated is not None:
             place = len(self._path)

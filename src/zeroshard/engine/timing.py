@@ -1,4 +1,4 @@
-"""Where each step's time goes, by the host's clock. It reads the clock a few times a pass, and never the device."""
+"""Where each step's time goes, by the host's clock. It reads the clock a few times a pass, and never blocks."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class StepRecord:
     bytes_sent: int
     bytes_copied: int
     """Between an accelerator and the host, for offloaded shards."""
+    ahead: float | None
+    """How far the host was ahead of its accelerator at the end of the step. None on the CPU, and with one rank."""
 
     @property
     def other(self) -> float:
@@ -111,6 +113,7 @@ class StepTimer(Extension):
                 slowest_rank,
                 now.sent - start.sent,
                 now.copied - start.copied,
+                self._session.launches.seconds_ahead(),
             )
         )
         self._start = now

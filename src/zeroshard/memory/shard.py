@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,22 @@ class Key(NamedTuple):
 
     serial: int  # of its bucket, or of the tensor itself if it is in none
     number: int
+
+
+class NormVector:
+    """The 2-norms of a model's gradients, as one tensor on an accelerator. It is never changed in place.
+
+    With it, clipping and the check for overflow take a few launches in all, and no tensor for each parameter.
+    """
+
+    def __init__(self, values: torch.Tensor, places: dict[Shard, int], count: int) -> None:
+        self.values = values
+        self.places = places
+        self.count = count  # of the shards that hold a gradient. The others' norms are zero
+
+    @functools.cached_property
+    def views(self) -> Sequence[torch.Tensor]:
+        return self.values.unbind()
 
 
 class Shard:
@@ -56,7 +73,7 @@ class Shard:
         self.holder: Callable[[], Any] = _nobody  # a weak reference to the tensor whose values these are
         self.cast: torch.Tensor | None = None  # a copy in the compute dtype, of a bucket's offloaded masters
         self.factor: torch.Tensor | float = 1.0
-        self.norm: torch.Tensor | float | None = None  # the 2-norm of the whole tensor, where it is known
+        self.norm: NormVector | torch.Tensor | float | None = None  # the whole tensor's 2-norm, where it is known
         self.divided_between: tuple[Any, ...] = ()  # process groups, if that tensor is itself a part of a parameter
 
     def stored(self, start: int | None = None, stop: int | None = None) -> torch.Tensor:

@@ -118,11 +118,11 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
 
 
 class _Table(NamedTuple):
-    """A bucket's shards as the CPU kernel takes them. It holds for as long as the same state stays where it is."""
+    """A bucket's shards as its last update found them. It holds for as long as the same state stays where it is."""
 
     moments: list[Key]
     counts: list[torch.Tensor]
-    rows: np.ndarray
+    rows: np.ndarray | None  # for the CPU kernel. None if all the shards are on an accelerator
 
 
 _tables: weakref.WeakKeyDictionary[Bucket, _Table] = weakref.WeakKeyDictionary()
@@ -147,7 +147,7 @@ class _BucketUpdate:
         self._states = states
         self._shards: list[_Shards] = []
         if bucket in _tables and self._is_as_in(_tables[bucket]):
-            self._route = _Route.AS_LAST_STEP
+            self._route = _Route.ON_DEVICE if _tables[bucket].rows is None else _Route.AS_LAST_STEP
         else:
             self._shards = list(map(_complete_state, states, param_states))
             tiers = {shard.buffer.tier for shards in self._shards if shards.master.numel for shard in shards}
@@ -155,6 +155,8 @@ class _BucketUpdate:
                 self._route = _Route.COMPACT
             elif tiers <= {Tier.DEVICE} and not bucket.context.on_host:
                 self._route = _Route.ON_DEVICE
+                if not isinstance(bucket.context.tiers, Budget):
+                    _tables[bucket] = _Table(self._moments(), [state["step"] for state in states], None)
             else:
                 self._route = _Route.BY_TIER
         self.counts = [state["step"] for state in states]
@@ -176,17 +178,18 @@ class _BucketUpdate:
             pairs = zip(self._param_states, settings, strict=True)
             rest = [(each, float(p.grad_shard.factor)) for p, each in pairs if p.master.numel]
             kernels = bucket.context.cpu_kernels()
-            assert kernels is not None
-            kernel.update_rows(_tables[bucket].rows, rest, kernels, _threads(bucket))
+            rows = _tables[bucket].rows
+            assert kernels is not None and rows is not None
+            kernel.update_rows(rows, rest, kernels, _threads(bucket))
         elif self._route is _Route.COMPACT:
             for p, shards, each in zip(self._param_states, self._shards, settings, strict=True):
                 compact_adam.update(p, shards, each, fused.skip, _threads(bucket))
+        elif self._route is _Route.ON_DEVICE:
+            own = zip(self._param_states, self._states, settings, strict=True)  # a rank has parts of only a few
+            _update_on_device([(_shards_of(state, p), each) for p, state, each in own if p.master.numel], fused)
         else:
             work = [pair for pair in zip(self._shards, settings, strict=True) if pair[0].master.numel]
-            if self._route is _Route.ON_DEVICE:
-                _update_on_device(work, fused)
-            else:
-                self._run_by_tier(work, fused, [] if following is None else following._shards)
+            self._run_by_tier(work, fused, [] if following is None else following._shards)
 
     def _run_by_tier(self, work: list[tuple[_Shards, Settings]], fused: FusedUpdate, later: list[_Shards]) -> None:
         """Update in place the shards that lie together, on an accelerator or on the host, and the rest in pieces."""
@@ -277,6 +280,10 @@ def _complete_state(state: dict[str, Any], p: ParamState) -> _Shards:
                 state[key]._sharded_storage.shard.write(flatten_like(values, p.like)[slice(*p.master.span)])
         state[key]._sharded_storage.shard.buffer.allocate()
         state[key]._checked_for = p.master
+    return _shards_of(state, p)
+
+
+def _shards_of(state: dict[str, Any], p: ParamState) -> _Shards:
     return _Shards(
         p.master, p.grad_shard, state["exp_avg"]._sharded_storage.shard, state["exp_avg_sq"]._sharded_storage.shard
     )

@@ -19,8 +19,8 @@ def overflowed(param_states: Sequence[ParamState]) -> bool:
     if not param_states:
         return False
     device = param_states[0].bucket.context.device
-    known = [p.grad_shard.norm for p in param_states if p.grad_shard.norm is not None]
-    if known and not norms.stack(known, device).isfinite().all():
+    known = [p.grad_shard for p in param_states if p.grad_shard.norm is not None]
+    if known and not norms.known_norms(known, device).isfinite().all():
         suspects = param_states  # though a norm can overflow where no value does
     else:
         suspects = [p for p in param_states if p.grad_shard.norm is None]
@@ -54,7 +54,7 @@ class OverflowFlag:
 
     def __init__(self, param_states: Sequence[ParamState]) -> None:
         device = param_states[0].bucket.context.device
-        total = norms.stack([p.grad_shard.norm for p in param_states], device).sum(dtype=torch.float32)  # type: ignore[misc]
+        total = norms.known_norms([p.grad_shard for p in param_states], device).sum(dtype=torch.float32)
         model_parallel = param_states[0].bucket.context.model_parallel
         groups = [p.division.expert_group for p in param_states if p.division and p.division.expert_group]
         if model_parallel is not None:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.engine.engine import Engine, engine_for
-from zeroshard.engine.interop import unaveraged
+from zeroshard.engine.interop import clipping, unaveraged
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.optim.state import ParamGroup
@@ -71,7 +71,10 @@ def clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> t
     """Clip these parameters' gradients, and return their norm. Every rank calls this."""
     with _compat.no_torch_function(), torch.no_grad():
         unaveraged.average(param_states)
-        grads = [grad for p in param_states if (grad := _compat.grad_of(p.param)) is not None]
+        with_grads = [p for p in param_states if _compat.grad_of(p.param) is not None]
+        if order == 2 and (total := clipping.by_known_norms(with_grads, max_norm)) is not None:
+            return total
+        grads = [_compat.grad_of(p.param) for p in with_grads]
         total = norms.total_norm(grads, order, param_states[0].bucket.context).float()
         if grads:
             torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))

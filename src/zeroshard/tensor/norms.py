@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from zeroshard.memory.shard import CHUNK, finish_norm, partial_norm
+from zeroshard.memory.shard import CHUNK, NormVector, Shard, finish_norm, partial_norm
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.fallback import read
 from zeroshard.tensor.sharded import ShardedTensor, covers
@@ -25,8 +25,8 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
             results[index] = torch.linalg.vector_norm(tensor, order) if tensor.numel() else 0.0
         elif not covers(tensor):
             results[index] = torch.linalg.vector_norm(read(tensor), order) if tensor.numel() else 0.0
-        elif order == 2 and tensor._sharded_storage.shard.norm is not None:
-            results[index] = tensor._sharded_storage.shard.norm
+        elif order == 2 and (shard := tensor._sharded_storage.shard).norm is not None:
+            results[index] = as_number(shard, shard.norm)
         elif (
             tensor._sharded_storage.shard.buffer.aliases_unsharded
             and (whole := tensor._sharded_storage.at_hand()) is not None
@@ -40,6 +40,26 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
         for (index, _), norm in zip(entries, measured, strict=True):
             results[index] = norm
     return results
+
+
+def as_number(shard: Shard, norm: NormVector | torch.Tensor | float) -> torch.Tensor | float:
+    """Return the value of a shard's `norm`."""
+    return norm.views[norm.places[shard]] if isinstance(norm, NormVector) else norm
+
+
+def covered_vector(shards: Sequence[Shard], known: Sequence[object]) -> NormVector | None:
+    """Return the vector that all these shards' `known` norms are in, if it has no other gradient's."""
+    vector = known[0]
+    if not isinstance(vector, NormVector) or not vector.count == len(shards) == len(set(shards)):
+        return None
+    return vector if all(norm is vector for norm in known) else None
+
+
+def known_norms(shards: Sequence[Shard], device: torch.device) -> torch.Tensor:
+    """Return the norms that these shards know, in any order and perhaps among zeros. Do not change the result."""
+    if (vector := covered_vector(shards, [shard.norm for shard in shards])) is not None:
+        return vector.values
+    return stack([as_number(shard, shard.norm) for shard in shards if shard.norm is not None], device)
 
 
 def stack(values: Sequence[torch.Tensor | float], device: torch.device) -> torch.Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from zeroshard.memory.buffer import Kind
-from zeroshard.memory.shard import Shard
+from zeroshard.memory.shard import NormVector, Shard
 from zeroshard.process.hardware import is_accelerator
 from zeroshard.tensor import norms
 from zeroshard.tensor.sharded import ShardedTensor, covers
-from zeroshard.tensor.storage import editing
+from zeroshard.tensor.storage import ShardedStorage, editing
 
 Number = torch.Tensor | float
 
@@ -28,7 +28,11 @@ def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
         is_real = isinstance(number, int | float)
     if not is_real or not all(map(_is_gradient, tensors)):
         return False
-    storages = [tensor._sharded_storage for tensor in tensors]
+    return scale_whole([tensor._sharded_storage for tensor in tensors], number, verb, divide)
+
+
+def scale_whole(storages: Sequence[ShardedStorage], number: Number, verb: str, divide: bool) -> bool:
+    """Do as `scale` does, for what is known to be gradients and a real number."""
     shards = [storage.shard for storage in storages]
     # Reading a number off an accelerator would stall it. Offloaded gradients have had to wait for it anyway.
     offloaded = Kind.GRADIENTS in storages[0].context.tiers.default
@@ -65,9 +69,15 @@ def scale(tensors: Sequence[Any], number: Any, verb: str, divide: bool) -> bool:
     return True
 
 
-def keep_norms(shards: Sequence[Shard], before: Sequence[Number | None], factor: Number) -> None:
+def keep_norms(shards: Sequence[Shard], before: Sequence[NormVector | Number | None], factor: Number) -> None:
     """Give the shards their norms again after a multiplication by `factor`, where those were known `before`."""
-    known = {shard: norm for shard, norm in zip(shards, before, strict=True) if norm is not None}
+    if (vector := norms.covered_vector(shards, before)) is not None:
+        vector = NormVector(vector.values.mul(factor).abs_(), vector.places, vector.count)
+        for shard in shards:
+            shard.norm = vector
+        return
+    pairs = zip(shards, before, strict=True)
+    known = {shard: norms.as_number(shard, norm) for shard, norm in pairs if norm is not None}
     if isinstance(factor, float) and all(isinstance(norm, float) for norm in known.values()):
         scaled: Sequence[Number] = [norm * abs(factor) for norm in known.values()]
     elif known:

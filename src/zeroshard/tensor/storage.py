@@ -246,8 +246,10 @@ def _agreeing(storages: Sequence[ShardedStorage], verb: str, operands: Sequence[
     contexts = {storage.context.session: storage.context for storage in storages if storage.context.mesh.shard_size > 1}
     if any(storage.context.experts is not None for storage in storages):
         operands = ()  # each expert's are its own
-    elif contexts:
+    elif any(context.region is not None for context in contexts.values()):  # whose digest spans many edits
         operands = [*operands, *(f"{verb} {storage.name}" for storage in storages)]
+    elif contexts:
+        operands = [*operands, " ".join(sorted([storage.name for storage in storages]))]
 
     for context in {storage.context for storage in storages}:
         if context.mesh.shard_size == 1 and context.region is None:

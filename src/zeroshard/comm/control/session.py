@@ -132,7 +132,7 @@ class Session(abc.ABC):
         """How often this rank has stopped waiting for a meeting or a transfer."""
         return 0
 
-    def users_calls(self) -> tuple[int, ...]:
+    def users_calls(self, of_subgroups: bool = False) -> tuple[int, ...]:
         """On an accelerator, return how many calls each backend of the user's groups has had. Any thread may ask."""
         return ()
 

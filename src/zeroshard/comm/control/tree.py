@@ -277,8 +277,8 @@ class TreeSession(Session):
     def waits_given_up(self) -> int:
         return self.watchdog.waits_given_up
 
-    def users_calls(self) -> tuple[int, ...]:
-        return self.watchdog.issued.totals()
+    def users_calls(self, of_subgroups: bool = False) -> tuple[int, ...]:
+        return self.watchdog.issued.totals(of_subgroups)
 
     def explain(self, error: BaseException, operation: str) -> ZeroshardError:
         if (failure := self.watchdog.find_failure(operation)) is not None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -35,6 +37,7 @@ class Launch:
     nbytes: int  # of its larger side
     ready: torch.Event | None  # what it waits for, besides the collectives before it on its stream
     end: torch.Event
+    queued_at: float = field(default_factory=time.perf_counter)
     _is_over: bool = False
 
     def is_ready(self) -> bool:
@@ -89,6 +92,14 @@ class Launches:
 
     def oldest_unfinished(self) -> Launch | None:
         return next((launch for launch in list(self._pending) if not launch.is_over()), None)
+
+    def seconds_ahead(self) -> float | None:
+        """Return how long ago the host launched the collective that the device has yet to finish. None without any."""
+        now = queued_at = time.perf_counter()
+        with contextlib.suppress(RuntimeError):
+            for launch in itertools.takewhile(lambda each: not each.is_over(), reversed(self._pending)):
+                queued_at = launch.queued_at
+        return now - queued_at if self.total else None
 
     def has_begun(self, communicator: str, number: int) -> bool:
         """Say whether this rank's device has come to a collective, so that it needs nothing more from this rank."""

@@ -37,9 +37,18 @@ class UserCollectives:
         backends = self._backends("nccl", len(self._world_ranks) if with_all_ranks else 2)
         return {name: _compat.sequence_number(each) - self._nccl_baseline.get(name, 0) for name, each in backends}
 
-    def totals(self) -> tuple[int, ...]:
-        """Return the count of every backend, even of a group whose other ranks lie outside the session."""
-        return tuple(_compat.sequence_number(each) for kind in ("nccl", "gloo") for _, each in self._backends(kind, 1))
+    def totals(self, of_subgroups: bool) -> tuple[int, ...]:
+        """Return the count of every backend, even of a group whose other ranks lie outside the session.
+
+        With `of_subgroups`, take only NCCL's, and only of the groups that lack some rank of the session.
+        """
+        backends = self._backends("nccl", 1)
+        if of_subgroups:
+            with_all_ranks = dict(self._backends("nccl", len(self._world_ranks)))
+            backends = [(name, each) for name, each in backends if name not in with_all_ranks]
+        else:
+            backends += self._backends("gloo", 1)
+        return tuple(_compat.sequence_number(each) for _, each in backends)
 
     def restart_nccl_counts(self) -> None:
         """Count from zero. Every rank calls this at one agreement, if the counts differ though no stream is stuck."""

@@ -1,8 +1,8 @@
-"""What torch's functions for clipping must do first: average the gradients that are still each rank's own."""
+"""torch's functions for clipping: they average what is still each rank's own, and take the norms that are known."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,59 @@ import torch
 from zeroshard import _compat, _patches
 from zeroshard.engine.engine import engine_for
 from zeroshard.engine.interop import unaveraged
-from zeroshard.engine.param import UNAVERAGED, ParamState, state_of
+from zeroshard.engine.param import UNAVERAGED, GradState, ParamState, state_of
 from zeroshard.errors import ZeroshardError
+from zeroshard.tensor import norms, scaling
 
 
 def watch() -> None:
     """From now on, see each call of `clip_grad_norm_` and its kin."""
-    _patches.wrap_clipping(("clip_grad_norm_", "clip_grad_value_"), _average_first)
+    _patches.wrap_clipping(("clip_grad_norm_",), _clip_by_norm)
+    _patches.wrap_clipping(("clip_grad_value_",), _average_first)
     _patches.wrap_clipping(("_clip_grads_with_norm_",), _refuse_unaveraged)
+
+
+def _clip_by_norm(
+    clip: Callable[..., Any],
+    parameters: Any,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Any:
+    """Run `clip_grad_norm_`. torch's own code goes tensor by tensor, which the usual call has no need of."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if norm_type == 2 and not error_if_nonfinite:
+        with _compat.no_torch_function():
+            found = [state_of(param) for param in parameters if _compat.grad_of(param) is not None]
+            param_states = list(filter(None, found))
+            if len(param_states) == len(found) and (total := by_known_norms(param_states, max_norm)) is not None:
+                return total
+    return _average_first(clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+
+
+def by_known_norms(param_states: Sequence[ParamState], max_norm: float) -> torch.Tensor | None:
+    """Clip these parameters' gradients by their 2-norm, and return it. Call it within `_compat.no_torch_function`.
+
+    Return None, having done nothing, unless they are fp32 gradients of one whole model, with the norms that backward
+    has left. That is so on every rank or on none.
+    """
+    buckets = {p.bucket for p in param_states}
+    if len({bucket.context for bucket in buckets}) != 1 or any(bucket.dtype != torch.float32 for bucket in buckets):
+        return None
+    engine = engine_for(param_states[0])
+    engine.context.session.finish_pending()
+    if engine.is_split or not all(p.grad_state() is GradState.SHARDED for p in param_states):
+        return None
+    shards = [p.grad_shard for p in param_states]
+    if any(shard.norm is None for shard in shards):
+        return None
+
+    total = torch.linalg.vector_norm(norms.known_norms(shards, engine.context.device).float())
+    factor = torch.clamp(float(max_norm) / (total + 1e-6), max=1.0)
+    scaling.scale_whole([shard.holder() for shard in shards], factor, "_foreach_mul_()", divide=False)
+    torch.autograd.graph.increment_version([_compat.grad_of(p.param) for p in param_states])
+    return total
 
 
 def _average_first(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
