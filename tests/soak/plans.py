@@ -8,6 +8,8 @@ FAULTS = ["kill", "stop", "exception", "stop signal", "ctrl-c", "handler"]
 # What a rank may do between two steps, alone or with all the others.
 ALONE = ["sleep", "loop", "lock", "evaluate", "state dict", "thread", "fork"]
 TOGETHER = ["barrier", "async", "send", "any source", "group", "save", "background save", "edit", "other model"]
+# What happens within a step, which may be a steady one: one rank is late, or early at a collective of the user's.
+WITHIN = ["late in forward", "late in backward", "early in forward", "early in backward"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Plan:
 def draw(seed, faulty):
     rng = random.Random(f"{seed} {faulty}")
     ranks = rng.choice([2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8])
-    steps = rng.randint(4, 8)
+    steps = rng.randint(6, 12)
 
     def delay():
         return rng.uniform(1.1, 1.4) * TIMEOUT if rng.random() < 0.04 and not faulty else rng.expovariate(15)
@@ -44,6 +46,10 @@ def draw(seed, faulty):
     events = [
         Event(rng.randrange(steps), rng.choice(ALONE + TOGETHER), rng.randrange(ranks), delay())
         for _ in range(rng.randint(2, 8))
+    ]
+    events += [
+        Event(step, rng.choice(WITHIN), rng.randrange(ranks), delay())
+        for step in rng.sample(range(3, steps), rng.randint(0, 2))
     ]
     fault = rng.choice(FAULTS) if faulty else None
     anywhere = fault in (None, "kill", "stop")

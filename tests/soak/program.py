@@ -1,5 +1,6 @@
 """One rank of a job. Its weights after each step are known, since `trajectory` trains the same model unsharded."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -16,7 +17,7 @@ from support.paths import DEVICE, SIMULATED
 from torch import nn
 
 import zeroshard
-from soak.plans import TIMEOUT, TOGETHER
+from soak.plans import TIMEOUT, TOGETHER, WITHIN
 
 WIDTH = 96
 DECAY = 0.99
@@ -100,10 +101,13 @@ class Rank:
     def train(self):
         for step in range(self.plan.steps):
             self.progress[self.rank] = TRAINING + step
-            for event in self.plan.events:
-                if event.step == step and (event.kind in TOGETHER or event.rank == self.rank):
-                    getattr(self, "do_" + event.kind.replace(" ", "_"))(event)
-            self.step(self.model, self.optimizer, step)
+            with contextlib.ExitStack() as hooks:
+                for event in (event for event in self.plan.events if event.step == step):
+                    if event.kind in WITHIN:
+                        hooks.enter_context(self.hook_for(event))
+                    elif event.kind in TOGETHER or event.rank == self.rank:
+                        getattr(self, "do_" + event.kind.replace(" ", "_"))(event)
+                self.step(self.model, self.optimizer, step)
             self.done = step + 1
             if self.stop is not None and self.stop.requested:
                 return
@@ -141,6 +145,24 @@ class Rank:
 
     def come_late(self, event):
         time.sleep(event.seconds * (event.rank == self.rank))
+
+    def hook_for(self, event):
+        """Have the event happen within the next step, and not in another thread's passes."""
+        is_late, in_forward = event.kind.startswith("late"), event.kind.endswith("forward")
+
+        def act(*_):
+            if is_late:
+                self.come_late(event)
+            else:
+                dist.all_reduce(total := torch.ones(1, device=DEVICE))
+                total.item()
+
+        def hook(module, args, output):
+            if output.requires_grad:
+                act() if in_forward else output.register_hook(act)
+
+        layer = 1 if is_late else 0 if (event.rank == self.rank) == in_forward else 2
+        return self.model[layer].register_forward_hook(hook)
 
     # What one rank does alone
 
