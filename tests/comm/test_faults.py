@@ -83,6 +83,8 @@ def test_a_rank_dies(fault, stage, between_hosts):
 def test_a_rank_waits_where_it_can_never_match(fault, operation):
     with Job(3) as job:
         outcomes = job.outcomes(with_a_fault, fault, 3)
+    if operation == "a collective on its device":  # which is aborted, and raises the backend's error
+        assert "RuntimeError" in outcomes.pop(1)[1]
     assert all(ok for ok, _ in outcomes), outcomes
     assert_named(outcomes, "rank 1 is in", operation, "backward")
 

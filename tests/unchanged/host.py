@@ -8,6 +8,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -50,9 +51,11 @@ def saved_model(make, out):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Take it from below the ports that the kernel hands out, since any other process might get one of those first."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20000 + secrets.randbelow(10000)))
+            return probe.getsockname()[1]
 
 
 def run_case(name, side, stage, out):
