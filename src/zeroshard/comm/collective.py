@@ -17,7 +17,7 @@ from zeroshard.comm.mesh import Mesh
 from zeroshard.comm.packing import Flat, Packing
 from zeroshard.comm.reductions import Reductions
 from zeroshard.comm.server import READING
-from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Received, Transport
+from zeroshard.comm.transport import BucketTraffic, Commit, Gather, Received, ReplicaSum, Transport
 from zeroshard.comm.warm_up import Use, warm_up
 from zeroshard.layout.splits import Split
 from zeroshard.memory.compact import CompactBuffer
@@ -151,10 +151,15 @@ class CollectiveTransport(Transport):
     # Gradients
 
     def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
-        return self._reductions.start(packing, grads, dtype, commit)
+        return self._reductions.start(packing, grads, dtype, commit, ReplicaSum())
 
-    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype) -> Received:
-        return self._reductions.start_with_zeros(packing, dtype)
+    def reduce_scatter_in_sets(
+        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
+    ) -> Work:
+        return self._reductions.start(packing, grads, dtype, commit, replicas)
+
+    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype, skips_replicas: bool) -> Received:
+        return self._reductions.start_with_zeros(packing, dtype, skips_replicas)
 
     def apart_from_compute(self) -> AbstractContextManager[None]:
         return self._launcher.apart_from_compute()

@@ -27,7 +27,7 @@ from zeroshard import _compat
 from zeroshard.comm.launcher import Launcher, Transfer
 from zeroshard.comm.mesh import Mesh, Ranks
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.comm.transport import BucketTraffic, Commit, Received, Terms
+from zeroshard.comm.transport import BucketTraffic, Commit, Received, ReplicaSum, Terms
 from zeroshard.comm.warm_up import Use
 from zeroshard.kernels.formats import SIGNED
 from zeroshard.layout.splits import CACHE_LINE
@@ -120,7 +120,9 @@ class Reductions:
 
     # A reduction
 
-    def start(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Transfer:
+    def start(
+        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
+    ) -> Transfer:
         """Launch a bucket's reduction, and empty `grads`. A wait for the transfer queues the call of `commit`."""
         mesh = self._mesh
         outbound = self._launcher.outbound
@@ -131,8 +133,8 @@ class Reductions:
         else:
             stage = self._in_one_collective(packing, grads, dtype, compresses, route)
         sum_dtype = torch.float32 if compresses else self._summing(dtype)[0]
-        if len(mesh.replica_ranks) > 1:
-            stage = self._over_replicas(stage, packing, dtype, sum_dtype)
+        if len(mesh.replica_ranks) > 1 and not replicas.is_skipped:
+            stage = self._over_replicas(stage, packing, dtype, sum_dtype, replicas)
         arrived = stage.transfer.event
         terms = stage.terms
         headroom = stage.headroom
@@ -220,15 +222,17 @@ class Reductions:
         transfer.first_stage = first
         return _Stage(transfer, across, terms, headroom)
 
-    def _over_replicas(self, stage: _Stage, packing: Packing, dtype: torch.dtype, sum_dtype: torch.dtype) -> _Stage:
+    def _over_replicas(
+        self, stage: _Stage, packing: Packing, dtype: torch.dtype, sum_dtype: torch.dtype, replicas: ReplicaSum
+    ) -> _Stage:
         """Launch the sum between the ranks that hold the same shard, behind the sum over the shard ranks."""
         launcher = self._launcher
         mesh = self._mesh
         ranks = mesh.replica_ranks
-        earlier, _, terms, headroom = stage
+        within, _, terms, headroom = stage
         length = packing.length
         if mesh.shard_size == 1 and terms.dtype == sum_dtype:  # nothing has been launched, so the sum can be in place
-            transfer = launcher.launch(ranks, _compat.all_reduce, (terms.view(-1),), earlier.event, 2 * terms.nbytes)
+            transfer = launcher.launch(ranks, _compat.all_reduce, (terms.view(-1),), within.event, 2 * terms.nbytes)
             return _Stage(transfer, ranks, terms, headroom)
 
         # The shard goes into a buffer of its own, so that the whole bucket's is free for the next reduction meanwhile.
@@ -239,16 +243,17 @@ class Reductions:
         else:
             sent = terms.new_empty(1, length, dtype=sum_dtype)
         shard = sent.view(1, -1)[:, :length]
-        earlier.wait_for_gloo(_BACKWARD)
+        within.wait_for_gloo(_BACKWARD)
         stream = launcher.stream_of(stage.ranks)
         with stream.after(stream.mark_current()):
-            rows = packing.kernels.sum_records(terms)[None] if terms.dtype == torch.uint8 else terms
-            if in_16_bits:
-                total = rows if len(rows) == 1 else rows.sum(0, keepdim=True, dtype=sum_dtype)
-                torch.mul(total, headroom / _headroom(dtype, mesh.shard_size), out=shard)
-            else:
-                torch.sum(rows, 0, keepdim=True, dtype=sum_dtype, out=shard)
-        earlier.event = ready = stream.end()
+            total = packing.kernels.sum_records(terms)[None] if terms.dtype == torch.uint8 else terms
+            wide = torch.promote_types(sum_dtype, torch.float32)
+            if len(total) > 1:
+                total = total.sum(0, keepdim=True, dtype=wide)
+            if replicas.earlier is not None:
+                total = torch.add(total, replicas.earlier, alpha=replicas.weight / headroom)
+            torch.mul(total, headroom / _headroom(dtype, mesh.shard_size) if in_16_bits else 1, out=shard)
+        within.event = ready = stream.end()
 
         if in_16_bits:
             headroom = _headroom(dtype, mesh.shard_size) * _headroom(dtype, len(ranks))
@@ -261,9 +266,8 @@ class Reductions:
             transfer.holds = sent, received
         else:
             transfer = launcher.launch(ranks, _compat.all_reduce, (sent.view(-1),), ready, 2 * sent.nbytes)
-        transfer.first_stage = earlier.first_stage or earlier
-        if earlier.first_stage is not None:
-            transfer.holds = transfer.holds, earlier.holds
+        transfer.first_stage = within.first_stage or within
+        transfer.holds = transfer.holds, replicas.earlier, within.first_stage and within.holds
         return _Stage(transfer, ranks, shard, headroom)
 
     def _pack(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype) -> torch.Tensor:
@@ -292,7 +296,7 @@ class Reductions:
         torch._foreach_copy_(flat.split([piece.numel() for piece in pieces]), pieces)
         return flat
 
-    def start_with_zeros(self, packing: Packing, dtype: torch.dtype) -> Received:
+    def start_with_zeros(self, packing: Packing, dtype: torch.dtype, skips_replicas: bool) -> Received:
         """Launch a reduction to which this rank adds nothing, and keep what it brings, for a `commit` to come."""
         outbound = self._launcher.outbound
         kept: list[tuple[int, torch.Tensor]] = []
@@ -301,7 +305,7 @@ class Reductions:
             assert isinstance(terms, torch.Tensor)  # which is part of a buffer as large as the whole bucket
             kept.append((offset, terms.sum(0, keepdim=True, dtype=torch.promote_types(terms.dtype, torch.float32))))
 
-        self.start(packing, [None] * len(packing.splits), dtype, keep).wait(_BACKWARD)
+        self.start(packing, [None] * len(packing.splits), dtype, keep, ReplicaSum(skips_replicas)).wait(_BACKWARD)
         arrived = outbound.end()
 
         def hand_over(commit: Commit) -> Transfer:

@@ -32,6 +32,14 @@ class Gather(NamedTuple):
     work: Work | None
 
 
+class ReplicaSum(NamedTuple):
+    """What becomes of a sum over the shard ranks. See Note [Partial averages]."""
+
+    is_skipped: bool = False  # if so, the replicas exchange nothing
+    earlier: torch.Tensor | None = None  # a shard to add to it before they do, times `weight`
+    weight: float = 1.0
+
+
 class BucketTraffic(NamedTuple):
     """What a bucket will send in each step."""
 
@@ -130,7 +138,13 @@ class Transport(abc.ABC):
         By the time the work has been waited for, `commit` has had the terms for this rank's shard, whole or in parts.
         """
 
-    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype) -> Received:
+    def reduce_scatter_in_sets(
+        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
+    ) -> Work:
+        """Do as `reduce_scatter` does, with a say in the replicas' sum. Only one order on every rank allows that."""
+        return self.reduce_scatter(packing, grads, dtype, commit)
+
+    def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype, skips_replicas: bool) -> Received:
         """Take part in a `reduce_scatter` with zeros, and keep what it brings for this rank's shard."""
         raise NotImplementedError
 

@@ -68,6 +68,7 @@ class _Proposal(NamedTuple):
     models: list[int]  # the serials of those that it has
     first_gathers: list[Entry] | None  # of a forward pass that follows an update; None once two ranks differ
     cache_bytes: int  # that it could keep of what it gathers
+    accumulating: list[int]  # the models whose replicas it would leave out. See Note [Partial averages]
     precedent: list[int] | None  # the earlier pass that it expects to repeat; None once two ranks differ
 
 
@@ -303,16 +304,19 @@ class AgreedOrder:
                 first_gathers.append(entry)
                 nbytes += self._bucket(entry).gathered_bytes
         then = [*self._remaining, *(each for each in current.not_yet_proposed if each not in current.already_launched)]
+        accumulating = sorted(serial for serial, model in current.models.items() if model.reducer.is_accumulating)
         precedent = None
         if current.transport.can_run_ahead and not now:
-            precedent = self._steady.propose((current.kind, *then))
-        own = _Proposal(now, then, sorted(current.models), first_gathers, self._caches.limit, precedent)
+            precedent = self._steady.propose((current.kind, *accumulating, *then))
+        own = _Proposal(now, then, sorted(current.models), first_gathers, self._caches.limit, accumulating, precedent)
 
         outcome = self._session.meetings.try_agree(request, own, _merge)
         if outcome is None:
             return False
         agreed = _parse(outcome)
         self._caches.limit = agreed.cache_bytes
+        for serial, model in current.models.items():
+            model.reducer.skips_replicas = serial in agreed.accumulating
         self._session.meetings.alone.pop(current.kind, None)
         current.not_yet_proposed = []
         if follows_update:
@@ -383,7 +387,10 @@ class AgreedOrder:
                     received = current.received.setdefault(entry.model, {})
                     for grads in model.reductions[model.reducer.sent + len(received) : entry.number]:
                         transport = grads.bucket.context.transport
-                        received[grads] = transport.reduce_scatter_for_others(grads.packing, grads.dtype)
+                        skips_replicas = model.reducer.skips_replicas and grads.may_be_partial
+                        received[grads] = transport.reduce_scatter_for_others(
+                            grads.packing, grads.dtype, skips_replicas
+                        )
 
     def _bucket(self, entry: Entry) -> Bucket:
         assert self.current is not None
@@ -408,5 +415,6 @@ def _merge(our_fields: Json, their_fields: Json) -> _Proposal:
         [serial for serial in ours.models if serial in theirs.models],
         if_alike(ours.first_gathers, theirs.first_gathers),
         min(ours.cache_bytes, theirs.cache_bytes),
+        [serial for serial in ours.accumulating if serial in theirs.accumulating],
         if_alike(ours.precedent, theirs.precedent),
     )

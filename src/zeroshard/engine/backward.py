@@ -150,9 +150,12 @@ class Backward:
         """Average the gradients that are still each rank's own, as a pass that adds none. Every rank calls this."""
         self.running.begin(loss_scale)
         self._caches.release()
-        for reducer in reducers:
-            self.running.include(reducer)
-        self.finish(run_hooks=False)
+        with contextlib.ExitStack() as undo:
+            for reducer in reducers:
+                undo.callback(setattr, reducer, "is_accumulating", reducer.is_accumulating)
+                reducer.is_accumulating = False
+                self.running.include(reducer)
+            self.finish(run_hooks=False)
 
     def _finish_if_raised(self) -> None:
         """Send what a pass still owes the other ranks, if the training thread is past it and it has not ended."""

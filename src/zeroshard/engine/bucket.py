@@ -109,6 +109,7 @@ class Bucket:
         self.pins = 0  # running units that need it unsharded
         self.edits = 0  # how often its masters have changed
         self.bound_in_backward = False  # whether it was last bound for a checkpoint's replay
+        self.has_partial_grads = False  # see Note [Partial averages]
         self.watchers: tuple[BucketWatcher, ...] = ()
 
         self.serial = context.session.serial()

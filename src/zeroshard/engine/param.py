@@ -24,9 +24,10 @@ class GradState(enum.Enum):
     SHARDED = enum.auto()  # the averaged gradient, in the bucket's gradient shards
     LOCAL = enum.auto()  # this rank's own, from no_sync() or from the user, and still to be averaged
     SHARDED_PLUS_LOCAL = enum.auto()  # an averaged one, to which passes under no_sync() have added
+    PARTIAL = enum.auto()  # averaged over the shard ranks, but not yet over the replicas. See Note [Partial averages]
 
 
-UNAVERAGED = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL)
+UNAVERAGED = (GradState.LOCAL, GradState.SHARDED_PLUS_LOCAL, GradState.PARTIAL)
 
 
 class ParamState:
@@ -122,7 +123,9 @@ class ParamState:
         is_our_shard = storage is self.grad_shard.holder() and storage.materialized is None
         if not is_our_shard or not (grad._entire or grad.stride() == self.stride):
             return GradState.LOCAL
-        return GradState.SHARDED if storage.unsynced is None else GradState.SHARDED_PLUS_LOCAL
+        if storage.unsynced is not None:
+            return GradState.SHARDED_PLUS_LOCAL
+        return GradState.PARTIAL if self.bucket.has_partial_grads else GradState.SHARDED
 
     def new_grad(self) -> torch.Tensor:
         """Make a tensor for `param.grad`, which stands for the whole averaged gradient."""

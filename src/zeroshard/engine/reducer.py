@@ -1,5 +1,11 @@
 """Reduce: hold one model's gradients, and average them over the ranks, a bucket at a time. The scheduler says when."""
 
+# Note [Partial averages]
+# With `shard_size`, a pass that a framework only accumulates need not cross to the replicas. If every rank says so at
+# the pass's meeting, the gradient shards get the average of the shard ranks alone, as under DDP they would get each
+# rank's own gradient. The bucket's next whole reduction sends what they hold along with the new sum, and overwrites
+# them. If none comes, clipping or the step makes one.
+
 from __future__ import annotations
 
 import collections
@@ -14,13 +20,15 @@ from zeroshard import _compat
 from zeroshard._compat import grad_of
 from zeroshard.comm.control.session import Work
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.comm.transport import Received
+from zeroshard.comm.transport import Received, ReplicaSum
 from zeroshard.engine.extensions import Extensions
 from zeroshard.engine.param import GradState, ParamState
 from zeroshard.engine.reports import BucketReport, Report, as_flags, as_mask
 from zeroshard.engine.special import sparse_embedding
 from zeroshard.engine.special.higher_order import GradWithoutGraph
-from zeroshard.engine.summing import Sum
+from zeroshard.engine.summing import Sum, make_stored_true
+from zeroshard.memory.budget import Budget
+from zeroshard.memory.buffer import Kind
 from zeroshard.memory.offload import Downloads
 from zeroshard.memory.shard import NormVector, Shard
 from zeroshard.tensor.context import ShardContext
@@ -48,11 +56,16 @@ class BucketGrads:
         self.expected = sum(p.param.requires_grad for p in param_states)  # gradients; a guess until it is `learned`
         self.learned = False
         self.reduce_in_fp32 = False  # rather than in the compute dtype
+        context = self.bucket.context
+        stays_on_device = Kind.GRADIENTS not in context.tiers.default and not isinstance(context.tiers, Budget)
+        has_replicas = 1 < context.mesh.shard_size < context.mesh.size
+        self.may_be_partial = has_replicas and stays_on_device and not self.bucket.is_compact
         self.begin()
 
     def begin(self) -> None:
         self.unsent: dict[ParamState, Flat] = {}  # this rank's gradients, until they are sent
         self.set_aside: dict[ParamState, Flat] | None = None  # those that were here when it was due, if it had to wait
+        self.unsent_partial: torch.Tensor | None = None  # a partial average that a reduction with zeros has left out
         self.arrived = 0
         self.last_arrival = 0
         self.saw_fp32 = False
@@ -83,6 +96,8 @@ class Reducer:
         self.context = context
         self.extensions = extensions
         self.is_syncing = True  # false within no_sync()
+        self.is_accumulating = False  # whether a framework has said that no step follows this pass
+        self.skips_replicas = False  # whether every rank has. See Note [Partial averages]
         self._downloads = Downloads(context.device)
         self._overlap = overlap
 
@@ -169,7 +184,7 @@ class Reducer:
             earlier.add_(flat.as_strided(p.shape, p.stride), alpha=1 / loss_scale)
         else:
             storage = earlier._sharded_storage
-            if state is GradState.SHARDED:
+            if storage.unsynced is None:
                 storage.unsynced = torch.zeros_like(flat, dtype=p.bucket.dtype)
             storage.unsynced.add_(flat, alpha=1 / loss_scale)
 
@@ -256,22 +271,49 @@ class Reducer:
             self.context.tiers.observe(in_forward=False)
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             scale = 1 / (self.context.mesh.size * self._loss_scale)
+            replicas = None
+            if grads.may_be_partial:
+                replicas, scale = self._plan_replicas(grads, had_grad, scale)
             squares = self._squares[bucket.context][grads.norms]
             commit = Sum(grads.param_states, grads.offsets, had_grad, grads.is_sent, scale, squares, self._downloads)
             grads.is_sent = True
-            if received is not None:
-                for p, flat in sending.items():  # for the second round
+            if received is not None:  # what this rank has is left for the second round
+                for p, flat in sending.items():
                     self._hold(grads, p, flat)
+                if replicas is not None and replicas.earlier is not None:
+                    grads.unsent_partial = replicas.earlier.clone()
                 self._in_flight.append(received(commit))
                 return
             if bucket.is_compressed:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
-            work = transport.reduce_scatter(grads.packing, flats, grads.dtype, commit)
+            if replicas is None:
+                work = transport.reduce_scatter(grads.packing, flats, grads.dtype, commit)
+            else:
+                work = transport.reduce_scatter_in_sets(grads.packing, flats, grads.dtype, commit, replicas)
             stages = [work] if work.first_stage is None else [work.first_stage, work]
             self._in_flight += stages
             self._stages = len(stages)
+
+    def _plan_replicas(self, grads: BucketGrads, had_grad: set[ParamState], scale: float) -> tuple[ReplicaSum, float]:
+        """Say what the replicas sum, and by what to scale the result. Empty `had_grad` if that replaces the shards."""
+        bucket = grads.bucket
+        sets = len(bucket.context.mesh.replica_ranks)
+        if self.skips_replicas and not self._all_have_come:
+            bucket.has_partial_grads = True
+            return ReplicaSum(is_skipped=True), scale * sets
+
+        earlier = grads.unsent_partial
+        grads.unsent_partial = None
+        if bucket.has_partial_grads and had_grad:
+            if grads.is_sent:
+                self._wait_until_in_flight(0)  # for the first round's sum
+            make_stored_true(grads.param_states, had_grad)
+            earlier = bucket.grad_buffer.load(0, bucket.shard_numel)
+            had_grad.clear()
+        bucket.has_partial_grads = False
+        return ReplicaSum(False, earlier, 1 / (scale * sets)), scale
 
     # At the end of backward. `Backward.finish` explains these three.
 
@@ -280,9 +322,11 @@ class Reducer:
         buckets = {}
         for grads in self.buckets:
             self._hold_local_grads(grads)
-            if grads.unsent or any(self._used[grads.span]):
+            is_due = grads.bucket.has_partial_grads and not self.is_accumulating and any(grads.have_grads())
+            has_unsent = bool(grads.unsent) or grads.unsent_partial is not None or is_due
+            if has_unsent or any(self._used[grads.span]):
                 finished_at = grads.last_arrival / max(1, self._arrivals)
-                buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, bool(grads.unsent))
+                buckets[str(grads.index)] = BucketReport(finished_at, grads.saw_fp32, has_unsent)
         had_grad = b"".join(bytes(grads.have_grads()) for grads in self.buckets)
         used = as_mask(self._used)
         used_at = {

@@ -138,8 +138,13 @@ class Sum:
             for p in self._param_states:
                 p.grad_shard.factor = 1.0
             return
-        for p in self._param_states:
-            if p in self._had_grad:
-                p.grad_shard.fold()
-            else:  # the sum will be added to the whole bucket
-                p.grad_shard.write(p.grad_shard.stored().zero_())
+        make_stored_true(self._param_states, self._had_grad)
+
+
+def make_stored_true(param_states: Sequence[ParamState], had_grad: set[ParamState]) -> None:
+    """Have a bucket's gradient shards hold their true values, and zeros for the parameters without a gradient."""
+    for p in param_states:
+        if p in had_grad:
+            p.grad_shard.fold()
+        else:
+            p.grad_shard.write(p.grad_shard.stored().zero_())

@@ -99,11 +99,17 @@ def share_buffers_at_each_call(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def accumulating(model: nn.Module) -> Iterator[None]:
-    """Run a pass that no step follows. `no_sync` keeps whole gradients, so only stages 0 and 1 use it."""
+    """Run a pass that no step follows. `no_sync` keeps whole gradients, so only stages 0 and 1 use it.
+
+    The others reduce over the shard ranks, and leave the replicas to a later pass. See Note [Partial averages].
+    """
     with contextlib.ExitStack() as stack:
         for engine in engines_in(model):
             if engine.config.stage < 2:
                 stack.enter_context(engine.no_sync())
+            elif not engine.is_split:
+                stack.callback(setattr, engine.reducer, "is_accumulating", engine.reducer.is_accumulating)
+                engine.reducer.is_accumulating = True
             shared = SharedBuffers.of(model)
             stack.callback(setattr, shared, "is_accumulating", shared.is_accumulating)
             shared.is_accumulating = True

@@ -32,7 +32,7 @@ from zeroshard.tensor import scaling
 from zeroshard.tensor.storage import ShardedStorage
 
 _JOINING = "DistributedDataParallel.join(), where only backward, clipping and the optimizer may change shards"
-_AVERAGED = (GradState.SHARDED, GradState.SHARDED_PLUS_LOCAL)
+_AVERAGED = (GradState.SHARDED, GradState.SHARDED_PLUS_LOCAL, GradState.PARTIAL)
 _missed_steps: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()  # in all blocks
 
 
