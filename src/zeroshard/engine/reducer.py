@@ -30,7 +30,7 @@ from zeroshard.engine.summing import Sum, make_stored_true
 from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import Kind
 from zeroshard.memory.offload import Downloads
-from zeroshard.memory.shard import NormVector, Shard
+from zeroshard.memory.shard import Key, NormVector
 from zeroshard.tensor.context import ShardContext
 from zeroshard.tensor.sharded import ShardedTensor, flatten_like, whole
 
@@ -102,11 +102,11 @@ class Reducer:
         self._overlap = overlap
 
         self.buckets: list[BucketGrads] = []
-        self._places: dict[ShardContext, dict[Shard, int]] = {}  # of the gradient shards' norms, in their context's
+        self._places: dict[ShardContext, dict[Key, int]] = {}  # of the gradient shards' norms, in their context's
         for index, param_states in enumerate(buckets):
             places = self._places.setdefault(param_states[0].bucket.context, {})
             self.buckets.append(BucketGrads(index, param_states, len(places)))
-            places.update(zip(self.buckets[-1].shards, itertools.count(len(places))))
+            places.update(zip([p.grad_shard.key for p in param_states], itertools.count(len(places))))
         self.param_states = [p for param_states in buckets for p in param_states]
         self._bucket_of = [grads for grads in self.buckets for _ in grads.param_states]  # by parameter
 
@@ -368,13 +368,12 @@ class Reducer:
                 _compat.raw_grad.__set__(p.param, grad)
         for context, values in norms.items():
             sent = [grads for grads in self.buckets if grads.is_sent and grads.bucket.context is context]
-            places = self._places[context]
             vector = None
             if isinstance(values, torch.Tensor):
-                vector = NormVector(values, places, sum(sum(grads.have_grads()) for grads in sent))
+                vector = NormVector(values, self._places[context], sum(sum(grads.have_grads()) for grads in sent))
             for grads in sent:
-                for shard in grads.shards:
-                    shard.norm = vector or values[places[shard]]
+                for place, shard in enumerate(grads.shards, grads.norms.start):
+                    shard.norm = vector or values[place]
                     shard.factor = 1.0
         for grads in self.buckets:
             # The next pass waits for as many gradients as any pass has brought.

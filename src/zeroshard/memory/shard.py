@@ -30,9 +30,9 @@ class NormVector:
     With it, clipping and the check for overflow take a few launches in all, and no tensor for each parameter.
     """
 
-    def __init__(self, values: torch.Tensor, places: dict[Shard, int], count: int) -> None:
+    def __init__(self, values: torch.Tensor, places: dict[Key, int], count: int) -> None:
         self.values = values
-        self.places = places
+        self.places = places  # in `values`, of each shard
         self.count = count  # of the shards that hold a gradient. The others' norms are zero
 
     @functools.cached_property

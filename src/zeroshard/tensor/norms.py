@@ -44,7 +44,7 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor | 
 
 def as_number(shard: Shard, norm: NormVector | torch.Tensor | float) -> torch.Tensor | float:
     """Return the value of a shard's `norm`."""
-    return norm.views[norm.places[shard]] if isinstance(norm, NormVector) else norm
+    return norm.views[norm.places[shard.key]] if isinstance(norm, NormVector) else norm
 
 
 def covered_vector(shards: Sequence[Shard], known: Sequence[object]) -> NormVector | None:
