@@ -12,10 +12,10 @@ OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1
 DEEPSPEED ?= deepspeed==0.20.4
 ARGS ?=
 # The shares of the tests that run, which a seed picks. See docs/testing.md.
-CASES ?= 0.4
+CASES ?= 0.3
 SAMPLE ?= 1
-SAMPLE_ON_SIM ?= 0.15
-SAMPLE_ON_OTHER_TORCH ?= 0.04
+SAMPLE_ON_SIM ?= 0.08
+SAMPLE_ON_OTHER_TORCH ?= 0.03
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check

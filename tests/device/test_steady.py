@@ -121,6 +121,20 @@ def test_a_loop_that_repeats_itself_stops_polling(stage, call):
     matches_oracle(lambda run: settle(run, *prepared(run, Stack(), adamw), calls=calls), stage=stage)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offload_optimizer": "cpu"},
+        {"offload_optimizer": "disk", "offload_params": "disk"},
+        {"memory_budget": "1GB"},
+        {"recompute": "offload"},
+    ],
+    ids=str,
+)
+def test_no_buffer_on_the_host_is_used_again_too_early(options, tmp_path):
+    matches_oracle(lambda run: settle(run, *prepared(run, Stack(), adamw)), stage=3, offload_dir=tmp_path, **options)
+
+
 @STAGES
 @pytest.mark.parametrize("syncs_each", [True, False])
 def test_accumulating_and_logging_now_and_then_are_steady_too(stage, syncs_each):
