@@ -81,6 +81,8 @@ def test_a_rank_dies(fault, stage, between_hosts):
     ids=["release", "load", "edit", "barrier"],
 )
 def test_a_rank_waits_where_it_can_never_match(fault, operation):
+    if operation == "a collective on its device" and "gloo" in PATH.backend:
+        pytest.skip("this group's barrier is gloo's, which only its own time limit ends")
     with Job(3) as job:
         outcomes = job.outcomes(with_a_fault, fault, 3)
     if operation == "a collective on its device":  # which is aborted, and raises the backend's error
