@@ -1,6 +1,7 @@
 """Under the frameworks' accumulation, replicas sum once a step. See Note [Partial averages]."""
 
 import contextlib
+import copy
 import os
 import random
 from unittest import mock
@@ -17,6 +18,7 @@ from torch import nn
 from zeroshard import frameworks
 from zeroshard.comm.collective import CollectiveTransport
 from zeroshard.comm.launcher import Launcher
+from zeroshard.integrations import deepspeed
 
 pytestmark = pytest.mark.ranks(4, seconds=120)
 
@@ -138,3 +140,26 @@ def test_partial_averages_cross_the_network_in_16_bits(options):
 
     in_fp32 = gradients()
     assert (gradients(shard_size=2, **options) - in_fp32).norm() < 0.02 * in_fp32.norm()
+
+
+@pytest.mark.parametrize("stage, counts_steps", [(1, True), (2, True), (2, False), (3, False)])
+def test_deepspeeds_engine_steps_on_the_whole_average_though_no_pass_has_finished_it(stage, counts_steps):
+    torch.manual_seed(0)
+    plain = Stack()
+    model = copy.deepcopy(plain)
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0, "gradient_accumulation_steps": 1}
+    config["zero_optimization"] = {"stage": stage, "mics_shard_size": 2}
+    config["managed_gradient_accumulation"] = counts_steps
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for batch in torch.randn(2, 4, 4, 5):  # by step and rank
+        if counts_steps:
+            engine.set_gradient_accumulation_boundary(False)
+        engine.backward(engine(batch[engine.global_rank].to(engine.device)))
+        if counts_steps:
+            engine.set_gradient_accumulation_boundary(True)
+        engine.step()
+        plain(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()), check_device=False)

@@ -11,6 +11,7 @@ from support.oracle import ShardedRun
 from support.paths import DEVICE
 from torch import nn
 
+from zeroshard import frameworks
 from zeroshard.comm.launcher import Launcher
 
 pytestmark = pytest.mark.ranks(4, fresh=True, seconds=120)
@@ -159,3 +160,20 @@ def test_the_standby_thread_takes_the_same_route(shard_size):
     torch.testing.assert_close(
         averaged(model), [terms.mean((0, 1)) for terms in by_layer(torch.bfloat16)], rtol=0, atol=0.02
     )
+
+
+@pytest.mark.ranks(8, fresh=True, seconds=120)
+def test_replicas_whose_shard_ranks_take_different_routes_get_one_average():
+    on_hosts("aaaaaabb")
+    model, _ = prepared(ShardedRun(stage=2, precision="fp16", shard_size=4), Given(), sgd)
+    model([torch.full((rows, 33), 1.0 + dist.get_rank(), dtype=torch.float16) for rows in SIZES]).backward()
+    assert all((grad == 4.5).all() for grad in averaged(model))
+
+
+def test_a_partial_average_that_clipping_finishes_keeps_its_loss_scale():
+    on_hosts("aabb")
+    model, optimizer = prepared(ShardedRun(stage=2, precision="fp16", shard_size=2, loss_scale=2.0**14), Given(), sgd)
+    with frameworks.accumulating(model):
+        optimizer.backward(2.0**-20 * model([torch.full((rows, 33), 2.0**-8, dtype=torch.float16) for rows in SIZES]))
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    assert all((grad == 2.0**-28).all() for grad in averaged(model))  # which is zero in fp16

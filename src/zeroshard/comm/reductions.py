@@ -243,6 +243,10 @@ class Reductions:
         else:
             sent = terms.new_empty(1, length, dtype=sum_dtype)
         shard = sent.view(1, -1)[:, :length]
+        # Each set of shard ranks has taken its own route, so the replicas need a headroom in common.
+        in_common = headroom if sum_dtype.itemsize == 2 else 1
+        if in_16_bits:
+            in_common = _headroom(dtype, mesh.shard_size)
         within.wait_for_gloo(_BACKWARD)
         stream = launcher.stream_of(stage.ranks)
         with stream.after(stream.mark_current()):
@@ -252,11 +256,11 @@ class Reductions:
                 total = total.sum(0, keepdim=True, dtype=wide)
             if replicas.earlier is not None:
                 total = torch.add(total, replicas.earlier, alpha=replicas.weight / headroom)
-            torch.mul(total, headroom / _headroom(dtype, mesh.shard_size) if in_16_bits else 1, out=shard)
+            torch.mul(total, headroom / in_common, out=shard)
         within.event = ready = stream.end()
 
         if in_16_bits:
-            headroom = _headroom(dtype, mesh.shard_size) * _headroom(dtype, len(ranks))
+            in_common *= _headroom(dtype, len(ranks))
             launcher.launch(ranks, _compat.all_to_all, (received.view(-1), sent.view(-1)), ready, sent.nbytes)
             own = sent[ranks.index(mesh.rank)]
             stream = launcher.stream_of(ranks)
@@ -268,7 +272,7 @@ class Reductions:
             transfer = launcher.launch(ranks, _compat.all_reduce, (sent.view(-1),), ready, 2 * sent.nbytes)
         transfer.first_stage = within.first_stage or within
         transfer.holds = transfer.holds, replicas.earlier, within.first_stage and within.holds
-        return _Stage(transfer, ranks, shard, headroom)
+        return _Stage(transfer, ranks, shard, in_common)
 
     def _pack(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype) -> torch.Tensor:
         """Copy a bucket's gradients into one flat tensor of `dtype`, with one call. Empty the list, to free them."""
@@ -302,8 +306,11 @@ class Reductions:
         kept: list[tuple[int, torch.Tensor]] = []
 
         def keep(offset: int, terms: Terms) -> None:
-            assert isinstance(terms, torch.Tensor)  # which is part of a buffer as large as the whole bucket
-            kept.append((offset, terms.sum(0, keepdim=True, dtype=torch.promote_types(terms.dtype, torch.float32))))
+            """Copy the terms out of the whole bucket's buffer, with kernels that every step has loaded."""
+            assert isinstance(terms, torch.Tensor)
+            wide = torch.promote_types(terms.dtype, torch.float32)
+            total = terms.sum(0, keepdim=True, dtype=wide) if len(terms) > 1 else terms.to(wide, copy=True)
+            kept.append((offset, total))
 
         self.start(packing, [None] * len(packing.splits), dtype, keep, ReplicaSum(skips_replicas)).wait(_BACKWARD)
         arrived = outbound.end()

@@ -146,9 +146,11 @@ class Backward:
                 after_backward()
         return used
 
-    def average_local(self, reducers: Sequence[Reducer], loss_scale: float = 1.0) -> None:
+    def average_local(self, reducers: Sequence[Reducer], loss_scale: float | None = None) -> None:
         """Average the gradients that are still each rank's own, as a pass that adds none. Every rank calls this."""
-        self.running.begin(loss_scale)
+        # Partial averages may travel in fp16, so they need the scale that they were made under.
+        loss_scale = loss_scale or next(filter(None, map(Reducer.scale_of_partial_grads, reducers)), 1.0)
+        self.running.begin(loss_scale, only_averages=True)
         self._caches.release()
         with contextlib.ExitStack() as undo:
             for reducer in reducers:

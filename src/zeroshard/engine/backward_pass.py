@@ -39,6 +39,7 @@ class BackwardPass:
         self.loss_scale = 1.0
         self.reached: dict[int, Reducer] = {}  # the models that it reduces, by serial
         self.with_gradients: set[int] = set()  # those among them to which this rank has brought one
+        self.only_averages = False  # whether it is no pass of autograd's, and averages what earlier ones have left
         self.is_flushing = False  # whether it is over, but is still sending what is left
         # A weak reference to autograd's callback. Autograd holds the only strong one, and drops it if the pass raises.
         self.callback: Callable[[], object] = lambda: None
@@ -54,11 +55,12 @@ class BackwardPass:
             self._session.pending.pop(self, None)
             self.callback = lambda: None
 
-    def begin(self, loss_scale: float) -> None:
+    def begin(self, loss_scale: float, only_averages: bool = False) -> None:
         """Begin a pass whose gradients are `loss_scale` times too large."""
         self.transition(BackwardState.RUNNING)
         self.count += 1
         self.loss_scale = loss_scale
+        self.only_averages = only_averages
         self.with_gradients = set()
 
     def include(self, reducer: Reducer) -> None:

@@ -98,6 +98,7 @@ class Reducer:
         self.is_syncing = True  # false within no_sync()
         self.is_accumulating = False  # whether a framework has said that no step follows this pass
         self.skips_replicas = False  # whether every rank has. See Note [Partial averages]
+        self._partial_scale = 1.0  # the loss scale of the latest pass that did
         self._downloads = Downloads(context.device)
         self._overlap = overlap
 
@@ -302,6 +303,7 @@ class Reducer:
         sets = len(bucket.context.mesh.replica_ranks)
         if self.skips_replicas and not self._all_have_come:
             bucket.has_partial_grads = True
+            self._partial_scale = self._loss_scale
             return ReplicaSum(is_skipped=True), scale * sets
 
         earlier = grads.unsent_partial
@@ -314,6 +316,10 @@ class Reducer:
             had_grad.clear()
         bucket.has_partial_grads = False
         return ReplicaSum(False, earlier, 1 / (scale * sets)), scale
+
+    def scale_of_partial_grads(self) -> float | None:
+        """Return the loss scale under which the model's partial averages were made, if it has any."""
+        return self._partial_scale if any(grads.bucket.has_partial_grads for grads in self.buckets) else None
 
     # At the end of backward. `Backward.finish` explains these three.
 

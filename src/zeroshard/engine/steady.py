@@ -21,8 +21,11 @@
 #    and reductions with zeros. The rank then reads alone, and its gradients go in the second round.
 #
 # So every rank launches the whole order, whatever its loop does, and every launch can start. The standby thread acts
-# after two seconds if the user has made a call that the precedent lacks. No count shows a wait for a file or an NCCL
-# send, so for those it acts after half of the process group's time limit.
+# after two seconds if the user has made a call that the precedent lacks. No count shows a wait for a file, so for that
+# it acts after half of the process group's time limit.
+#
+# The argument has one gap. NCCL's sends and receives are not counted either, and they hold up only a stream. If one
+# rank issues its half before a collective of ours, and the other rank after it, torch's time limit ends the job.
 
 from __future__ import annotations
 

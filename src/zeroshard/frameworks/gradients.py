@@ -45,7 +45,7 @@ class HeldGradients(Extension):
         self.give_back()
 
     def after_backward(self) -> None:
-        if not self._is_reduced():
+        if not self._is_reduced() or self._engine.group.backward.running.only_averages:  # as clipping and the step do
             return
         with _compat.no_torch_function():
             for p in self._engine.param_states:
