@@ -34,10 +34,12 @@ def _clip_by_norm(
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if norm_type == 2 and not error_if_nonfinite:
         with _compat.no_torch_function():
-            found = [state_of(param) for param in parameters if _compat.grad_of(param) is not None]
-            param_states = list(filter(None, found))
-            if len(param_states) == len(found) and (total := by_known_norms(param_states, max_norm)) is not None:
-                return total
+            found = list(map(state_of, parameters))
+            # Ask any other tensor by its attribute, since a DTensor's gradient is behind a property.
+            if all(p is not None or param.grad is None for param, p in zip(parameters, found, strict=True)):
+                with_grads = [p for p in found if p is not None and _compat.grad_of(p.param) is not None]
+                if (total := by_known_norms(with_grads, max_norm)) is not None:
+                    return total
     return _average_first(clip, parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
