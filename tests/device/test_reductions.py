@@ -13,6 +13,8 @@ from torch import nn
 
 from zeroshard import frameworks
 from zeroshard.comm.launcher import Launcher
+from zeroshard.comm.mesh import Mesh
+from zeroshard.engine.engine import engine_of
 
 pytestmark = pytest.mark.ranks(4, fresh=True, seconds=120)
 
@@ -177,3 +179,12 @@ def test_a_partial_average_that_clipping_finishes_keeps_its_loss_scale():
         optimizer.backward(2.0**-20 * model([torch.full((rows, 33), 2.0**-8, dtype=torch.float16) for rows in SIZES]))
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     assert all((grad == 2.0**-28).all() for grad in averaged(model))  # which is zero in fp16
+
+
+def test_no_two_communicators_share_a_name():
+    """The second would find the first one's addresses in the store, and now and then hang."""
+    model, _ = prepared(ShardedRun(stage=2, shard_size=2), Given(), sgd)
+    transport = engine_of(model, "").context.transport
+    transport._launcher.connect(Mesh(dist.get_rank(), tuple(range(4)), 2))  # as for experts
+    communicators = set(transport._launcher._communicators.values())
+    assert len({each.name for each in communicators}) == len(communicators)

@@ -146,7 +146,8 @@ class Launcher:
 
     def _connect(self, purpose: str, ranks: Ranks, stream: SideStream) -> None:
         if len(ranks) > 1 and ranks not in self._communicators:
-            digest = zlib.crc32(repr(list(ranks)).encode())
+            # The name is the communicator's place in the store, so a range and a tuple of the same ranks must differ.
+            digest = zlib.crc32(repr(ranks).encode())
             name = f"zeroshard/{self.session.group.group_name}/{purpose}/{ranks[0]}-{ranks[-1]}/{digest:08x}"
             self._communicators[ranks] = Communicator(name, ranks, self._new_backend(name, ranks), stream)
 
