@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -212,3 +213,33 @@ def test_learning_rates_that_drift_apart_are_refused_before_the_update():
     with pytest.raises(zeroshard.ZeroshardError, match="learning rates"):
         train(run, model, optimizer)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@cpu_only("an accelerator's ranks all-gather together")
+def test_a_reader_that_dies_before_it_is_answered_is_named():
+    def job():
+        os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
+        run = ShardedRun(stage=3)
+        model, optimizer = prepared(run, LanguageModel())
+        p2p = engine.engine_of(model, "").context.transport.connection.p2p
+        isend, has_sent = p2p.isend, threading.Event()
+
+        def after_the_death(*args):
+            time.sleep(1)
+            try:
+                return isend(*args)
+            finally:
+                has_sent.set()
+
+        with mock.patch.object(p2p, "isend", after_the_death):
+            dist.barrier()
+            if run.rank == 1:
+                threading.Timer(0.2, die).start()
+                loss_of(run, model)
+            assert has_sent.wait(10)
+        time.sleep(0.5)
+        with pytest.raises(zeroshard.ZeroshardError, match="rank 1 has died"):
+            train(run, model, optimizer)
+
+    with Job(2) as ranks:
+        assert ranks.outcomes(job) == [(True, None), (False, DIED)]

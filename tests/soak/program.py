@@ -90,12 +90,16 @@ class Rank:
         except KeyboardInterrupt:
             self.save()
             return self.done, None
+        finally:
+            signal.alarm(0)
         if self.stop is not None and self.stop.requested:
             self.save()
             return self.done, None
         return self.done, self.end()
 
     def raise_struck(self, *_):
+        signal.signal(signal.SIGALRM, self.raise_struck)
+        signal.alarm(5)  # Python drops an exception that is raised in a finalizer or around a fork
         raise Struck("a bad batch")
 
     def train(self):

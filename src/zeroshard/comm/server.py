@@ -208,7 +208,12 @@ class RemoteServer(Server):
     def _answer_read(self, peer: int, key: list[int], start: int, stop: int, dtype: str, ticket: int) -> None:
         values = self.session.published(Key(*key)).read_on_host(start, stop)
         values = values.to(getattr(torch, dtype.removeprefix("torch.")))
-        finish = self._p2p.isend(peer, [values], ticket)
+        try:
+            finish = self._p2p.isend(peer, [values], ticket)
+        except (ConnectionError, RuntimeError):
+            if self.session.watchdog.has_gone(peer):  # the loop will name the reader's death
+                return
+            raise
 
         def send() -> None:
             try:
