@@ -52,7 +52,9 @@ def test_a_read_is_served_after_the_last_change_and_waits_for_nothing_later():
     run, awaited = ShardedRun(stage=3), []
     model, optimizer = prepared(run, mlp())
     session = engine_of(model, "").context.session
-    stream = mock.Mock(mark=lambda: session.version, after=lambda event: contextlib.nullcontext(awaited.append(event)))
+    stream = mock.Mock(
+        mark_current=lambda: session.version, after=lambda event: contextlib.nullcontext(awaited.append(event))
+    )
     with mock.patch.object(session, "serving", stream), mock.patch.object(session, "written", None):
         train(run, model, optimizer, steps=1)
         awaited.clear()
