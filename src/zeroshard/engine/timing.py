@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.engine.extensions import Extension
@@ -35,7 +36,7 @@ class StepRecord:
     bytes_copied: int
     """Between an accelerator and the host, for offloaded shards."""
     ahead: float | None
-    """How far the host was ahead of its accelerator at the end of the step. None on the CPU, and with one rank."""
+    """How far the host was ahead of its accelerator as it came to the step. None on the CPU, and with one rank."""
 
     @property
     def other(self) -> float:
@@ -62,6 +63,7 @@ class StepTimer(Extension):
         self._forward_began = 0.0
         self._forward = 0.0
         self._backward = 0.0
+        self._ahead: float | None = None
         self._steps = 0
         self._start: _Totals | None = None  # the first step begins with its forward pass
 
@@ -91,6 +93,9 @@ class StepTimer(Extension):
             self._backward += time.perf_counter() - self._backward_began
         self._backward_began = None
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._ahead = self._session.launches.seconds_ahead()
+
     def seconds_at_work(self) -> float:
         """Return the seconds since the last step, less those in which this rank waited for others."""
         now = self._totals()
@@ -113,7 +118,7 @@ class StepTimer(Extension):
                 slowest_rank,
                 now.sent - start.sent,
                 now.copied - start.copied,
-                self._session.launches.seconds_ahead(),
+                self._ahead,
             )
         )
         self._start = now
