@@ -25,7 +25,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "compress_traffic, stage 2": {"stage": 2, "compress_traffic": True},
     "compress_traffic, stage 3": {"stage": 3, "compress_traffic": True},
 }
-POINTS = 6  # of each curve
 
 
 class Task(NamedTuple):
@@ -34,6 +33,8 @@ class Task(NamedTuple):
     rows: int  # of one pass on one rank
     passes: int
     held_out_rows: int
+    seed: int = 0  # of the batches
+    points: int = 6  # of its curve
 
 
 class Curve(NamedTuple):
@@ -62,10 +63,11 @@ def train(model: nn.Module, tokens: torch.Tensor, task: Task, options: dict[str,
     for step in range(1, task.steps + 1):
         optimizer.param_groups[0]["lr"] = task.rate * min(10 * step / task.steps, 1.1 - step / task.steps)
         for number in range(task.passes):
-            (loss_of(logits, seen, task.rows, 1000 * step + 10 * number + rank) / task.passes).backward()
+            seed = 1000 * step + 100 * task.seed + 10 * number + rank
+            (loss_of(logits, seen, task.rows, seed) / task.passes).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % (task.steps // POINTS) == 0:
+        if step % (task.steps // task.points) == 0:
             with torch.no_grad():
                 loss = loss_of(logits, held_out, task.held_out_rows, rank)
             dist.all_reduce(loss)
@@ -74,15 +76,18 @@ def train(model: nn.Module, tokens: torch.Tensor, task: Task, options: dict[str,
     return losses
 
 
+def distance(model: nn.Module, reference: nn.Module, start: nn.Module) -> float:
+    """Between two models' weights, as a share of how far the reference's have moved."""
+    ours, wanted, first = (nn.utils.parameters_to_vector(each.parameters()) for each in (model, reference, start))
+    return ((ours - wanted).norm() / (wanted - first).norm()).item()
+
+
 def compare(start: nn.Module, tokens: torch.Tensor, task: Task) -> tuple[dict[str, Curve], nn.Module]:
     curves, models = {}, {}
     for name, options in VARIANTS.items():
         models[name] = model = copy.deepcopy(start)
         losses = train(model, tokens, task, options)
-        first, wanted, ours = (nn.utils.parameters_to_vector(m.parameters()) for m in (start, models["fp32"], model))
-        curves[name] = Curve(
-            list(losses), list(losses.values()), ((ours - wanted).norm() / (wanted - first).norm()).item()
-        )
+        curves[name] = Curve(list(losses), list(losses.values()), distance(model, models["fp32"], start))
         models = {"fp32": models["fp32"]}
     return curves, models["fp32"]
 

@@ -1,9 +1,11 @@
 """ZeRO training for PyTorch that changes neither your loop nor your results."""
 
 from zeroshard.api.building import sharded_init
+from zeroshard.api.offloading import offloaded
 from zeroshard.api.preparing import prepare
 from zeroshard.api.report import memory_report
 from zeroshard.api.step_reports import step_report
+from zeroshard.api.streaming import stream_weights
 from zeroshard.api.unsharding import gathered, release
 from zeroshard.checkpoint.exporting import export
 from zeroshard.checkpoint.loading import load
@@ -25,9 +27,11 @@ __all__ = [
     "gathered",
     "load",
     "memory_report",
+    "offloaded",
     "prepare",
     "release",
     "save",
     "sharded_init",
     "step_report",
+    "stream_weights",
 ]

@@ -65,6 +65,17 @@ def allow_in_compiled_code(cls: type) -> None:
         runtime_wrappers.HANDLED_TYPES += (cls,)  # type: ignore[assignment]
 
 
+@functools.cache
+def add_notes(error_class: type[BaseException], notes: Callable[[], list[str]]) -> None:
+    """Give every error of this class these notes, when it is first asked for any.
+
+    No hook of ours is around the user's loss or around backward, where most memory is taken.
+    """
+    lazy = functools.cached_property(lambda error: notes())
+    lazy.__set_name__(error_class, "__notes__")
+    error_class.__notes__ = lazy  # type: ignore[assignment]
+
+
 class _Running(threading.local):
     """Which of torch's functions this thread is within."""
 

@@ -31,7 +31,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "offload_optimizer": (None, "cpu", "disk"),
     "offload_params": (None, "cpu", "disk"),
     "pin_memory": (None, True, False),
-    "recompute": (False, True, "offload"),
+    "recompute": (False, True, "offload", "auto"),
 }
 COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}  # by `precision`
 

@@ -61,7 +61,12 @@ def test_a_config_file_gives_its_precision_and_its_account(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "--params"), ([*PAPER, "--memory", "lots"], "no size"), ([*PAPER, "--shard-size", "7"], "does not divide")],
+    [
+        ([*PAPER, "--mesh", "tp=2", "--tokens", "8"], "Leave it out"),
+        ([], "--params"),
+        ([*PAPER, "--memory", "lots"], "no size"),
+        ([*PAPER, "--shard-size", "7"], "does not divide"),
+    ],
 )
 def test_bad_input_gets_one_line(capsys, arguments, message):
     assert main(["plan", *arguments]) == 1
@@ -102,3 +107,59 @@ def test_a_mesh_divides_the_model_before_it_is_sharded(tmp_path, capsys):
     for arguments, cause in {"dp=3,tp=2 --ranks 8": "has 6 ranks", "dp=4,ep=2": "needs a --model with experts"}.items():
         assert main(["plan", "--params", "7B", "--mesh", *arguments.split()]) == 1
         assert cause in capsys.readouterr().err
+
+
+LLAMA_8B = ["--params", "8.03B", "--precision", "bf16", "--memory", "80GB"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "options"),
+    [
+        (8, 2048, {"stage": 2}),
+        (8, 6144, {"stage": 3}),
+        (8, 16384, {"stage": 3, "recompute": "auto"}),
+        (1, 1024, {"stage": 2, "compact_state": True}),
+        (8, 200_000, None),
+    ],
+)
+def test_with_tokens_it_names_the_fastest_options_that_fit(capsys, ranks, tokens, options):
+    """tests/nullcuda/test_programs.py holds the peaks to the real allocator's."""
+    assert plan(capsys, *LLAMA_8B, "--ranks", str(ranks), "--tokens", str(tokens))["recommendation"] == options
+
+
+def test_with_tokens_it_counts_the_host_and_the_gradients_of_earlier_passes(capsys):
+    def set_ups(*arguments):
+        found = plan(capsys, *LLAMA_8B, "--ranks", "8", "--tokens", "8192", *arguments)["set_ups"]
+        return {tuple(each["options"].values()): each for each in found}
+
+    once, twice = set_ups(), set_ups("--passes", "2")
+    assert twice[3,]["peak_bytes"] - once[3,]["peak_bytes"] == pytest.approx(4 * 8.03e9 / 8, rel=0.01)
+    assert once[3,]["host_bytes"] == 0
+    assert once[3, "cpu"]["host_bytes"] == pytest.approx(18 * 8.03e9 / 8, rel=0.01)
+    assert once[3, "offload"]["host_bytes"] == pytest.approx(32 * 8192 * 4096 * 2, rel=0.1)
+
+
+def test_beside_compact_state_it_names_the_fastest_that_rounds_nothing(capsys):
+    assert main(["plan", *LLAMA_8B, "--tokens", "1024"]) == 0
+    assert "rounds no state: stage=3, offload_optimizer='cpu'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "by a trace"),
+        ({"model_type": "vit"}, "by a formula"),
+    ],
+)
+def test_it_says_whether_it_has_traced_the_model(capsys, tmp_path, config, words):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["plan", "--model", str(tmp_path), "--tokens", "512"]) == 0
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("dtype", "nbytes"), [("bfloat16", 2), ("float32", 4)])
+def test_a_frozen_base_keeps_its_checkpoints_dtype(capsys, tmp_path, dtype, nbytes):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "dtype": dtype}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    planned = plan(capsys, "--model", str(tmp_path), "--lora", "1", "--precision", "bf16")
+    assert planned["stages"][3]["model_state_bytes"] == pytest.approx(nbytes * 124_439_808, rel=0.02)

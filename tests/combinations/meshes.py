@@ -100,6 +100,8 @@ def _run_phase(plan, number, folder):
             with torch.no_grad():
                 for _ in range(3):
                     model(tokens)
+            with zeroshard.offloaded(model):
+                pass
 
     zeroshard.save(f"{folder}/checkpoint", model, optimizers, background=phase.background)
     if phase.plain_groups and phase.ep == 1:  # `export` would write each stage by itself

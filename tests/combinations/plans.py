@@ -25,7 +25,7 @@ _KINDS = ["mlp"] * 3 + ["norm", "conv", "scalar", "empty", "transposed", "frozen
 _KINDS += ["batchnorm"]
 _OPTIMIZERS = ["sgd", "momentum", "adamw", "adamw", "adamw", "adam", "two", "amsgrad"]
 _ACTIONS = ["evaluate", "generate", "alone", "part", "scale", "row", "gathered", "freeze", "rate"]
-_ACTIONS += ["reload", "state", "rollback", "export", "release"]
+_ACTIONS += ["reload", "state", "rollback", "export", "release", "offloaded", "stream"]
 # Data-parallel, tensor-parallel, expert and pipeline ranks. The experts' lie within the data-parallel ones.
 _LAYOUTS = [(2, 2, 1, 1), (1, 2, 1, 1), (1, 3, 1, 1), (2, 1, 2, 1), (4, 1, 2, 1), (4, 1, 4, 1), (2, 2, 2, 1)]
 _LAYOUTS += [(2, 1, 1, 2), (1, 2, 1, 2), (2, 1, 2, 2), (3, 1, 1, 1)]
@@ -189,7 +189,7 @@ def _draw_options(rng, ranks, optimizer, is_small=True):
         options["pin_memory"] = rng.chance(0.5)
 
     if rng.chance(0.25):
-        options["recompute"] = rng.choice([True, "offload"])
+        options["recompute"] = rng.choice([True, "offload", "auto"])
     if rng.chance(0.2):
         options["overlap"] = False
     if rng.chance(0.7):

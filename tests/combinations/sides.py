@@ -127,6 +127,12 @@ class ShardedSide:
             zeroshard.export(f"{self.folder}/export", model)
             if self.rank == 0:
                 require_equal(load_file(f"{self.folder}/export/model.safetensors"), before, "the export", subset=True)
+        elif action == "offloaded":
+            with zeroshard.offloaded(model):
+                require_equal(self.state(), before, "the state within `offloaded`")
+        elif action == "stream":
+            streamed = {name: weight.cpu() for name, weight in zeroshard.stream_weights(model)}
+            require_equal(streamed, before, "the stream of weights", subset=True)
         elif action == "release" and self.phase.ddp is None:
             zeroshard.release(model)
             own = {name: buffer.clone() for name, buffer in model.named_buffers()}  # `prepare` gives it rank 0's

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from support.checkpoints import refused
 from support.models import adamw, prepared, sgd
-from support.oracle import ShardedRun
+from support.oracle import Run, ShardedRun
 from support.paths import DEVICE
 from support.tracking import assert_tracks, model_and_optimizer, steps
 from torch import nn
@@ -92,6 +92,32 @@ def test_a_constant_gradient_is_right_on_average(make_optimizer):
         optimizer.step()
         optimizer.zero_grad()
     assert 0 < torch.stack(errors).mean(0).norm() < errors[0].norm() / 5
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("scale", [100, 10_000])
+def test_an_input_that_is_far_larger_than_the_others_does_not_multiply_the_loss(stage, scale):
+    """The model starts at its solution, where that input's weights are as much smaller than their neighbours."""
+
+    def final_loss(run):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(40, 64), nn.Linear(64, 64), nn.Linear(64, 1))
+        teacher = copy.deepcopy(model).to(DEVICE)
+        model[0].weight.data[:, 3] /= scale
+        model, optimizer = prepared(run, model, lambda params: torch.optim.AdamW(params, 1e-4 / scale))
+        losses = []
+        for _ in range(20):
+            x = run.randn(32, 40)
+            target = teacher(x).detach() + run.randn(32, 1) / 200
+            x[:, 3] *= scale
+            run.backward(loss := (model(x) - target).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return sum(losses[-10:])
+
+    assert final_loss(ShardedRun(stage=stage, compress_traffic=True)) < 1.5 * final_loss(Run())
 
 
 @pytest.mark.ranks(2)

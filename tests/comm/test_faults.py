@@ -104,14 +104,17 @@ CALLS_ALONE = {
 
 
 @cpu_only("the simulated device has no sends")
-def test_a_send_is_named_though_a_receive_from_any_rank_is_posted_that_another_has_served():
+@pytest.mark.parametrize("is_dropped", [False, True], ids=["held", "dropped, as after Ctrl-C"])
+def test_a_send_is_named_though_a_receive_from_any_rank_is_posted_that_another_has_served(is_dropped):
     def job():
         run = ShardedRun(stage=2)
         model, optimizer = prepared(run, LanguageModel())
         posted = dist.irecv(torch.ones(1)) if run.rank == 0 else None
+        if is_dropped:
+            del posted
         time.sleep(0.5 * (run.rank == 2))
         with mock.patch.object(watchdog, "_SURELY_STUCK", 0.3), pytest.raises(zeroshard.ZeroshardError) as raised:
-            if posted is None:
+            if run.rank != 0:
                 dist.send(torch.ones(1), 0)
             train(run, model, optimizer, steps=1)
         return str(raised.value)

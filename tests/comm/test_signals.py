@@ -123,6 +123,32 @@ def test_a_handler_that_returns_runs_while_its_rank_waits_and_harms_nothing(tmp_
     signal.signal(signal.SIGUSR2, earlier)
 
 
+@pytest.mark.ranks(2, fresh=True)
+def test_a_handlers_error_within_a_send_is_not_taken_for_a_closed_connection():
+    run = ShardedRun(stage=3)
+    model, optimizer = prepared(run, mlp())
+    train(run, model, optimizer, steps=1)
+    if run.rank == 1:
+        while session().usable:
+            time.sleep(0.05)
+        with pytest.raises(zeroshard.ZeroshardError, match="rank 0 was interrupted by RuntimeError"):
+            optimizer.step()
+        return
+
+    def handler(*_):
+        raise RuntimeError("the user's")
+
+    def send(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # the second is not held
+
+    signal.signal(signal.SIGINT, handler)
+    mailbox = session().watchdog.mailbox
+    failing = mock.patch.object(mailbox, "_backend", mock.Mock(rank=lambda: 0, send=send))
+    with pytest.raises(RuntimeError, match=r"^the user's$"), session().uninterrupted("a send"), failing:
+        mailbox._post(1, b"[]")
+
+
 @pytest.mark.parametrize("saves_in", ["except", "handler"])
 def test_a_signal_gets_through_a_wait_for_a_rank_that_never_comes(tmp_path, saves_in):
     def job():

@@ -38,6 +38,15 @@ class EditsASlice(Square):
         return super().forward(x)
 
 
+class EditsByOperators(Square):
+    """An operator's overload has a name of its own, such as `mul_.Scalar`."""
+
+    def forward(self, x):
+        with torch.no_grad(), torch.autocast(DEVICE, enabled=False):
+            torch.ops.aten.mul_.Scalar(torch.ops.aten.t.default(self.weight), 0.8)
+        return super().forward(x)
+
+
 class HoldsStatistics(Square):
     def __init__(self, width):
         super().__init__(width)
@@ -66,12 +75,12 @@ class WritesItsGradient(Square):
         return _WritesGradient.apply(x, self.weight) + self.bias
 
 
-@pytest.mark.parametrize("layer", [*idioms.READING, EditsASlice, HoldsStatistics, WritesItsGradient])
+@pytest.mark.parametrize("layer", [*idioms.READING, EditsASlice, HoldsStatistics, WritesItsGradient, EditsByOperators])
 def test_an_idiom_of_forward(layer):
     same_everywhere(lambda run: train(run, *prepared(run, stack(layer)), steps=4), BOTH_STAGES)
 
 
-@pytest.mark.parametrize("layer", [idioms.KeepsIt, idioms.PutsItBack, idioms.LooksItUp])
+@pytest.mark.parametrize("layer", [idioms.KeepsIt, idioms.PutsItBack, idioms.LooksItUp, EditsByOperators])
 def test_an_idiom_of_forward_in_16_bits(layer):
     same_everywhere(lambda run: train(run, *prepared(run, stack(layer)), steps=4), [{"stage": 3, "precision": "bf16"}])
 

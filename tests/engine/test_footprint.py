@@ -65,6 +65,8 @@ def test_bytes_held_and_sent(stage, precision):
     planned = planning.rows(planning.buckets_of(stack(), config, torch.device(DEVICE)), ranks)[stage].needs
     model, optimizer = prepared(run, stack(), adamw)
     sent = sent_in_a_step(run, model, optimizer)[0]
+    loss(run, model).backward()  # an accelerator has freed the cleared gradients
+    optimizer.step()
     report = zeroshard.memory_report(model)
 
     in_16_bits = [18, 4 + 16 / ranks, 2 + 16 / ranks, 16 / ranks]

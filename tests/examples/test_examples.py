@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.launching import launch
 
 import zeroshard
 
@@ -147,3 +148,19 @@ def test_llama_2d(tmp_path):
     example["train"](plain, torch.optim.AdamW(plain.parameters(), lr=3e-3), steps=3)
     exported = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(exported.state_dict(), plain.state_dict(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.long
+def test_grpos_inference_copy_equals_the_masters_in_bf16_after_each_of_50_steps(tmp_path):
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "it", "was", "in", "is", "to", "1", "2", "3"]
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(
+        vocab_size=len(words), n_embd=16, n_layer=2, n_head=2, bos_token_id=2, eos_token_id=3
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    arguments = "--model", str(tmp_path), "--length", "4", "--lr", "1e-2", "--check"
+    printed = launch(str(EXAMPLES / "grpo.py"), *arguments, folder=tmp_path)
+    shares = [int(share) for share in re.findall(r"(\d+)% of the tokens", printed)]
+    assert "after each of 50 steps" in printed and sum(shares[-5:]) > 2 * sum(shares[:3]) * 5 / 3, printed

@@ -109,6 +109,15 @@ def test_decoding(gpu, cpu, form, dtype):
     assert_same(back(gpu.decode(form, there(records), there(torch.zeros_like(expected)))), expected)
 
 
+def test_squares_of_each_span(gpu, cpu):
+    octaves = torch.linspace(0, 40, 300)[:, None] * torch.rand(300, 32, generator=torch.Generator().manual_seed(0))
+    values, noise = octaves.exp2().flatten(), Noise(5, 0)
+    records = cpu.encode(SQUARES, values, noise=noise)
+    assert set(records.view(-1, 34)[:, 33].div(8, rounding_mode="floor").tolist()) == {0, 1, 2, 3, 4}
+    assert torch.equal(gpu.encode(SQUARES, there(values), noise=noise).cpu(), records)
+    assert_same(gpu.decode(SQUARES, there(records)).cpu(), cpu.decode(SQUARES, records))
+
+
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_a_decoded_value_is_encoded_exactly(gpu, form):
     """A resumed run is bit for bit only so."""
@@ -154,6 +163,18 @@ def test_gradients_are_summed_rounded_and_measured(gpu, cpu, dtype, ranks, adds)
     assert_same_records(SIGNED, back(seen), cpu.encode(SIGNED, total, noise=noise))
     expected = torch.stack([total[start:end].double().norm() for start, end in zip(starts, ends, strict=True)])
     torch.testing.assert_close(norms.cpu(), expected.float(), equal_nan=True)
+
+
+def test_a_long_sum_of_gradients_keeps_its_residues(gpu, cpu):
+    numel, noise = SIZES[-1] // 32 * 32, Noise(7, 0)
+    term, total = drawn(numel, odd=False), drawn(numel, seed=1, odd=False)
+    records, residues = (cpu.encode(SIGNED, torch.zeros(numel)) for _ in range(2))
+    cpu.round_sum(total, records, residues, noise)
+    seen = there(records), there(residues)
+    gpu.sum_gradients(there(term[None]), 0.3, seen[0], True, noise, [numel], seen[1])
+    cpu.round_sum(term * 0.3 + cpu.read_sum(records, residues), records, residues, noise)
+    assert_same_records(SIGNED, back(seen[0]), records)
+    assert_same_records(SIGNED, back(seen[1]), residues)
 
 
 def state(cpu, is_compact, odd=True):

@@ -19,8 +19,9 @@ LAUNCHES = [
     ("encode_change", "u8 fp32 bf16", None),
     ("add_change", "u8 bf16", None),
     ("sum_records", "u8 fp32", None),
-    ("sum_gradients", "u8 fp32 fp32", False),
-    ("sum_gradients", "u8 bf16 fp32", True),
+    ("sum_gradients", "u8 u8 fp32 fp32", 0),
+    ("sum_gradients", "u8 u8 bf16 fp32", 1),
+    ("sum_gradients", "u8 u8 bf16 fp32", 2),
     ("adam", "u8 u8 u8 u8 fp32 fp32", None),
     ("adam", "fp32 u8 u8 u8 fp32 fp32", None),
 ]

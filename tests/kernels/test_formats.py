@@ -8,7 +8,7 @@ import torch
 from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.adam import Settings
 from zeroshard.kernels.compact import WITH_TORCH, Blocks
-from zeroshard.kernels.formats import EVEN, FORMATS, SIGNED, SQUARES, WEIGHTS, Noise, seed_from
+from zeroshard.kernels.formats import EVEN, FORMATS, SIGNED, SQUARES, WEIGHTS, Noise, seed_from, seed_of_update
 
 each_format = pytest.mark.parametrize("form", [*FORMATS.values(), EVEN], ids=[*FORMATS, "even"])
 each_way = pytest.mark.parametrize("with_kernels", [True, False])
@@ -113,3 +113,28 @@ def test_thousands_of_small_updates_add_up_as_in_fp32(with_kernels):
     assert (WITH_TORCH.decode(WEIGHTS, master) - plain).norm() < 0.2 * (plain - start).norm()
     ratios = WITH_TORCH.decode(SQUARES, square) / optimizer.state[plain]["exp_avg_sq"]
     assert abs(ratios.mean() - 1) < 0.03 and ratios.std() < 0.3
+
+
+@pytest.mark.parametrize(("signal", "spread"), [(0, 0), (1, 0), (1, 0.5)])
+def test_adam_follows_gradients_that_fall_a_hundredfold(signal, spread):
+    """The second moment then decays for thousands of steps, and each is a small part of a level."""
+    torch.manual_seed(0)
+    plain = torch.nn.Parameter(torch.randn(1024) / 20)
+    means, scales = signal * torch.randn(1024), torch.randn(1024).mul(spread).exp()
+    optimizer = torch.optim.Adam([plain], fused=True)
+    kernels = compact_cpu.load()
+    zeros = (kernels.encode(form, torch.zeros(1024)) for form in (SIGNED, SIGNED, SQUARES))
+    blocks = Blocks(kernels.encode(WEIGHTS, plain.detach()), *zeros)
+
+    def movements(steps, size):
+        before = torch.stack([plain.detach(), kernels.decode(WEIGHTS, blocks.master)])
+        for step in steps:
+            plain.grad = (means + torch.randn(1024)) * scales * size
+            optimizer.step()
+            kernels.encode(SIGNED, plain.grad, blocks.grad, Noise(seed_from(step), 0))
+            kernels.adam(blocks, Settings(1e-3, 0.9, 0.999, 1e-8, 0, True, step, False), 1.0, seed_of_update("w", step))
+        return torch.stack([plain.detach(), kernels.decode(WEIGHTS, blocks.master)]) - before
+
+    movements(range(1, 501), 1)
+    expected, seen = movements(range(501, 4501), 0.01)
+    assert (seen - expected).norm() < 0.07 * expected.norm()

@@ -33,7 +33,7 @@ def gathers_of(model, function):
 
 
 @pytest.mark.ranks(2)
-def test_a_generation_gathers_the_model_twice_and_any_models_training_frees_it():
+def test_a_loop_of_passes_gathers_the_model_twice_and_any_models_training_frees_it():
     run = ShardedRun(stage=3)
     model, _ = prepared(run, LanguageModel())
     other = prepared(run, LanguageModel())
@@ -63,6 +63,17 @@ def test_generations_between_steps_and_edits_see_the_weights_of_their_time(free)
 
     with mock.patch.object(Tiers, "free_bytes", lambda *_: free):
         matches_oracle(loop, stage=3)
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_edit_that_takes_no_agreement_reaches_the_next_generation():
+    def loop(run):
+        model, _ = prepared(run, LanguageModel())
+        generate(model, 3)
+        model.blocks[1].up.weight.data.mul_(2)
+        return generate(model, 3)
+
+    matches_oracle(loop, stage=3, shard_size=1)
 
 
 @pytest.mark.ranks(2)
@@ -114,3 +125,30 @@ def test_passes_of_one_size_keep_only_what_their_activations_leave():
         for _ in range(4):
             torch.testing.assert_close(model(large)[-1].cpu(), expected)
     assert any(unsharded(model)) and not all(unsharded(model))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tied", [False, True])
+def test_generate_gathers_a_llama_once_and_a_lone_pass_keeps_nothing(tied):
+    import transformers
+
+    def bytes_gathered(function):
+        transport = engine_of(model, "a test").context.transport
+        with mock.patch.object(transport, "all_gather_on_demand", wraps=transport.all_gather_on_demand) as gather:
+            function()
+        return sum(4 * call.args[0].split.numel for call in gather.call_args_list)
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 6}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, tie_word_embeddings=tied, **sizes))
+    nbytes = sum(param.nbytes for param in model.parameters())
+    run = ShardedRun(stage=3, units=[type(model.model.layers[0])])
+    model, optimizer = prepared(run, model)
+    tokens = torch.arange(3, device=DEVICE)[None]
+    for _ in range(2):
+        train(run, model, optimizer, lambda *_: model(tokens, labels=tokens).loss, steps=1)
+        assert bytes_gathered(lambda: model.generate(tokens, min_new_tokens=5, max_new_tokens=5)) < 1.1 * nbytes
+
+    train(run, model, optimizer, lambda *_: model(tokens, labels=tokens).loss, steps=1)
+    with torch.no_grad():
+        assert bytes_gathered(lambda: model(tokens)) < 1.1 * nbytes + tied * model.lm_head.weight.nbytes
+    assert not any(unsharded(model))

@@ -264,3 +264,37 @@ def test_a_state_dict_has_frozen_bytes_of_an_odd_number():
     model.codes = nn.Parameter(codes.clone(), requires_grad=False)
     zeroshard.prepare(model, stage=3)
     assert torch.equal(model.state_dict()["codes"], codes)
+
+
+@pytest.mark.ranks(2)
+@each_base
+def test_they_are_streamed_as_they_are_stored_while_they_are_offloaded(base):
+    run = ShardedRun(stage=3)
+    model, _ = build(run, base)
+    expected, output = copy.deepcopy(model.state_dict()), output_of(model)
+    with zeroshard.offloaded(model):
+        streamed = dict(zeroshard.stream_weights(model, dtype=torch.bfloat16))
+    assert list(streamed) == list(expected) and torch.equal(output_of(model), output)
+    for name, tensor in expected.items():
+        assert type(streamed[name]) is type(tensor), name
+        if type(tensor) is torch.Tensor:
+            assert torch.equal(streamed[name], tensor if ".base." in name else tensor.bfloat16()), name
+
+
+@LIBRARIES
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("base", ["4-bit", "4-bit, nested", "8-bit", "torchao 8-bit"])
+def test_adapters_are_merged_into_a_dequantised_copy(base):
+    import peft
+
+    torch.manual_seed(0)
+    model = nn.Sequential(BASES[base](), BASES[base]())
+    plain = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False))
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    config._register_custom_module({type(model[0]): peft.tuners.lora.Linear})
+    model = peft.get_peft_model(model, config)
+    expected = output_of(model)
+    zeroshard.prepare(model, stage=3)
+    plain.load_state_dict(dict(zeroshard.stream_weights(model, merge_adapters=True)))
+    assert (output_of(plain.to(DEVICE)) - expected).norm() < 0.02 * expected.norm()
+    assert torch.equal(output_of(model), expected)

@@ -50,7 +50,11 @@ def test_a_busy_loop_matches_the_oracle(placement, optimizer, tmp_path):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("optimizer", [functools.partial(torch.optim.Adafactor, lr=0.05), torch.optim.RMSprop])
 def test_other_optimizers_keep_their_state_on_disk(optimizer, tmp_path):
-    run = matches_oracle(lambda run: train(run, *prepared(run, mlp(), optimizer)), 1e-4, offload_dir=tmp_path, **DISK)
+    def loop(run):
+        model, run.optimizer = prepared(run, mlp(), optimizer)  # held, or its state would be freed
+        return train(run, model, run.optimizer)
+
+    run = matches_oracle(loop, 1e-4, offload_dir=tmp_path, **DISK)
     held = zeroshard.memory_report(run.models[0]).bytes
     on_disk = [None] * run.size  # a rank may hold no part of a vector, and Adafactor shards the state of nothing else
     torch.distributed.all_gather_object(on_disk, held["optimizer"]["disk"])

@@ -17,6 +17,9 @@ CONFIGS = {
     "llama8b": transformers.LlamaConfig(**_LLAMA, num_hidden_layers=32),
     # The same with 8 blocks of its 32, so that fp32 AdamW fits on one GPU.
     "llama3b": transformers.LlamaConfig(**_LLAMA, num_hidden_layers=8),
+    "llama70b": transformers.LlamaConfig(
+        **_LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}, num_hidden_layers=80
+    ),
     "qwen0.6b": transformers.Qwen3Config(
         hidden_size=1024,
         intermediate_size=3072,
@@ -30,12 +33,12 @@ CONFIGS = {
 }
 
 
-def build(name):
-    """Build a model in fp32 on the GPU. `name` is a key of CONFIGS, or a folder with a transformers config.json."""
+def build(name, device="cuda", **changes):
+    """Build a model in fp32. `name` is a key of CONFIGS, or a folder with a transformers config.json."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # the null runtime has no cuDNN
     # It reads positions from the device, where all are 0. It would find packed sequences, and make a dense mask.
     masking_utils.find_packed_sequence_indices = lambda positions: None
     config = CONFIGS[name] if name in CONFIGS else transformers.AutoConfig.from_pretrained(name, local_files_only=True)
-    config.use_cache = False
-    with torch.device("cuda"):
+    config.update({"use_cache": False} | changes)
+    with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)

@@ -37,7 +37,7 @@ from zeroshard.kernels.compact_gpu import TritonKernels
 
 LONGEST_SEQUENCE = 2048
 TIMED_STEPS = 4
-REWRITTEN = {"adam": (0, 2, 3), "add_change": (1,), "sum_gradients": (0,)}  # tensors that are both read and written
+REWRITTEN = {"adam": (0, 2, 3), "add_change": (1,)}  # tensors that are both read and written
 PHASES = {"forward": runtime.FORWARD, "backward": runtime.BACKWARD, "clip": runtime.CLIP, "step": runtime.STEP}
 
 
@@ -104,8 +104,10 @@ def batch_shape(tokens):
     return max(1, tokens // LONGEST_SEQUENCE), min(tokens, LONGEST_SEQUENCE)
 
 
-def traced_step(model, optimizer, batch):
+def traced_step(model, optimizer, batch, passes=1):
     def step():
+        for _ in range(passes - 1):
+            model(batch, labels=batch).loss.backward()
         runtime.mark(runtime.FORWARD)
         loss = model(batch, labels=batch).loss
         runtime.mark(runtime.BACKWARD)
@@ -129,7 +131,11 @@ def pricing(launch):
         first_row = runtime.library().null_count()
         launch(kernels, name, blocks, *arguments)
         tensors = [each for each in arguments if torch.is_tensor(each)]
-        tensors += [tensors[index] for index in REWRITTEN.get(name, ())]
+        rewritten = REWRITTEN.get(name, ())
+        if name == "sum_gradients":  # its last argument counts what it adds to. Without residues, records stand in
+            rewritten = range(arguments[-1])
+            tensors = tensors if arguments[-1] == 2 else [tensors[0], *tensors[2:]]
+        tensors += [tensors[index] for index in rewritten]
         runtime.price_launches(first_row, sum(tensor.nbytes for tensor in tensors))
 
     return priced
@@ -163,15 +169,19 @@ def host_milliseconds(calls):
     }
 
 
-def record(case, folder, costs):
-    """Record one case. It changes the engine and starts a process group, so it needs a process of its own."""
+def become_rank_0_of(ranks):
+    """It changes the engine and starts a process group, so it needs a process of its own."""
     # With several roots, torch would wait for the ranks that make their ids.
-    os.environ.update(TORCH_NCCL_RANKS_PER_ROOT=str(max(4096, case.ranks)), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(TORCH_NCCL_RANKS_PER_ROOT=str(max(4096, ranks)), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.cuda.set_device(0)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=case.ranks)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
     lone_rank.connect_to_nobody()
-    waits = lone_rank.Waits()
+    return lone_rank.Waits()
+
+
+def record(case, folder, costs):
+    waits = become_rank_0_of(case.ranks)
     model = models.build(case.model)
     optimizer = shard(model, case)
     gc.collect()

@@ -79,6 +79,33 @@ def test_llama_8b_steps_at_stage_3_in_little_more_than_its_share_of_the_model_st
     assert int(products) == 3 * (32 * 7 + 1), "each linear layer takes one product in forward, and two in backward"
 
 
+@pytest.mark.parametrize(
+    ("model", "ranks", "tokens", "options"),
+    [
+        ("qwen0.6b", 8, 8192, {"stage": 2}),
+        pytest.param("llama8b", 8, 4096, {"stage": 3}, marks=pytest.mark.long),
+        pytest.param("llama8b", 64, 16384, {"stage": 3, "recompute": "offload"}, marks=pytest.mark.long),
+        pytest.param("llama3b", 1, 1024, {"stage": 3, "compact_state": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_the_plan_is_within_a_tenth_of_the_allocators_peak(model, ranks, tokens, options, tmp_path):
+    saving = "c.architectures = [type(c).__name__.replace('Config', 'ForCausalLM')]; c.save_pretrained(sys.argv[2])"
+    python("-c", f"import sys, models; c = models.CONFIGS[sys.argv[1]]; {saving}", model, tmp_path, folder=HERE)
+    arguments = "--model", tmp_path, "--ranks", ranks, "--tokens", tokens, "--precision", "bf16", "--json"
+    set_ups = json.loads(python("-m", "zeroshard", "plan", *arguments))["set_ups"]
+    (planned,) = (each["peak_bytes"] for each in set_ups if each["options"] == options)
+    printed = python(HERE / "peak.py", model, ranks, tokens, *(f"{name}={value!r}" for name, value in options.items()))
+    assert planned == pytest.approx(1e9 * float(printed.split()[0]), rel=0.1)
+
+
+@pytest.mark.long
+def test_a_budget_leaves_room_for_the_allocators_gaps():
+    """The logits are an eighth of this card, and a few kept tensors can cut up their cached block."""
+    printed = python(HERE / "peak.py", "qwen0.6b", 8, 4096, "recompute='auto'", NULL_GB="14")
+    assert re.search(r"on the device: \d+; blocks kept: \d+, recomputed: \d+", printed), printed
+
+
 def test_a_recording_has_a_steps_collectives_costs_and_waits(tmp_path):
     """record.py reaches into the engine, so a change there can break it."""
     if not runtime.costs_path().exists():

@@ -48,6 +48,26 @@ def test_accumulating_with_replicas_tracks_it_too():
     assert_tracks(0.06, adam, passes=4, stage=3, shard_size=2, compact_state=True)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [SETUPS[1], SETUPS[2], SETUPS[6], SETUPS[7]], ids=str)
+def test_a_sum_over_128_passes_is_within_2_percent(options):
+    """The second sum follows an edit, and the third a step: neither may keep anything of the one before."""
+
+    def sums(run):
+        torch.manual_seed(0)
+        model, optimizer = prepared(run, nn.Linear(64, 9, bias=False), lambda params: torch.optim.AdamW(params, 0.0))
+        for size, passes in ((1e4, 128), (1, 7), (1e-4, 7)):
+            for _ in range(passes):
+                run.backward(size * (model(run.randn(4, 64)) * run.randn(4, 9)).sum())
+            yield model.weight.grad.clone()
+            if size == 1:
+                optimizer.step()
+            optimizer.zero_grad(set_to_none=size == 1)
+
+    for seen, expected in zip(list(sums(ShardedRun(compact_state=True, **options))), sums(Run()), strict=True):
+        assert (seen - expected).norm() < 0.02 * expected.norm()
+
+
 def state_of(model, optimizer):
     return dict(model.state_dict()), optimizer.state_dict()["state"]
 
@@ -105,7 +125,7 @@ def test_checkpoints_are_small_and_move_between_ranks_and_formats(tmp_path):
     for compact in (True, False):
         on_ranks(2, save, compact)
     small, large = (verify(tmp_path / name) for name in ("True", "False"))
-    assert (small.version, large.version) == (2, 1)
+    assert (small.version, large.version) == (4, 1)
     assert small.nbytes < 0.44 * large.nbytes
     for size, saved_compact, compact in [(3, True, True), (1, True, False), (3, False, True)]:
         on_ranks(size, load, saved_compact, compact)

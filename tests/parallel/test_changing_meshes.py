@@ -103,7 +103,7 @@ def test_on_the_same_mesh_it_resumes_bit_for_bit(layout, tmp_path):
     expected = train(model, optimizer, group, steps=[1, 2])
     zeroshard.load(tmp_path, model, optimizer)
     assert train(model, optimizer, group, steps=[1, 2]) == expected
-    assert json.loads((tmp_path / "zeroshard.json").read_text())["version"] == 3
+    assert json.loads((tmp_path / "zeroshard.json").read_text())["version"] == 4
     if dist.get_rank() == 0:
         exporting.export_checkpoint(tmp_path, tmp_path / "out")
         assert meshes.exported(tmp_path / "out").keys() == network(meshes.Stack).state_dict().keys()

@@ -72,3 +72,17 @@ def test_each_expert_may_be_edited_with_values_of_its_own_and_is_read_alone():
     if dist.get_rank() == 3:
         assert model[2].experts.bias.eq(1).all() and model[2].experts.bias.norm() == 4
     dist.barrier()
+
+
+@pytest.mark.parametrize("form", ["dtensor", "stack", "list"])
+def test_streamed_experts_come_out_whole_while_they_are_offloaded(form):
+    model = network(meshes.ExpertList if form == "list" else meshes.Stack)
+    weights, _ = oracle(model)
+    model, optimizer = prepared(model, stage=3, **meshes.expert_parallel(model, mesh_of(dp=2, ep=2)["ep"], form))
+    train(model, optimizer, world())
+    with zeroshard.offloaded(model):
+        if form == "list":
+            with pytest.raises(zeroshard.ZeroshardError, match="expert in a list"):
+                zeroshard.stream_weights(model)
+        else:
+            torch.testing.assert_close(dict(zeroshard.stream_weights(model)), dict(weights), check_device=False)

@@ -313,3 +313,15 @@ def test_a_model_that_is_dropped_is_freed():
     del model, optimizer
     gc.collect()
     assert [reference() for reference in held] == [None] * 3
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_streamed_weights_come_out_whole_and_training_goes_on_after_a_pause(stage):
+    model, optimizer, group = split(stage=stage)
+    train(model, optimizer, group, steps=[0])
+    with zeroshard.offloaded(model):
+        streamed = dict(zeroshard.stream_weights(model))
+    assert all(type(tensor) is torch.Tensor for tensor in streamed.values())
+    torch.testing.assert_close(streamed, dict(oracle(network(), steps=[0])[0]), check_device=False)
+    train(model, optimizer, group, steps=[1, 2])
+    assert_weights(model, oracle(network())[0])

@@ -21,8 +21,8 @@ _ARGUMENTS = {
     "encode_change": "Tensor(a!) records, Tensor new, Tensor old",
     "add_change": "Tensor records, Tensor(a!) values",
     "sum_records": "Tensor records, int ranks, Tensor(a!) total",
-    "sum_gradients": "Tensor(a!) records, Tensor terms, int ranks, int blocks_a_rank, int numel, float factor, "
-    "int seed, Tensor(b!) norms, bool adds",
+    "sum_gradients": "Tensor(a!) records, Tensor(b!) residues, Tensor terms, int ranks, int blocks_a_rank, int numel, "
+    "float factor, int seed, Tensor(c!) norms, int adds",
     "adam": "Tensor(a!) masters, Tensor grads, Tensor(b!) means, Tensor(c!) squares, int seed, Tensor skip, "
     f"Tensor grad_factor, {_NUMBERS}",
 }
@@ -92,14 +92,16 @@ def _sum_records(blocks, records, ranks, total, rows):
     total.copy_(functools.reduce(torch.add, _decoded(ranks * blocks, records, "signed").view(ranks, -1)))
 
 
-def _sum_gradients(blocks, records, terms, ranks, blocks_a_rank, numel, factor, seed, norms, adds, rows):
+def _sum_gradients(blocks, records, residues, terms, ranks, blocks_a_rank, numel, factor, seed, norms, adds, rows):
     terms = terms.as_strided((ranks, blocks * BLOCK), (blocks_a_rank * BLOCK, 1))
     total = functools.reduce(torch.add, terms.float()) * factor
     if adds:
-        total += _decoded(blocks, records, "signed")
+        total += sum(_decoded(blocks, each, "signed") for each in (records, residues)[:adds])
     total[max(numel, 0) :] = 0
     norms.copy_(torch.stack([tile.norm() for tile in total.split(rows * BLOCK)]))
     _call("encode_signed", blocks, records, total, seed, BLOCK)
+    if adds == 2:
+        _call("encode_signed", blocks, residues, total - _decoded(blocks, records, "signed"), seed, BLOCK)
 
 
 def _adam(blocks, masters, grads, means, squares, seed, skip, grad_factor, *numbers_and_rows):

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from zeroshard import _patches
+from zeroshard.api import out_of_memory
 from zeroshard.config import Config
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.engine import Contexts, Engine
-from zeroshard.engine.interop import clipping, ddp
+from zeroshard.engine.interop import clipping, ddp, generation
 from zeroshard.engine.interop.direct_use import PreparedParameter
 from zeroshard.engine.interop.forked import ForkedWeights
 from zeroshard.engine.interop.guards import Guards
 from zeroshard.engine.interop.recurrent import RecurrentLayers
 from zeroshard.engine.interop.state_dicts import StateDicts
 from zeroshard.engine.options import quantised, recompute
+from zeroshard.engine.options.budget import Budgeting
 from zeroshard.engine.options.cleared import FreeClearedGradients
-from zeroshard.engine.options.compression import CompressedBucket
+from zeroshard.engine.options.compression import CompressedBucket, InputBucket
 from zeroshard.engine.options.precision import MixedPrecision
 from zeroshard.engine.setup.plan import PlannedParam, ShardingPlan
 from zeroshard.engine.weights.classes import Intercepted, WeightViews
-from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import Kind
 from zeroshard.optim.idle_experts import IdleExperts
 from zeroshard.optim.rounding import RoundingSeeds
 from zeroshard.process.hardware import is_accelerator
 
 
-def build_engine(model: nn.Module, config: Config, plan: ShardingPlan, contexts: Contexts) -> Engine:
+def build_engine(
+    model: nn.Module, config: Config, plan: ShardingPlan, contexts: Contexts, budget: int | None
+) -> Engine:
     """Shard a model in place and hook it. Every rank calls this, and it blocks. The hooks keep the engine alive."""
     engine = Engine(model, config, plan, contexts, functools.partial(_new_bucket, config, contexts), PreparedParameter)
 
@@ -48,13 +52,20 @@ def build_engine(model: nn.Module, config: Config, plan: ShardingPlan, contexts:
             engine.wrappers.add(module)
     engine.hook_model()
 
+    if engine.scheduler.reshards:
+        generation.watch(engine)
     _add_extensions(engine)
+    blocks = []
     if config.recompute:  # last, since it wraps the `forward` that a block has by then
-        recompute.install(engine.roots[-1], config.units, config.recompute == "offload", engine.undo)
+        blocks = recompute.install(engine.roots[-1], config.units, config.recompute, engine.context.device, engine.undo)
+    if budget is not None and any(p.param.requires_grad for p in engine.param_states):
+        engine.extensions.add(Budgeting(engine, budget, blocks if config.recompute == "auto" else []))
 
     # What changes torch, for the life of the process. docs/architecture.md lists every patch.
     _patches.hide_from_fast_paths(Intercepted, PreparedParameter)
     clipping.watch()
+    if is_accelerator(engine.context.device):
+        _patches.add_notes(torch.OutOfMemoryError, out_of_memory.notes)
     if engine.is_split or has_dtensors:
         _patches.note_clipping()
     return engine
@@ -63,7 +74,9 @@ def build_engine(model: nn.Module, config: Config, plan: ShardingPlan, contexts:
 def _new_bucket(config: Config, contexts: Contexts, planned: list[PlannedParam]) -> Bucket:
     first = planned[0]
     context = contexts[first.expert_ranks]
-    cls = CompressedBucket if first.formats.sent and context.mesh.shard_size > 1 else Bucket
+    cls = Bucket
+    if first.formats.sent and context.mesh.shard_size > 1:
+        cls = InputBucket if first.formats.spares_weights and config.stage == 3 else CompressedBucket
     numels = [each.param.numel() for each in planned]
     return cls(first.name, context, numels, first.dtype, first.compute_dtype, config.stage < 3, first.formats)
 
@@ -87,7 +100,6 @@ def _add_extensions(engine: Engine) -> None:
         add(RoundingSeeds(engine))
     if context.on_host:
         add(ForkedWeights(engine))
-    # On the CPU gradient shards stay, since new pages cost more than they save. So do offloaded and budgeted ones.
-    tiers = context.tiers
-    if is_accelerator(context.device) and Kind.GRADIENTS not in tiers.default and not isinstance(tiers, Budget):
+    # On the CPU gradient shards stay, since new pages cost more than they save. So do offloaded ones.
+    if is_accelerator(context.device) and Kind.GRADIENTS not in context.tiers.default:
         add(FreeClearedGradients(engine))

@@ -161,7 +161,11 @@ def _place(job: _Job, connection: Connection, staging: Staging | None) -> tuple[
     mesh = startup.mesh_for(config, connection)
     baseline = _memory_without(job.model, job.device) if staging is None else staging.baseline
     needs_at = functools.partial(
-        estimate, job.plan.shapes(), ranks=mesh.size, set_size=mesh.shard_size, moments=_moments(job.optimizer)
+        estimate,
+        job.plan.shapes(),
+        ranks=mesh.size,
+        set_size=mesh.shard_size,
+        moments=placement.moments_of(job.optimizer),
     )
     budget = None if job.budget is None else session.agree(PREPARING, job.budget, min)
     with session.all_or_none(PREPARING):
@@ -169,6 +173,8 @@ def _place(job: _Job, connection: Connection, staging: Staging | None) -> tuple[
             config = dataclasses.replace(config, stage=placement.stage_within(budget, config, job.device, needs_at))
         pool = connection.p2p.pool(job.device)
         tiers = placement.tiers_for(config, job.device, pool, budget, baseline, needs_at(config.stage))
+        on_host = sum(local_of(p).nbytes for p in job.model.parameters() if p.is_cpu) if staging is None else 0
+        placement.refuse_if_the_host_is_full(tiers, config, needs_at(config.stage), freed=on_host)
     return job._replace(config=config, budget=budget), tiers
 
 
@@ -200,7 +206,7 @@ def _shard(job: _Job, contexts: Contexts) -> None:
     plain = [each.param for bucket in job.plan.buckets for each in bucket if each.dtensor is each.part_of is None]
     for group in context.model_parallel.tensor_groups if context.model_parallel else ():
         initial_values.broadcast_replicated(plain, group, job.device)
-    engine = build_engine(job.model, job.config, job.plan, contexts)
+    engine = build_engine(job.model, job.config, job.plan, contexts, job.budget)
     initial_values.broadcast_rest(job.model, context, {*job.plan.ignored, *job.plan.divisions})
 
     ddp.watch_later_wrappers()
@@ -239,10 +245,3 @@ def _memory_without(model: nn.Module, device: torch.device) -> int:
     if device != HOST:
         return 0
     return meter.in_use(device) - sum(local_of(param).nbytes for param in model.parameters() if not param.is_meta)
-
-
-def _moments(optimizer: Optimizer | None) -> int:
-    """How many tensors of each parameter's size the optimizer will keep, or a guess."""
-    if isinstance(optimizer, torch.optim.SGD):
-        return 1 if any(group["momentum"] for group in optimizer.param_groups) else 0
-    return 0 if optimizer is None else 2

@@ -55,18 +55,24 @@ class MemoryReport:
 
 
 def memory_report(model: nn.Module) -> MemoryReport:
-    """Count the bytes that this rank holds for a model and its optimizers. It involves no other rank.
+    """Count the bytes that this rank holds for a model and its optimizers. One rank alone may ask.
 
     Args:
         model: The prepared model, or a wrapper that holds no other.
     """
     engine = engine_of(model, "memory_report()")
+    engine.context.server.wait_for_freeing()
+    return report_of(engine)
+
+
+def report_of(engine: Engine) -> MemoryReport:
     rows = {kind: {tier.value: 0 for tier in Tier} for kind in (*(kind.value for kind in Kind), IN_FLIGHT)}
     device = Tier.DEVICE.value
     for buffer in list(engine.context.tiers.buffers):
-        if buffer.tier is not None and not buffer.aliases_unsharded:
+        if buffer.tier is not None and not (buffer.aliases_unsharded and buffer.tier is Tier.DEVICE):
             rows[buffer.kind.value][buffer.tier.value] += buffer.nbytes
-    rows[Kind.PARAMETERS.value][device] += sum(bucket.nbytes for bucket in engine.buckets if bucket.resident)
+    resident = (bucket for bucket in engine.buckets if bucket.resident and bucket.unsharded is not None)
+    rows[Kind.PARAMETERS.value][device] += sum(bucket.nbytes for bucket in resident)
     sharded = [bucket for bucket in engine.buckets if not bucket.resident]
     gathered = sum(bucket.nbytes for bucket in sharded if bucket.unsharded is not None)
     gathered += sum(len(bucket.gathers) * bucket.gathered_bytes for bucket in sharded)

@@ -92,6 +92,7 @@ def release_engine(engine: Engine, reshard: Callable[[ParamState], None] | None 
     """
     if not all(state_of(p.param) or p.is_own for p in engine.param_states):
         raise ZeroshardError("release() cannot run within zeroshard.gathered(). Call it afterwards.")
+    engine.before_any_edit()
     session = engine.context.session
     with session.uninterrupted(_RELEASING), session.naming_deaths(_RELEASING):
         _release(engine, reshard)

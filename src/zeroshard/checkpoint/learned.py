@@ -45,8 +45,8 @@ def capture(training: TrainingState) -> dict[str, Any]:
         )
         numbers = {bucket: number for number, bucket in enumerate(engine.buckets)}
         uses.append([numbers[bucket] for bucket in scheduler.expected[PassKind.FORWARD]])
-        for (kind, first), history in scheduler.order.histories.items():
-            if kind is PassKind.BACKWARD:
+        for (kind, first, has_kept), history in scheduler.order.histories.items():
+            if kind is PassKind.BACKWARD and not has_kept:
                 traces = [[codes[entry] for entry in trace if entry in codes] for trace in history.traces]
                 collectives.append([index, codes[first][1], history.passes, traces])
     return {"layout": _layout(training), "reducers": reductions, "prefetchers": uses, "tape": collectives}
@@ -105,6 +105,8 @@ def restore(training: TrainingState, saved: dict[str, Any]) -> None:
     entries = _coded_entries(engines)
     for index, first, passes, traces in saved["tape"]:
         if (index, first) in entries:
-            history = engines[index].scheduler.order.histories[PassKind.BACKWARD, entries[index, first]] = History()
+            history = engines[index].scheduler.order.histories[PassKind.BACKWARD, entries[index, first], False] = (
+                History()
+            )
             history.passes = passes
             history.traces.extend([entries[key] for key in map(tuple, each) if key in entries] for each in traces)

@@ -82,6 +82,8 @@ def _load(
         with group.all_or_none():
             folder = files.as_path(path, LOADING)
             training = TrainingState(model, optimizer, LOADING)
+            for engine in training.engines:
+                engine.before_any_edit()
             sources = [stack.enter_context(open_part()) for open_part in opening.parts_in(folder)]
             left_out = {name for source in sources for name in source.part.get("left out", ())}
             saved = {name for source in sources for name in source.parameters} | left_out

@@ -85,7 +85,7 @@ def file_name(save: str, number: int) -> str:
 def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
     """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
     fields = {field for part in parts for entry in (part, *part["tensors"].values()) for field in entry}
-    version = 4 if "left out" in fields else 3 if fields & {"box", "stage"} else 2 if "format" in fields else 1
+    version = 4 if fields & {"left out", "format"} else 3 if fields & {"box", "stage"} else 1
     content = {"format": FORMAT, "version": version, "save": save, "world size": world_size, "parts": parts}
     _check(content)
     return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()

@@ -85,8 +85,13 @@ def pretrained(name: str) -> nn.Module:
         ) from error
 
 
-def with_adapters(model: nn.Module, lora_rank: int, bits: int | None) -> None:
-    """Freeze a model on the meta device. Give each matrix but embeddings and the head adapters, and quantise it."""
+def with_adapters(model: nn.Module, lora_rank: int, bits: int | None, compute_dtype: torch.dtype) -> None:
+    """Freeze a model on the meta device. Give each matrix but embeddings and the head adapters, and quantise it.
+
+    The base stays in its checkpoint's dtype, as `from_pretrained` leaves it. A stand-in's is the compute dtype.
+    """
+    config = getattr(model, "config", None)
+    model.to(compute_dtype if config is None else config.dtype or torch.float32)
     ends = [getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
     for module in list(model.requires_grad_(False).modules()):
         weight = module._parameters.get("weight")

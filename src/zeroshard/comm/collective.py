@@ -62,8 +62,7 @@ class CollectiveTransport(Transport):
     # Weights
 
     def all_gather_on_demand(self, master: Shard) -> Gather:
-        if self.session.abandoned:
-            self._free_abandoned()
+        self._free_abandoned()
         with torch.inference_mode(False):  # the buffer may outlast this pass, and serve one that trains
             unsharded = torch.empty(master.split.numel, dtype=master.compute_dtype, device=self.pool.device)
         part = unsharded[slice(*master.span)]
@@ -150,10 +149,7 @@ class CollectiveTransport(Transport):
 
     # Gradients
 
-    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
-        return self._reductions.start(packing, grads, dtype, commit, ReplicaSum())
-
-    def reduce_scatter_in_sets(
+    def reduce_scatter(
         self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
     ) -> Work:
         return self._reductions.start(packing, grads, dtype, commit, replicas)

@@ -21,7 +21,7 @@ from zeroshard.comm.p2p import finish_all
 from zeroshard.comm.packing import Flat, Packing, Run, overlaps, spans
 from zeroshard.comm.server import READ_TAGS
 from zeroshard.comm.shm import Finish
-from zeroshard.comm.transport import Commit, Gather, Terms, Transport
+from zeroshard.comm.transport import Commit, Gather, ReplicaSum, Terms, Transport
 from zeroshard.kernels import compact_cpu
 from zeroshard.kernels.formats import SIGNED, Noise
 from zeroshard.layout.splits import BLOCK, Split
@@ -106,7 +106,9 @@ class CpuTransport(Transport):
 
     # Reductions
 
-    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
+    def reduce_scatter(
+        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
+    ) -> Work:
         sum_dtype, headroom = self.summing(dtype)
         if sum_dtype.itemsize < 4:
             dtype = sum_dtype

@@ -27,7 +27,7 @@ from zeroshard import _compat
 from zeroshard.comm.launcher import Launcher, Transfer
 from zeroshard.comm.mesh import Mesh, Ranks
 from zeroshard.comm.packing import Flat, Packing
-from zeroshard.comm.transport import BucketTraffic, Commit, Received, ReplicaSum, Terms
+from zeroshard.comm.transport import BucketTraffic, Commit, Received, ReplicaSum, Terms, headroom_of
 from zeroshard.comm.warm_up import Use
 from zeroshard.kernels.formats import SIGNED
 from zeroshard.layout.splits import CACHE_LINE
@@ -187,7 +187,7 @@ class Reductions:
         within, across = self._by_host
         place = within.index(mesh.rank)
         length = packing.length
-        headroom = 1 if compresses else _headroom(dtype, len(within))
+        headroom = 1 if compresses else headroom_of(dtype, len(within))
 
         packed = self._pack(packing, grads, dtype)
         wide = packed.new_empty(len(within), len(across), length, dtype=torch.float32)
@@ -246,7 +246,7 @@ class Reductions:
         # Each set of shard ranks has taken its own route, so the replicas need a headroom in common.
         in_common = headroom if sum_dtype.itemsize == 2 else 1
         if in_16_bits:
-            in_common = _headroom(dtype, mesh.shard_size)
+            in_common = headroom_of(dtype, mesh.shard_size)
         within.wait_for_gloo(_BACKWARD)
         stream = launcher.stream_of(stage.ranks)
         with stream.after(stream.mark_current()):
@@ -260,12 +260,12 @@ class Reductions:
         within.event = ready = stream.end()
 
         if in_16_bits:
-            in_common *= _headroom(dtype, len(ranks))
+            in_common *= headroom_of(dtype, len(ranks))
             launcher.launch(ranks, _compat.all_to_all, (received.view(-1), sent.view(-1)), ready, sent.nbytes)
             own = sent[ranks.index(mesh.rank)]
             stream = launcher.stream_of(ranks)
             with stream.after(None):
-                torch.mul(received.sum(0, dtype=sum_dtype), 1 / _headroom(dtype, len(ranks)), out=own)
+                torch.mul(received.sum(0, dtype=sum_dtype), 1 / headroom_of(dtype, len(ranks)), out=own)
             transfer = launcher.launch(ranks, _compat.all_gather, (sent.view(-1), own), stream.end(), sent.nbytes)
             transfer.holds = sent, received
         else:
@@ -326,8 +326,3 @@ class Reductions:
             return Transfer(self._launcher.session, arrived, None, then=commit_terms)
 
         return hand_over
-
-
-def _headroom(dtype: torch.dtype, terms: int) -> int:
-    """Return a power of two by which to divide a sum of so many terms, so that it is finite in their dtype."""
-    return 1 << (terms - 1).bit_length() if dtype == torch.float16 else 1

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ class Server:
     def model_dropped(self) -> None:
         """The garbage collector, on whichever thread it runs, is freeing a model."""
 
+    def state_dropped(self, serial: int) -> None:
+        """A tensor of an optimizer's state is being freed, on any thread."""
+
+    def wait_for_freeing(self) -> None:
+        """Block for a moment, if state that this rank has dropped stays only because another rank may still read it."""
+
     def _request_values(self, key: Key, parts: dict[int, tuple[int, torch.Tensor]]) -> Future[None]:
         """`parts` has, for each peer, the first element to ask it for and the tensor to fill."""
         done: Future[None] = Future()
@@ -110,6 +117,8 @@ class RemoteServer(Server):
         self._mailbox.on("norms", functools.partial(self._serve, self._answer_norms))
         self._mailbox.on("answer", self._on_answer)
         self._unused_by: dict[int, set[int]] = {}
+        self._will_tell = False  # whether the serving thread has that in its queue
+        self._has_dropped_state = False
         self._mailbox.on("unused", self._on_unused)
 
     # Asking
@@ -229,12 +238,28 @@ class RemoteServer(Server):
         shards = [self.session.published(Key(*key)) for key in keys]
         self._mailbox.send(peer, "answer", ticket, partial_norms(shards, order))
 
-    # A model that all ranks have dropped. No agreement may ever follow to free its shards, so ranks tell each other.
+    # A model or state that all ranks have dropped. No agreement may ever follow to free it, so ranks tell each other.
 
     def model_dropped(self) -> None:
         _with_dropped_models.add(self)
         if _after_collecting not in gc.callbacks:
             gc.callbacks.append(_after_collecting)
+
+    def state_dropped(self, serial: int) -> None:
+        session = self.session
+        if session.usable and not (session.gate.is_mutating or session.is_forked):  # a step's next agreement frees it
+            session.unused.add(serial)
+            self._has_dropped_state = True
+            self.model_dropped()
+            if not self._will_tell:
+                self._will_tell = True
+                self._serving.submit(self._tell_unused)
+
+    def wait_for_freeing(self) -> None:
+        deadline = time.monotonic() + 4 * _SECONDS_TO_FREE
+        while self._has_dropped_state and self.session.unused and time.monotonic() < deadline:
+            time.sleep(_POLL_EVERY)
+        self._has_dropped_state = False
 
     def after_collecting(self) -> None:
         """By now the tensors of the optimizer's state have gone too. This thread may hold any lock."""
@@ -245,6 +270,7 @@ class RemoteServer(Server):
 
     def _tell_unused(self) -> list[Future[list[float]]]:
         """The futures end as each peer has heard, so that after gc.collect() and a barrier the memory is free."""
+        self._will_tell = False
         unused = list(self.session.unused)
         self.session.watchdog.tell_all("unused", unused)
         with contextlib.suppress(RuntimeError):  # a collective that has failed

@@ -132,17 +132,14 @@ class Transport(abc.ABC):
     # Moving gradients
 
     @abc.abstractmethod
-    def reduce_scatter(self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit) -> Work:
+    def reduce_scatter(
+        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
+    ) -> Work:
         """Start to sum a bucket's gradients over all ranks. They have `dtype`, or less. It may empty the list.
 
         By the time the work has been waited for, `commit` has had the terms for this rank's shard, whole or in parts.
+        `replicas` is the default unless the transport `needs_one_order`.
         """
-
-    def reduce_scatter_in_sets(
-        self, packing: Packing, grads: list[Flat | None], dtype: torch.dtype, commit: Commit, replicas: ReplicaSum
-    ) -> Work:
-        """Do as `reduce_scatter` does, with a say in the replicas' sum. Only one order on every rank allows that."""
-        return self.reduce_scatter(packing, grads, dtype, commit)
 
     def reduce_scatter_for_others(self, packing: Packing, dtype: torch.dtype, skips_replicas: bool) -> Received:
         """Take part in a `reduce_scatter` with zeros, and keep what it brings for this rank's shard."""
@@ -160,10 +157,13 @@ class Transport(abc.ABC):
         is_narrowed = self.reduce_dtype.itemsize < 4 and dtype in (torch.float32, torch.bfloat16, torch.float16)
         if not is_narrowed or self.mesh.size == 1:
             return torch.promote_types(dtype, torch.float32), 1
-        if self.reduce_dtype == torch.float16:
-            return torch.float16, 1 << (self.mesh.size - 1).bit_length()
-        return self.reduce_dtype, 1
+        return self.reduce_dtype, headroom_of(self.reduce_dtype, self.mesh.size)
 
     @abc.abstractmethod
     def all_reduce_norms(self, squares: torch.Tensor, operation: str) -> torch.Tensor | list[float]:
         """Return the 2-norms of whole tensors, from the sum of squares of each one's shard. It may block."""
+
+
+def headroom_of(dtype: torch.dtype, terms: int) -> int:
+    """Return a power of two by which to divide a sum of so many terms, so that it is finite in their dtype."""
+    return 1 << (terms - 1).bit_length() if dtype == torch.float16 else 1

@@ -50,7 +50,7 @@ _READERS: dict[str, Reader] = {
     "offload_dir": _optional(values.path),
     "memory_budget": _optional(_budget),
     "pin_memory": _optional(flag),
-    "recompute": lambda node: "offload" if values.word(node) == "offload" else flag(node),
+    "recompute": lambda node: values.word(node) if values.word(node) in ("offload", "auto") else flag(node),
     "compact_state": flag,
     "compress_traffic": flag,
     "timeout": number,

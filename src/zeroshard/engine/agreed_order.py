@@ -57,7 +57,12 @@ class ModelOrder:
     lookahead: float  # the bytes to all-gather ahead of their use
     lookahead_of_update: float  # those that the update gathers for the next forward pass
     reductions: list[BucketGrads] = field(default_factory=list)  # the order in which gradients leave
-    histories: dict[tuple[PassKind, Entry], History] = field(default_factory=dict)  # by what each pass began with
+    kept: set[Bucket] = field(default_factory=set)  # those that stay unsharded until their weights change
+    # By what each pass began with: its first collective, and whether any of `kept` was unsharded.
+    histories: dict[tuple[PassKind, Entry, bool], History] = field(default_factory=dict)
+
+    def forget_passes_with_kept(self) -> None:
+        self.histories = {key: history for key, history in self.histories.items() if not key[2]}
 
 
 class _Proposal(NamedTuple):
@@ -84,6 +89,7 @@ class _Pass:
     expected: list[Entry]  # this rank's forecast
     already_launched: set[Entry]  # all-gathers from before it began, which the update has launched
     not_yet_proposed: list[Entry] = field(default_factory=list)  # the forecast, until a meeting has heard it
+    owes_a_meeting: bool = False  # even if it needs nothing
     trace: list[Entry] = field(default_factory=list)
     # The reductions that the standby thread has launched, by model. The loop has yet to sum what they have brought.
     received: dict[int, dict[BucketGrads, Received]] = field(default_factory=dict)
@@ -195,9 +201,10 @@ class AgreedOrder:
             kind = PassKind.BACKWARD
         else:
             kind = PassKind.LOCAL_BACKWARD
-        if (kind, first) not in model.histories:
-            model.histories[kind, first] = History()
-        history = model.histories[kind, first]
+        has_kept = any(bucket.unsharded is not None for bucket in model.kept)
+        if (kind, first, has_kept) not in model.histories:
+            model.histories[kind, first, has_kept] = History()
+        history = model.histories[kind, first, has_kept]
 
         models = dict(self.models)
         expected = [entry for entry in history.forecast() if entry.model in models]
@@ -214,6 +221,8 @@ class AgreedOrder:
         current.not_yet_proposed = forecast.with_prefetching(
             expected, lambda entry: self._bucket(entry).gathered_bytes, model.lookahead
         )
+        # Another rank may have had to let go of the buckets that this one has kept.
+        current.owes_a_meeting = has_kept and kind is not PassKind.INFERENCE
         self._session.end_pass = self.end
 
         if _compat.in_backward():
@@ -269,8 +278,9 @@ class AgreedOrder:
         foreseen = (current.not_yet_proposed, self._remaining, self._prefetched)
         if needed is not None and not any(needed in entries for entries in foreseen):
             now = [needed]
-        if not now and not current.not_yet_proposed:
+        if not now and not current.not_yet_proposed and not current.owes_a_meeting:
             return True
+        current.owes_a_meeting = False
 
         session = self._session
         operation = "backward" if current.kind >= PassKind.LOCAL_BACKWARD else "forward"

@@ -26,9 +26,9 @@ from zeroshard.comm.transport import Gather
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.kernels.formats import SIGNED, WEIGHTS, Format
 from zeroshard.layout.splits import Formats, Split, alignment_for, lay_out
-from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier
+from zeroshard.memory.buffer import HOST, Buffer, Kind, Placement, Tier
 from zeroshard.memory.compact import AnyBuffer, CompactBuffer
-from zeroshard.memory.offload import WeightCopies, updates_on_host
+from zeroshard.memory.offload import WeightCopies, needs_staging, updates_on_host
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.process import states
 from zeroshard.tensor.context import ShardContext
@@ -113,6 +113,7 @@ class Bucket:
         self.watchers: tuple[BucketWatcher, ...] = ()
 
         self.serial = context.session.serial()
+        self.placement = context.tiers.new_placement(self.shard_numel * (2 * dtype.itemsize + compute_dtype.itemsize))
         self.master_buffer = self._allocate_masters()
         self.grad_buffer = self._new_buffer(Kind.GRADIENTS, SIGNED)
         self._shards: list[Shard] = []
@@ -125,11 +126,54 @@ class Bucket:
         if mesh.shard_size > 1:
             context.session.publish(self.serial, self._shards, owner=self)
 
-        self._copies = None  # of offloaded masters, in the compute dtype
-        if updates_on_host(context.tiers) and not self.is_compressed:
-            self._copies = WeightCopies(self.master, resident)
-        # Whether an all-gather on an accelerator must first copy this rank's shard there.
-        self.gathers_from_host = not resident and not context.on_host and Kind.PARAMETERS in context.tiers.default
+        for shard in self._shards:
+            shard.buffer.follow(self.placement)
+        self.copies = self._new_copies()
+        if self.copies is not None:
+            self.master.cast = self.copies.to_send
+
+    @property
+    def gathers_from_host(self) -> bool:
+        """Whether an all-gather on an accelerator must first copy this rank's shard there."""
+        return not self.resident and not self.context.on_host and Kind.PARAMETERS in self.placement
+
+    def _kind_of_masters(self) -> Kind:
+        return Kind.MASTERS if self.resident or updates_on_host(self.placement) else Kind.PARAMETERS
+
+    def _new_copies(self) -> WeightCopies | None:
+        """Put offloaded masters in their place, and make their copies in the compute dtype, which start empty."""
+        if not updates_on_host(self.placement) or self.is_compressed or self.master_buffer.fixed:
+            return None
+        if needs_staging(self.master):
+            self.master_buffer.stay_unpinned()
+        self._move_buffers()
+        return WeightCopies(self.master, on_device=not self.resident and Kind.PARAMETERS not in self.placement)
+
+    def move(self, placement: Placement) -> None:
+        """Move the shards, and the optimizer's state with them. One rank alone may, outside backward. It blocks."""
+        if placement == self.placement:
+            return
+        self.master.cast = None
+        if self.copies is not None:
+            self.copies.wait_for_upload(f"the moving of {self.name}")
+        self.copies = None
+        self.placement.clear()
+        self.placement.update(placement)
+        self.master_buffer.follow(self.placement, self._kind_of_masters())
+        self.copies = copies = self._new_copies()
+        self._move_buffers()
+        if copies is not None:
+            copies.cast(self.master)
+            if copies.on_device is not None:
+                copies.on_device.copy_(copies.on_host)
+            self.master.cast = copies.to_send  # only now, since another rank may be reading
+
+    def _move_buffers(self) -> None:
+        tiers = self.context.tiers
+        if self.placement is not tiers.default:
+            for buffer in list(tiers.buffers):
+                if buffer.placement is self.placement and buffer.placed and not buffer.fixed:
+                    buffer.move(tiers.place(buffer))
 
     def _new_buffer(self, kind: Kind, form: Format) -> AnyBuffer:
         if not self.is_compact:
@@ -139,11 +183,11 @@ class Bucket:
 
     def _allocate_masters(self) -> AnyBuffer:
         tiers = self.context.tiers
-        kind = Kind.MASTERS if self.resident or updates_on_host(tiers) else Kind.PARAMETERS
+        kind = self._kind_of_masters()
         in_transport = self.context.transport.allocate_masters(self.serial, self.shard_numel, self.dtype)
         if in_transport is not None:
             return Buffer.over(tiers, kind, in_transport, fixed=True)
-        on_device = tiers.default.get(kind, Tier.DEVICE) is Tier.DEVICE
+        on_device = self.placement.get(kind, Tier.DEVICE) is Tier.DEVICE
         if self.resident and self.dtype == self.compute_dtype and on_device and not self.is_compressed:
             return Buffer.over(tiers, kind, self._own_part(), aliases_unsharded=True)
         return self._new_buffer(kind, WEIGHTS)
@@ -178,8 +222,8 @@ class Bucket:
         self.after_edit(self.master)
         if self.unsharded is not None:
             self.unsharded.copy_(values)
-        if self._copies is not None:
-            self._copies.cast(self.master)
+        if self.copies is not None:
+            self.copies.cast(self.master)
             self._upload(self.master)
 
     # In forward and backward
@@ -188,7 +232,7 @@ class Bucket:
         """Start to gather the bucket into new memory, at stage 3. It does not block."""
         context = self.context
         with context.session.gate.lock:
-            if context.mesh.shard_size == 1 and self._copies is None and not self.gathers_from_host:
+            if context.mesh.shard_size == 1 and self.copies is None and not self.gathers_from_host:
                 with torch.inference_mode(False):  # the buffer may outlast this pass, and serve one that trains
                     gather = Gather(self.master.weights().to(context.device, self.compute_dtype), None)
             else:
@@ -285,8 +329,8 @@ class Bucket:
 
     def part_to_update(self) -> torch.Tensor | None:
         """Return the host memory where an update must also write the new weights, in the compute dtype, if any."""
-        if self._copies is not None:
-            return self._copies.staging
+        if self.copies is not None:
+            return self.copies.staging
         if self.resident and self.context.on_host and not (self.master_buffer.aliases_unsharded or self.is_compressed):
             return self._own_part()
         return None
@@ -298,7 +342,7 @@ class Bucket:
         """
         self.edits += 1
         if not self.resident:
-            if self._copies is not None:
+            if self.copies is not None:
                 self._upload(self.master)
             if self.is_compressed:
                 self.after_edit(self.master)
@@ -326,8 +370,8 @@ class Bucket:
         """Follow a change to these masters. On the CPU it may block for the new values."""
         self.edits += 1
         for master in [self.master] if len(masters) == len(self.param_masters) else masters:
-            if self._copies is not None:
-                self._copies.cast(master)
+            if self.copies is not None:
+                self.copies.cast(master)
                 self._upload(master)
             if not self.resident:
                 self._drop_old_values(master)
@@ -335,6 +379,16 @@ class Bucket:
                 self._wait_for(work)
         for watcher in self.watchers:
             watcher.after_refresh(masters)
+
+    def refill(self, unsharded: torch.Tensor, own: torch.Tensor | None) -> None:
+        """Take a new resident buffer, and all-gather into it the masters, or else each rank's `own` part."""
+        self.unsharded = unsharded
+        if own is None:
+            work = self._share(self.master, own_part_is_written=False)
+        else:
+            work = self.context.transport.all_gather(unsharded, self.master.split, own)
+        if work is not None:
+            self._wait_for(work)
 
     def _share_all(self, is_an_update: bool) -> Work | None:
         """Start to bring a resident buffer up to date with all the masters."""
@@ -344,7 +398,7 @@ class Bucket:
         """Start to bring a resident buffer up to date with one master, or with `self.master`."""
         own = None
         if not own_part_is_written and not self.master_buffer.aliases_unsharded:
-            on_host = None if self._copies is None else self._copies.on_host
+            on_host = None if self.copies is None else self.copies.on_host
             own = master.weights() if on_host is None else on_host.narrow(0, master.start, master.numel)
         part = self.unshard().narrow(0, master.split.offset, master.split.numel)
         if own is None and self.context.mesh.shard_size == 1:
@@ -354,9 +408,10 @@ class Bucket:
 
     def _upload(self, master: Shard) -> None:
         """Start to copy offloaded weights to the device, if it keeps this rank's shard."""
-        if self._copies is not None and self._copies.on_device is not None:
+        if self.copies is not None and self.copies.on_device is not None:
             span = slice(master.start, master.start + master.numel)
-            self.context.transport.upload(self._copies.on_device[span], self._copies.on_host[span]).tracked()
+            upload = self.context.transport.upload(self.copies.on_device[span], self.copies.on_host[span])
+            self.copies.wait_for_upload = upload.tracked().wait
 
     def _drop_old_values(self, master: Shard) -> None:
         """Reshard after a change. If a running unit needs the unsharded buffer, block to read the new values."""
@@ -367,3 +422,8 @@ class Bucket:
             fresh = torch.empty(master.split.numel, dtype=self.dtype, device=HOST)
             self.context.server.read(master, self.context.mesh.shard_ranks, 0, fresh).wait(READING)
             self.unshard().narrow(0, master.split.offset, master.split.numel).copy_(fresh)
+
+
+def holds_gradients(buckets: Sequence[Bucket]) -> bool:
+    """Say whether any tensor on this rank still stands for a gradient shard of these buckets."""
+    return any(shard.holder() is not None for bucket in buckets for shard in bucket.param_grads)

@@ -28,6 +28,7 @@ class WeightCaches:
 
 class WeightCache:
     """One model's. A bucket stays once a second pass has gathered it, so a reference model's one pass keeps nothing.
+    It stays from the first if that is known to begin a generation.
 
     The buckets take at most half of the memory that is free, which leaves the rest to a growing cache of keys and
     values. On an accelerator they also leave each pass what its input may need: see `fit_to`.
@@ -36,6 +37,7 @@ class WeightCache:
     def __init__(self, context: ShardContext, caches: WeightCaches, reshard: Callable[[], None]) -> None:
         self.buckets: set[Bucket] = set()
         self.awaits_input = False  # whether `fit_to` has yet to see this pass's
+        self.expects_more_passes = False  # after the one that is about to begin
         self._context = context
         self._caches = caches
         self._reshard = reshard
@@ -49,12 +51,13 @@ class WeightCache:
     def begin_pass(self) -> None:
         """Decide how much a pass without gradients may keep. The loop's thread calls this."""
         context = self._context
-        free = context.tiers.free_bytes(context.mesh.shard_size) if self._first_passes else 0
+        may_keep = self._first_passes or self.expects_more_passes
+        free = context.tiers.free_bytes(context.mesh.shard_size) if may_keep else 0
         if self._version != context.session.version or free < self._nbytes / 2:
             self.release()
         self._version = context.session.version
         self._passes += 1
-        self._caches.limit = (free + self._nbytes) // 2 if self._first_passes else 0
+        self._caches.limit = (free + self._nbytes) // 2 if self._first_passes or self.expects_more_passes else 0
         self.awaits_input = not context.on_host
 
     def fit_to(self, first_input: torch.Tensor) -> None:
@@ -80,7 +83,7 @@ class WeightCache:
         """Keep a bucket that has just been gathered, if an earlier pass gathered it too, and it fits."""
         self._caches.in_use.add(self)
         is_repeated = self._first_passes.setdefault(bucket, self._passes) < self._passes
-        if is_repeated and self._nbytes + bucket.nbytes <= self._caches.limit:
+        if (is_repeated or self.expects_more_passes) and self._nbytes + bucket.nbytes <= self._caches.limit:
             self.buckets.add(bucket)
             self._nbytes += bucket.nbytes
 

@@ -216,20 +216,21 @@ class Engine:
         finally:
             reducer.is_syncing = earlier
 
+    def before_any_edit(self) -> None:
+        """Tell the buckets that all their masters are about to change. While the model is offloaded, this raises."""
+        for bucket in self.buckets:
+            bucket.before_edit()
+
     def leave_group(self) -> None:
         """Take the model out of its group's passes, since it is being released."""
         del self.group.engines[self.serial]
         del self.group.backward.schedulers[self.serial]
         self.group.agreed_order.models.pop(self.serial, None)
-        self.scheduler.cache.release()
-        for bucket in self.buckets:
-            while bucket.gathers and not bucket.resident:
-                bucket.discard_all_gather()
+        self.scheduler.reshard_all()
 
     def dissolve(self) -> None:
         """Free the shards of a released model now, and not whenever Python next collects cycles."""
-        for bucket in self.buckets:
-            bucket.before_edit()
+        self.before_any_edit()
         self.context.tiers.pool.clear()
         holders = [*self.param_states, *self.buckets, *self.forward.views.values(), self.extensions]
         for holder in (*holders, self.scheduler.order, self.scheduler, self.reducer, self):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
@@ -24,6 +24,9 @@ class Extension:
 
     def around_forward(self) -> AbstractContextManager[Any] | None:
         """Return a context for the call of the outermost unit, on any thread."""
+
+    def before_unit(self, args: Sequence[object]) -> None:
+        """Act as any thread calls a unit with these positional arguments. Its buckets have yet to be unsharded."""
 
     def after_forward(self, output: Any) -> Any:
         """Return what the outermost unit's caller gets, given its output. That is None if the unit has raised."""
@@ -54,6 +57,13 @@ class Extension:
     def before_step(self, optimizer: Optimizer) -> None:
         """Act before the ranks agree to step an optimizer of the model."""
 
+    def wants_to_rearrange(self) -> bool:
+        """Say whether every rank is to call `rearrange` before this step."""
+        return False
+
+    def rearrange(self, optimizer: Optimizer) -> None:
+        """Change where things lie, with the other ranks. They agree to step again afterwards."""
+
     def before_update(self, optimizer: Optimizer, with_grads: Sequence[ParamState]) -> None:
         """Act once the ranks have agreed, just before these parameters change."""
 
@@ -66,8 +76,14 @@ class Extension:
         """Return a context for `optimizer.zero_grad()`."""
         return contextlib.nullcontext()
 
+    def let_go(self) -> None:
+        """Free any memory of the device that is only held for speed."""
+
     def before_checkpoint(self) -> None:
         """Act before the model's shards are saved, loaded or exported."""
+
+
+Kind = TypeVar("Kind", bound=Extension)
 
 
 class Extensions:
@@ -75,6 +91,7 @@ class Extensions:
 
     before_forward: Sequence[Callable[[nn.Module], None]] = ()
     around_forward: Sequence[Callable[[], AbstractContextManager[Any] | None]] = ()
+    before_unit: Sequence[Callable[[Sequence[object]], None]] = ()
     after_forward: Sequence[Callable[[Any], Any]] = ()
     after_bind: Sequence[Callable[[Bucket], None]] = ()
     after_unbind: Sequence[Callable[[Bucket], None]] = ()
@@ -82,9 +99,12 @@ class Extensions:
     before_backward: Sequence[Callable[[], None]] = ()
     after_backward: Sequence[Callable[[], None]] = ()
     before_step: Sequence[Callable[[Optimizer], None]] = ()
+    wants_to_rearrange: Sequence[Callable[[], bool]] = ()
+    rearrange: Sequence[Callable[[Optimizer], None]] = ()
     before_update: Sequence[Callable[[Optimizer, Sequence[ParamState]], None]] = ()
     after_step: Sequence[Callable[[Optimizer, Sequence[ParamState], Callable[[], bool] | None], None]] = ()
     around_zero_grad: Sequence[Callable[[Optimizer, bool], AbstractContextManager[Any]]] = ()
+    let_go: Sequence[Callable[[], None]] = ()
     before_checkpoint: Sequence[Callable[[], None]] = ()
 
     def __init__(self) -> None:
@@ -93,6 +113,14 @@ class Extensions:
     def add(self, extension: Extension) -> None:
         self.all.append(extension)
         self._list_methods()
+
+    def only(self, cls: type[Kind], make: Callable[[], Kind]) -> Kind:
+        """Return the extension of this class, which the first call makes and adds."""
+        for extension in self.all:
+            if isinstance(extension, cls):
+                return extension
+        self.add(extension := make())
+        return extension
 
     def remove(self, extension: Extension) -> None:
         self.all.remove(extension)

@@ -103,6 +103,8 @@ class ForwardHooks:
             for views in unit.views:  # first, so that unsharding one of them cannot reshard another
                 views.bucket.pins += 1
 
+            for before_unit in self._extensions.before_unit:
+                before_unit(args)
             if scheduler.cache.awaits_input and args and isinstance(args[0], torch.Tensor):
                 scheduler.cache.fit_to(args[0])
             if _compat.profiling():

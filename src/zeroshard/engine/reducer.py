@@ -272,7 +272,7 @@ class Reducer:
             self.context.tiers.observe(in_forward=False)
             bucket.grad_buffer.allocate(blank=transport.packs_whole_buckets)
             scale = 1 / (self.context.mesh.size * self._loss_scale)
-            replicas = None
+            replicas = ReplicaSum()
             if grads.may_be_partial:
                 replicas, scale = self._plan_replicas(grads, had_grad, scale)
             squares = self._squares[bucket.context][grads.norms]
@@ -281,7 +281,7 @@ class Reducer:
             if received is not None:  # what this rank has is left for the second round
                 for p, flat in sending.items():
                     self._hold(grads, p, flat)
-                if replicas is not None and replicas.earlier is not None:
+                if replicas.earlier is not None:
                     grads.unsent_partial = replicas.earlier.clone()
                 self._in_flight.append(received(commit))
                 return
@@ -289,10 +289,7 @@ class Reducer:
                 grads.packing.seed = self.context.tiers.seed_of_pass("sent")
             flats = list(map(sending.get, grads.param_states))
             sending.clear()
-            if replicas is None:
-                work = transport.reduce_scatter(grads.packing, flats, grads.dtype, commit)
-            else:
-                work = transport.reduce_scatter_in_sets(grads.packing, flats, grads.dtype, commit, replicas)
+            work = transport.reduce_scatter(grads.packing, flats, grads.dtype, commit, replicas)
             stages = [work] if work.first_stage is None else [work.first_stage, work]
             self._in_flight += stages
             self._stages = len(stages)

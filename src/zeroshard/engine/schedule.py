@@ -65,13 +65,11 @@ class Scheduler:
         self._agreed_order = agreed_order
         self._caches = caches
 
-        # The look-ahead is one bucket, or two if each must first come from the host. Buckets differ in size, so one
-        # with three quarters of the mean counts as a whole one.
+        # Buckets differ in size, so one with three quarters of the mean counts as a whole one.
         self._usual_bytes = 0.75 * sum(bucket.nbytes for bucket in views) / max(1, len(views))
-        lookahead = self._usual_bytes if overlap else 0.0
-        depth = 2 if any(bucket.gathers_from_host for bucket in views) else 1
         by_serial = {bucket.serial: bucket for bucket in views}
-        self.order = ModelOrder(reducer.serial, by_serial, reducer, depth * lookahead, lookahead)
+        self.order = ModelOrder(reducer.serial, by_serial, reducer, 0.0, self._usual_bytes if overlap else 0.0)
+        self.fit_lookahead()
 
         self._needs_one_order = context.transport.needs_one_order
         self._gathered_together: set[Bucket] = set()  # those whose all-gathers are in the agreed order
@@ -86,6 +84,7 @@ class Scheduler:
             PassKind.INFERENCE: list(first_guess),
             PassKind.FORWARD: [*first_guess, *reversed(first_guess[:-1])],
         }
+        self._knows_inference = False  # whether a pass without gradients has shown its order
         self._kind = PassKind.FORWARD
         self._uses: list[Bucket] = []  # so far
         self._cursor = 0  # in the expected order
@@ -109,6 +108,34 @@ class Scheduler:
         sizes = sorted((grads.bucket.nbytes for grads in reducer.buckets), reverse=True)
         self._max_waiting_bytes = 2 * sizes[1] if len(sizes) > 1 else 0
         self.choose_reductions()
+
+    def fit_lookahead(self) -> None:
+        """Look one bucket ahead, or two if each must first come from the host."""
+        depth = 2 if any(bucket.gathers_from_host for bucket in self.views) else 1
+        self.order.lookahead = depth * self.order.lookahead_of_update
+
+    def keep(self, buckets: Iterable[Bucket]) -> None:
+        """From now on, leave these buckets unsharded once a pass has gathered them, and no others."""
+        kept = set(buckets)
+        if kept != self.order.kept:
+            self.reshard_kept()
+            self.order.kept = kept
+            self.order.forget_passes_with_kept()
+
+    def reshard_kept(self) -> None:
+        """Let go of them for now, as before their weights change."""
+        with self._session.gate.lock:
+            for bucket in self.order.kept - self._held.keys():
+                bucket.reshard()
+
+    def reshard_all(self) -> None:
+        """Let go of every bucket that is unsharded or prefetched, at stage 3. Every rank calls this, between passes."""
+        self.cache.release()
+        self._reshard_all_but(())
+        for bucket in self.views:
+            while bucket.gathers and not bucket.resident:
+                bucket.discard_all_gather()
+            bucket.reshard()
 
     # The beginning and the end of a pass
 
@@ -135,7 +162,12 @@ class Scheduler:
         if self._session.on_the_loops_thread():
             self._agreed_order.end()
         if is_final:
+            if self.cache.buckets:  # their uses are missing from the record
+                self._uses = []
+            self._knows_inference |= bool(self._uses)
             self.learn_uses(PassKind.INFERENCE)
+        elif not self._knows_inference and self._kind is PassKind.FORWARD and self._uses:
+            self.expected[PassKind.INFERENCE] = self._uses.copy()  # a better guess than the order of the modules
 
     def learn_uses(self, kind: PassKind) -> None:
         """Expect this order of uses next time, and reshard everything."""
@@ -153,7 +185,7 @@ class Scheduler:
         if bucket is not self._latest:
             self._latest = bucket
             self._context.tiers.observe(in_forward=not _compat.in_backward())
-        if bucket.resident or bucket in self.cache.buckets:
+        if bucket.resident or (bucket in self.cache.buckets and bucket.unsharded is not None):  # an edit reshards it
             return bucket.unshard()
 
         with self._session.gate.lock:
@@ -242,7 +274,7 @@ class Scheduler:
     def _begin_pass_early(self, bucket: Bucket) -> None:
         """Meet the other ranks at a bucket that forward has left unsharded, so that backward prefetches at once."""
         for later in self.expected[self._kind][self._cursor : self._cursor + 1]:
-            if later is not bucket and later.unsharded is not None:
+            if later is not bucket and later.unsharded is not None and bucket not in self.order.kept:
                 return  # the next one is here too, and a third would raise the peak
         if self._session.on_the_loops_thread():
             with self._session.uninterrupted("an all-gather"):
@@ -259,7 +291,8 @@ class Scheduler:
                     self.views[bucket].unbind(for_good=True)
                     if bucket.gathers and bucket not in self._gathered_together:
                         bucket.discard_all_gather()
-                    bucket.reshard()
+                    if bucket not in self.order.kept:  # its views go all the same, so gradients add up in one order
+                        bucket.reshard()
 
     def bucket_of(self, tensor: torch.Tensor) -> Bucket | None:
         """Return the bucket whose unsharded buffer `tensor` is a view of, if there is one."""

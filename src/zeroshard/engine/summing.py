@@ -46,7 +46,10 @@ class Sum:
         self._scale = scale
         self._squares = squares
         self._begun = False
-        self._seed = self._bucket.context.tiers.seed_of_pass("stored") if self._bucket.is_compact else 0
+        buffer = self._bucket.grad_buffer
+        if isinstance(buffer, CompactBuffer):
+            self._seed = buffer.tiers.seed_of_pass("stored")
+            self._keeps_residues = buffer.count_pass(bool(had_grad), self._bucket.edits)
 
     def __call__(self, offset: int, terms: Terms) -> None:
         """Sum the ranks' terms for the elements from `offset` in the bucket on."""
@@ -65,31 +68,42 @@ class Sum:
                 self._sum(total, offset, terms)
             return
         kernels = buffer.tiers.compact_kernels(device)
-        with self._editing(buffer.records, *buffer.bytes_of(start, start + numel), device) as records:
+        place = buffer.bytes_of(start, start + numel)
+        editing_residues: contextlib.AbstractContextManager[torch.Tensor | None] = contextlib.nullcontext()
+        if self._keeps_residues:
+            editing_residues = self._editing(buffer.residues, *place, device)
+        with self._editing(buffer.records, *place, device) as records, editing_residues as residues:
             if isinstance(kernels, TritonKernels) and isinstance(terms, torch.Tensor):
-                self._round_in_one_pass(kernels, records, offset, terms)
+                self._round_in_one_pass(kernels, records, residues, offset, terms)
             else:
-                self._round_in_pieces(kernels, records, offset, terms)
+                self._round_in_pieces(kernels, records, residues, offset, terms)
 
     def _round_in_one_pass(
-        self, kernels: TritonKernels, records: torch.Tensor, offset: int, terms: torch.Tensor
+        self,
+        kernels: TritonKernels,
+        records: torch.Tensor,
+        residues: torch.Tensor | None,
+        offset: int,
+        terms: torch.Tensor,
     ) -> None:
         within = self._params_within(offset, terms.shape[1])
         ends = [p.split.offset + p.split.numel - offset for p in self._param_states[within]]
         noise = Noise(self._seed, offset, self._offsets)
-        norms = kernels.sum_gradients(terms, self._scale, records, bool(self._had_grad), noise, ends)
+        norms = kernels.sum_gradients(terms, self._scale, records, bool(self._had_grad), noise, ends, residues)
         self._squares[within].addcmul_(norms, norms)
 
-    def _round_in_pieces(self, kernels: CompactKernels, records: torch.Tensor, offset: int, terms: Terms) -> None:
+    def _round_in_pieces(
+        self, kernels: CompactKernels, records: torch.Tensor, residues: torch.Tensor | None, offset: int, terms: Terms
+    ) -> None:
         for first, last in kernels.pieces(terms[0].numel()):
-            part = SIGNED.part(records, first, last)
+            parts = SIGNED.part(records, first, last), None if residues is None else SIGNED.part(residues, first, last)
             if self._had_grad:
-                total = kernels.decode(SIGNED, part)[: last - first]
+                total = kernels.read_sum(*parts)
             else:
                 total = records.new_empty(last - first, dtype=torch.float32)
             pieces = terms[:, first:last] if isinstance(terms, torch.Tensor) else [t[first:last] for t in terms]
-            self._sum(total, offset + first, pieces)
-            kernels.encode(SIGNED, total, part, Noise(self._seed, offset + first, self._offsets))
+            self._sum(total[: last - first], offset + first, pieces)
+            kernels.round_sum(total, *parts, Noise(self._seed, offset + first, self._offsets))
 
     @contextlib.contextmanager
     def _editing(self, buffer: Buffer, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:

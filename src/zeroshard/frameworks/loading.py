@@ -19,7 +19,7 @@ from zeroshard.engine import attachments
 from zeroshard.engine.engine import engine_for
 from zeroshard.engine.param import state_of
 from zeroshard.engine.setup import staging
-from zeroshard.frameworks import own_weights, together
+from zeroshard.frameworks import lending, own_weights, together
 from zeroshard.process import hardware
 from zeroshard.tensor.sharded import ShardedParameter, with_addresses
 
@@ -84,7 +84,7 @@ def whole_for_an_edit(params: list[Any], is_wanted: bool) -> Iterator[bool]:
     It gives whether that is so. Otherwise they only get addresses, since they read as whole ones anywhere.
     """
     if not is_wanted or not (staging.is_building() or _all_have_come_to_edit(params)):
-        with with_addresses(params):
+        with with_addresses(params), lending.at_hand(params):
             yield False
         return
     staged = {param: param._staging for param in params if isinstance(param, staging.StagedParameter)}

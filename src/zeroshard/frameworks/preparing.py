@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zeroshard import _compat
-from zeroshard.api import building, unsharding
+from zeroshard.api import building, offloading, unsharding
 from zeroshard.config import Config
 from zeroshard.engine import attachments
 from zeroshard.engine.engine import Engine, engine_for, engine_of, engines, engines_in
@@ -139,7 +139,19 @@ def weight_bytes(model: nn.Module) -> int:
 
 def release_cached_weights(model: nn.Module) -> None:
     """Reshard what passes without gradients have kept, of any model of this one's process group."""
-    engine_of(model, "empty_partition_cache").group.caches.release()
+    engine = engine_of(model, "empty_partition_cache")
+    engine.group.caches.release()
+    for let_go in engine.extensions.let_go:
+        let_go()
+
+
+def offload_states(model: nn.Module, keeps_resident: bool) -> None:
+    """Begin what `zeroshard.offloaded` does. With `keeps_resident`, the whole weights of stages 0 to 2 stay."""
+    offloading.put_away([engine_of(model, "offload_states")], keeps_resident)
+
+
+def reload_states(model: nn.Module) -> None:
+    offloading.bring_back([engine_of(model, "reload_states")])
 
 
 def replace_method(model: nn.Module, module: nn.Module, name: str, method: Callable[..., Any]) -> None:

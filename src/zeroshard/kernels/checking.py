@@ -60,10 +60,11 @@ def _results(kernels: CompactKernels, device: torch.device, dtype: torch.dtype) 
     yield "encoding a change", change
 
     yield "the sum of records", kernels.sum_records(WITH_TORCH.encode(SIGNED, rows.view(-1)).view(2, -1))
-    for terms, adds in itertools.product((rows[2:], rows[2:].to(dtype)), (False, True)):
+    for terms, addends in itertools.product((rows[2:], rows[2:].to(dtype)), range(3)):
         records = gradients.clone()
-        yield "the norm of gradients", _sum_gradients(kernels, terms, records, adds)
-        yield "the sum of gradients", records
+        residues = WITH_TORCH.encode(SIGNED, first / 128) if addends == 2 else None
+        yield "the norm of gradients", _sum_gradients(kernels, terms, records, addends > 0, residues)
+        yield from (("the sum of gradients", each) for each in (records, residues) if each is not None)
 
     for master in (WITH_TORCH.encode(WEIGHTS, first), first.clone()):
         blocks = Blocks(master, gradients, WITH_TORCH.encode(SIGNED, third), WITH_TORCH.encode(SQUARES, fourth))
@@ -71,11 +72,13 @@ def _results(kernels: CompactKernels, device: torch.device, dtype: torch.dtype) 
         yield from (("Adam's update", each) for each in blocks)
 
 
-def _sum_gradients(kernels: CompactKernels, terms: torch.Tensor, records: torch.Tensor, adds: bool) -> torch.Tensor:
+def _sum_gradients(
+    kernels: CompactKernels, terms: torch.Tensor, records: torch.Tensor, adds: bool, residues: torch.Tensor | None
+) -> torch.Tensor:
     if isinstance(kernels, TritonKernels):
-        return kernels.sum_gradients(terms, 0.5, records, adds, _NOISE, [terms.shape[1]])
+        return kernels.sum_gradients(terms, 0.5, records, adds, _NOISE, [terms.shape[1]], residues)
     total = terms.sum(0, dtype=torch.float32).mul_(0.5)
     if adds:
-        total += kernels.decode(SIGNED, records)
-    kernels.encode(SIGNED, total, records, _NOISE)
+        total += kernels.read_sum(records, residues)
+    kernels.round_sum(total.clone(), records, residues, _NOISE)
     return total.norm()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from zeroshard.kernels.adam import Settings, kernel_numbers
-from zeroshard.kernels.formats import EVEN, SIGNED, SQUARES, WEIGHTS, Format, Noise, as_int32, mix
+from zeroshard.kernels.formats import EVEN, GOLDEN, SIGNED, SQUARES, WEIGHTS, Format, Noise, as_int32, mix
 from zeroshard.layout.splits import BLOCK
 
 
@@ -89,6 +89,22 @@ class CompactKernels:
         for start, stop in self.pieces(values.numel()):
             values[start:stop].add_(self.decode(EVEN, EVEN.part(records, start, stop)))
 
+    def read_sum(self, records: torch.Tensor, residues: torch.Tensor | None) -> torch.Tensor:
+        """Return the sum of gradients that `round_sum` has stored."""
+        total = self.decode(SIGNED, records)
+        return total if residues is None else total.add_(self.decode(SIGNED, residues))
+
+    def round_sum(
+        self, total: torch.Tensor, records: torch.Tensor, residues: torch.Tensor | None, noise: Noise
+    ) -> None:
+        """Round a sum of gradients into `signed` records, and what that leaves out into any `residues`.
+
+        This overwrites `total`.
+        """
+        self.encode(SIGNED, total, records, noise)
+        if residues is not None:
+            self.encode(SIGNED, total.sub_(self.decode(SIGNED, records)), residues, noise)
+
     def sum_records(self, rows: torch.Tensor) -> torch.Tensor:
         """Return the sum in fp32 of a row of `signed` records for each rank."""
         width = SIGNED.nbytes(max(BLOCK, self.piece // len(rows)))
@@ -105,7 +121,7 @@ class CompactKernels:
         copy: torch.Tensor | None = None,
         threads: int = 1,
     ) -> None:
-        """Update the master and the moments in place. The noise of the first element is the hash of `seed`.
+        """Update the master and the moments in place. The noise of each element comes from `seed` plus its index.
 
         Nothing changes if `skip`, a number on an accelerator, is 1. `copy`, on the host, gets the new weights too.
         """
@@ -113,8 +129,8 @@ class CompactKernels:
         count = blocks.count_of_blocks
         stored = [each.view(count, -1) for each in (blocks.master, blocks.mean, blocks.square)]
         master, mean, square = stored if skip is None else map(torch.empty_like, stored)
-        indices = torch.arange(count * BLOCK, dtype=torch.int32, device=master.device)
-        noise = mix(indices.add_(as_int32(seed))).view(count, BLOCK)
+        indices = torch.arange(count * BLOCK, dtype=torch.int32, device=master.device).view(count, BLOCK)
+        noise = mix(indices.add_(as_int32(seed)))
 
         weight = WEIGHTS.read(stored[0]) if blocks.master_is_compact else stored[0].clone()
         grad = SIGNED.read(blocks.grad.view(count, -1)).mul_(factor * grad_factor)
@@ -123,7 +139,7 @@ class CompactKernels:
         first = SIGNED.read(stored[1]).lerp_(grad, fresh1)
         second = SQUARES.read(stored[2]).mul_(beta2).addcmul_(grad, grad, value=fresh2)
         SIGNED.write(mean, first, noise)
-        SQUARES.write(square, second, noise)
+        SQUARES.write(square, second, indices.mul_(as_int32(GOLDEN)))
         weight.mul_(keep).addcdiv_(first, second.sqrt_().mul_(inverse_root).add_(eps), value=-step_size)
         if blocks.master_is_compact:
             WEIGHTS.write(master, weight, noise)

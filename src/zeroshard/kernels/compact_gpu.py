@@ -88,21 +88,31 @@ class TritonKernels(CompactKernels):
         return total
 
     def sum_gradients(
-        self, terms: torch.Tensor, factor: float, records: torch.Tensor, adds: bool, noise: Noise, ends: Sequence[int]
+        self,
+        terms: torch.Tensor,
+        factor: float,
+        records: torch.Tensor,
+        adds: bool,
+        noise: Noise,
+        ends: Sequence[int],
+        residues: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Round `factor` times the sum of the rows of `terms` into `signed` records, or add it to their values.
 
         `noise` says where each tensor begins, and `ends` where its padding does. Returns the norm of each one's part.
+        `residues` are added too, and are then filled as by `round_sum`.
         """
         runs = noise.runs(terms.shape[1])
         elements_a_program = TILES["sum_gradients"].blocks * BLOCK
         programs = [-(-(stop - start) // elements_a_program) for start, stop, _ in runs]
         norms = terms.new_empty(sum(programs), dtype=torch.float32).split(programs)
+        addends = int(adds) + (residues is not None)
         layout = len(terms), terms.stride(0) // BLOCK
         for (start, stop, seed), end, own_norms in zip(runs, ends, norms, strict=True):
-            tensors = SIGNED.part(records, start, stop), terms[:, start:stop]
+            own = SIGNED.part(records, start, stop)
+            tensors = own, own if residues is None else SIGNED.part(residues, start, stop), terms[:, start:stop]
             numbers = *layout, end - start, factor, seed
-            self._launch("sum_gradients", (stop - start) // BLOCK, *tensors, *numbers, own_norms, adds)
+            self._launch("sum_gradients", (stop - start) // BLOCK, *tensors, *numbers, own_norms, addends)
         return torch.stack(torch._foreach_norm(norms))
 
     def adam(

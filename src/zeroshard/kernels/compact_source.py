@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 BLOCK = 32
+_GOLDEN = 0x9E3779B1
 _BYTE, _HALF, _WORD, _ADDRESS = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOAT = ir.FloatType()
 _module = ir.Module()
@@ -92,6 +93,9 @@ class Lanes:
     def largest(self) -> Lanes:
         return Lanes.one(_call("llvm.vector.reduce.umax.v32i32", _WORD, self.value))
 
+    def smallest(self) -> Lanes:
+        return Lanes.one(_call("llvm.vector.reduce.umin.v32i32", _WORD, self.value))
+
     def first(self) -> Lanes:
         return Lanes.one(_builder.extract_element(self.value, _WORD(0)))
 
@@ -135,7 +139,7 @@ class Memory(NamedTuple):
 
 
 def _mix(words: Lanes) -> Lanes:
-    words = words * 0x9E3779B1
+    words = words * _GOLDEN
     words = (words ^ (words >> 15)) * 0x85EBCA6B
     words = (words ^ (words >> 13)) * 0xC2B2AE35
     return words ^ (words >> 16)
@@ -203,14 +207,24 @@ def _write_even(record: Memory, values: Lanes, noise: Lanes) -> None:
 
 
 def _read_squares(record: Memory) -> Lanes:
-    return (((record.read_scale() - record.read(_BYTE)) & 0x7FF) << 20).as_float()
+    header = record.read_scale()
+    below = record.read(_BYTE) << (header.like(20) - (header >> 11))
+    return (((header << 20) - below) & 0x7FFFFFFF).as_float()
 
 
 def _write_squares(record: Memory, values: Lanes, noise: Lanes) -> None:
-    levels = _with_noise(values.bits() & 0x7FFFFFFF, ((noise >> 16) << 4) | 8) >> 20
-    top = levels.largest()
-    record.write(_BYTE, (top.spread() - levels).at_most(255))
-    record.write_scale(top)
+    bits = values.bits() & 0x7FFFFFFF
+    largest = bits.largest()
+    top = _with_noise(largest, largest.like(0xFFFFF)) >> 20
+    span = top - (bits.smallest() >> 20)
+    halvings = top.like(0)
+    for limit in (128, 64, 32, 16):
+        halvings = (halvings + 1).where(span < limit, halvings)
+    shift = halvings.spread()
+    parts = _with_noise(bits, (((noise >> 16) << 4) | 8) >> shift) >> (shift.like(20) - shift)
+    highest = (top << halvings).spread()
+    record.write(_BYTE, (highest - parts).at_most(255).where(parts < highest, 0))
+    record.write_scale(top | (halvings << 11))
 
 
 def _to_bf16(values: Lanes) -> Lanes:
@@ -264,7 +278,8 @@ def _adam(name: str, is_compact: bool) -> None:
         )
         master = Memory(masters).at(block, (3 if is_compact else 4) * BLOCK)
         grad, mean, square = (Memory(each).at(block, BLOCK + 2) for each in (grads, means, squares))
-        noise = _mix(_indices(seed, block, _ADDRESS(BLOCK)))
+        indices = _indices(seed, block, _ADDRESS(BLOCK))
+        noise = _mix(indices)
 
         weight = _read_weights(master) if is_compact else master.read(_FLOAT)
         g = _read_signed(grad) * factor + (l2 * weight).where(l2.like(0.0) < l2, 0.0)  # a weight may be infinite
@@ -273,7 +288,7 @@ def _adam(name: str, is_compact: bool) -> None:
         v = _read_squares(square) * beta2 + g * g * fresh2
         weight = weight * keep - step_size * m / (v.sqrt() * inverse_root + eps)
         _write_signed(mean, m, noise)
-        _write_squares(square, v, noise)
+        _write_squares(square, v, indices * _GOLDEN)
         if is_compact:
             _write_weights(master, weight, noise)
             weight = _read_weights(master)

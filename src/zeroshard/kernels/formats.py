@@ -9,6 +9,10 @@
 # tensor. So it draws from no generator, and does not depend on the bucket or the rank that holds the element. Adam's
 # update takes its seed from the step and the parameter, and all else from `Tiers.roundings`. A value that has been
 # decoded is encoded again exactly, whatever the noise, so a resumed run is bit for bit.
+#
+# Adam's second moment may decay by a small part of one level in each of thousands of steps. Independent noise would
+# make a random walk of that. So its noise is no hash: it advances by the golden ratio in each step, which spreads any
+# run of steps evenly. A steady decay then stays within a few levels of the true one.
 
 from __future__ import annotations
 
@@ -24,11 +28,20 @@ from zeroshard.layout.splits import BLOCK
 
 _MAGNITUDE = 0x7FFFFFFF
 _LEVELS = 127.0**2
+GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio, and odd
+# A seed that grows by this in each step, times GOLDEN, grows by nearly GOLDEN. 1 would too, but shift by one index.
+_SEED_A_STEP = 0x9E3779B9 * pow(GOLDEN, -1, 2**32) % 2**32
+_STEPS_A_SEED = 256  # without a new start now and then, the decay locks on to the noise's rhythm, and gets a bias
 
 
 def seed_from(*facts: int | float | str) -> int:
     """Hash them to 32 bits."""
     return xxhash.xxh32_intdigest(" ".join(map(str, facts)).encode())
+
+
+def seed_of_update(name: str, step: float) -> int:
+    """Return the seed with which Adam rounds the first element of this parameter."""
+    return (seed_from(name, int(step) // _STEPS_A_SEED) + int(step) * _SEED_A_STEP) % 2**32
 
 
 class Noise(NamedTuple):
@@ -128,22 +141,30 @@ class _Signed(Format):
 
 
 class _Squares(Format):
-    """A level is the exponent and three bits of the mantissa. A code counts levels down from the block's highest.
+    """A level is the exponent and three bits of the mantissa. A code counts down from the level above the block.
 
-    The levels are the same in every block and step, so a value that hardly changes is hardly ever rounded.
+    It counts in whole levels if the block spans 16 octaves or more, and in halves of them for each halving of that
+    span, down to sixteenths. These lie at the same values in every block and step, so a value that hardly changes is
+    hardly ever rounded.
     """
 
     name = "squares"
     record_bytes = BLOCK + 2
 
     def read(self, records: torch.Tensor) -> torch.Tensor:
-        return _as_float((_scales(records).int() - records[:, :BLOCK]).bitwise_and_(0x7FF).bitwise_left_shift_(20))
+        header = _scales(records).int()
+        below = records[:, :BLOCK].int() << (20 - (header >> 11))
+        return _as_float(((header << 20) - below).bitwise_and_(_MAGNITUDE))
 
     def write(self, records: torch.Tensor, values: torch.Tensor, noise: torch.Tensor) -> None:
-        levels = _with_noise(_bits(values) & _MAGNITUDE, (_shifted(noise, 16) << 4).bitwise_or_(8)) >> 20
-        top = levels.amax(1, keepdim=True)
-        records[:, :BLOCK].copy_((top - levels).clamp_(max=255))
-        _scales(records).copy_(top)
+        bits = _bits(values) & _MAGNITUDE
+        largest = bits.amax(1, keepdim=True)
+        top = _with_noise(largest, torch.full_like(largest, 0xFFFFF)) >> 20
+        span = top - (bits.amin(1, keepdim=True) >> 20)
+        halvings = (span < 128).int() + (span < 64) + (span < 32) + (span < 16)
+        parts = _with_noise(bits, (_shifted(noise, 16) << 4).bitwise_or_(8) >> halvings) >> (20 - halvings)
+        records[:, :BLOCK].copy_(((top << halvings) - parts).clamp_(0, 255))
+        _scales(records).copy_(top | (halvings << 11))
 
 
 class _Even(Format):
@@ -175,7 +196,7 @@ FORMATS: dict[str, Format] = {each.name: each for each in (WEIGHTS, SIGNED, SQUA
 
 def mix(words: torch.Tensor) -> torch.Tensor:
     """A hash of each 32-bit word."""
-    words = words * as_int32(0x9E3779B1)
+    words = words * as_int32(GOLDEN)
     words.bitwise_xor_(_shifted(words, 15)).mul_(as_int32(0x85EBCA6B))
     words.bitwise_xor_(_shifted(words, 13)).mul_(as_int32(0xC2B2AE35))
     return words.bitwise_xor_(_shifted(words, 16))

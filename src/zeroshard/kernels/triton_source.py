@@ -13,9 +13,11 @@
 import triton
 import triton.language as tl
 
+from zeroshard.kernels import formats
 from zeroshard.layout import splits
 
 BLOCK = tl.constexpr(splits.BLOCK)
+GOLDEN = tl.constexpr(formats.GOLDEN)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 INFINITY = tl.constexpr(0x7F800000)
 LEVELS = tl.constexpr(127.0**2)
@@ -36,7 +38,7 @@ def _as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mix(words: tl.tensor) -> tl.tensor:
-    words *= 0x9E3779B1
+    words *= GOLDEN
     words = (words ^ (words >> 15)) * 0x85EBCA6B
     words = (words ^ (words >> 13)) * 0xC2B2AE35
     return words ^ (words >> 16)
@@ -113,7 +115,11 @@ def _places(records: tl.tensor, first: tl.tensor, rows: tl.tensor, FORMAT: tl.co
 def _read(records: tl.tensor, first: tl.tensor, rows: tl.tensor, exists: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     narrow, wide = _places(records, first, rows, FORMAT)
     codes = tl.load(narrow, exists, other=0).to(tl.uint32)
-    upper = tl.load(wide, exists, other=0).to(tl.uint32)
+    return _value_of(codes, tl.load(wide, exists, other=0).to(tl.uint32), FORMAT)
+
+
+@triton.jit
+def _value_of(codes: tl.tensor, upper: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT == "weights":
         return _as_float((upper << 16) | (codes << 8))
     elif FORMAT == "signed":
@@ -121,7 +127,7 @@ def _read(records: tl.tensor, first: tl.tensor, rows: tl.tensor, exists: tl.tens
         magnitudes = root * root * (1 / LEVELS) * _as_float(upper << 16)
         return _as_float(_bits(magnitudes) | ((codes >> 7) << 31))
     elif FORMAT == "squares":
-        return _as_float(((upper - codes) & 0x7FF) << 20)
+        return _as_float(((upper << 20) - codes * (1 << (20 - (upper >> 11)))) & MAGNITUDE)
     else:
         return (_small_to_float(codes) - 127.0) * (_as_float(upper << 16) * (1 / 127))
 
@@ -141,7 +147,17 @@ def _round_signed(values: tl.tensor, noise: tl.tensor, first_noise: tl.tensor) -
     chance = _as_float((noise & 0xFFFC) | 0x43000002) - 128.0  # those bits, plus 2, over 2^16
     goes_up = chance * tl.fma(below, 2.0, 1.0) < tl.fma(below, -below, levels)  # both products are exact
     codes = _bits(below + tl.where(goes_up, 2.0**23 + 1, 2.0**23))
-    return codes | ((_bits(values) >> 31) << 7), scale
+    return (codes & 0x7F) | ((_bits(values) >> 31) << 7), scale
+
+
+@triton.jit
+def _round_squares(values: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = _bits(values) & MAGNITUDE
+    top = _with_noise(tl.max(bits, 1, keep_dims=True), 0xFFFFF) >> 20
+    span = top - (tl.min(bits, 1, keep_dims=True) >> 20)
+    halvings = tl.where(span < 32, tl.where(span < 16, 4, 3), tl.where(span < 64, 2, span < 128)).to(tl.uint32)
+    parts = _with_noise(bits, (((noise >> 16) << 4) | 8) >> halvings) >> (20 - halvings)
+    return tl.minimum(tl.maximum(top << halvings, parts) - parts, 255), top | (halvings << 11)
 
 
 @triton.jit
@@ -162,22 +178,21 @@ def _write(
     noise: tl.tensor,
     first_noise: tl.tensor,
     FORMAT: tl.constexpr,
-) -> None:
-    """`first_noise` is the first column of `noise`."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Round and store, and return the two parts of the records. `first_noise` is the first column of `noise`."""
     if FORMAT == "weights":
         bits = _with_noise(_bits(values), noise & 0xFF)
         codes, upper = bits >> 8, bits >> 16
     elif FORMAT == "signed":
         codes, upper = _round_signed(values, noise, first_noise)
     elif FORMAT == "squares":
-        levels = _with_noise(_bits(values) & MAGNITUDE, ((noise >> 16) << 4) | 8) >> 20
-        upper = tl.max(levels, 1, keep_dims=True)
-        codes = tl.minimum(upper - levels, 255)
+        codes, upper = _round_squares(values, noise)
     else:
         codes, upper = _round_even(values)
     narrow, wide = _places(records, first, rows, FORMAT)
     tl.store(narrow, codes.to(tl.uint8), exists)
     tl.store(wide, upper.to(tl.uint16), exists)
+    return codes, upper
 
 
 @triton.jit
@@ -189,11 +204,11 @@ def _encode(
     values: tl.tensor,
     indices: tl.tensor,
     FORMAT: tl.constexpr,
-) -> None:
+) -> tuple[tl.tensor, tl.tensor]:
     """Write with the noise of everything but Adam's update, which hashes each value together with its index."""
     words = _bits(values) + indices + _columns().to(tl.uint32)
     first_word = tl.sum(tl.where(_columns() == 0, words, 0), 1, keep_dims=True)
-    _write(records, first, rows, exists, values, _mix(words), _mix(first_word), FORMAT)
+    return _write(records, first, rows, exists, values, _mix(words), _mix(first_word), FORMAT)
 
 
 # Kernels. Each takes its count of blocks first.
@@ -269,11 +284,12 @@ def sum_records(blocks: tl.int64, records: tl.tensor, ranks: tl.int32, total: tl
 
 @triton.jit(
     do_not_specialize=["blocks", "ranks", "blocks_a_rank", "numel", "seed"],
-    do_not_specialize_on_alignment=["records", "norms"],
+    do_not_specialize_on_alignment=["records", "residues", "norms"],
 )
 def sum_gradients(
     blocks: tl.int64,
     records: tl.tensor,
+    residues: tl.tensor,
     terms: tl.tensor,
     ranks: tl.int32,
     blocks_a_rank: tl.int64,
@@ -284,7 +300,10 @@ def sum_gradients(
     ADDS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Round `factor` times the sum of the ranks' terms into `signed` records, on top of their values with `ADDS`.
+    """Round `factor` times the sum of the ranks' terms into `signed` records.
+
+    With `ADDS` of 1 that is on top of their values. With 2 it is on top of `residues` too, which get what rounding
+    leaves out.
 
     Elements from `numel` on are padding, and become zeros. Each program leaves the norm of its tile in `norms`.
     """
@@ -296,12 +315,18 @@ def sum_gradients(
         total += _load(terms, first, rows, exists)
     total *= factor
     if ADDS:
-        total += _read(records, first, rows, exists, "signed")
+        earlier = _read(records, first, rows, exists, "signed")
+        if ADDS == 2:
+            earlier += _read(residues, first, rows, exists, "signed")
+        total += earlier
         tl.debug_barrier()  # other threads than those that have read a record may write it
     left = tl.minimum(tl.maximum(numel - first * BLOCK, 0), ROWS * BLOCK).to(tl.int32)
     total = tl.where(rows * BLOCK + _columns() < left, total, 0.0)
     tl.store(norms + tl.program_id(0), tl.sqrt_rn(tl.sum(tl.sum(total * total, 1))))
-    _encode(records, first, rows, exists, total, _indices(seed, first, rows), "signed")
+    indices = _indices(seed, first, rows)
+    codes, scale = _encode(records, first, rows, exists, total, indices, "signed")
+    if ADDS == 2:
+        _encode(residues, first, rows, exists, total - _value_of(codes, scale, "signed"), indices, "signed")
 
 
 @triton.jit(
@@ -343,10 +368,11 @@ def adam(
     weight = weight * keep - step_size * mean / (tl.sqrt(square) * inverse_root + eps)
 
     indices = _indices(seed, first, rows)
-    noise = _mix(indices + _columns().to(tl.uint32))
+    own_indices = indices + _columns().to(tl.uint32)
+    noise = _mix(own_indices)
     tl.debug_barrier()  # other threads than those that have read a record may write it
     _write(means, first, rows, exists, mean, noise, _mix(indices), "signed")
-    _write(squares, first, rows, exists, square, noise, None, "squares")
+    _write(squares, first, rows, exists, square, own_indices * GOLDEN, None, "squares")
     if masters.dtype.element_ty == tl.uint8:
         _write(masters, first, rows, exists, weight, noise, None, "weights")
     else:

@@ -72,6 +72,7 @@ class Formats(NamedTuple):
 
     stored: bool = False  # its masters, gradients and moments, with `compact_state`
     sent: bool = False  # its weights and gradients as they travel, with `compress_traffic`
+    spares_weights: bool = False  # whether stage 3 all-gathers its weights as they are all the same
 
 
 @dataclass(frozen=True, slots=True)

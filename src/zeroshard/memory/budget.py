@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zeroshard.errors import ZeroshardWarning
 from zeroshard.layout.sizes import format_bytes
 from zeroshard.memory import meter, pinned, raw
-from zeroshard.memory.buffer import HOST, Buffer, Kind, Tier, Tiers
+from zeroshard.memory.buffer import HOST, Buffer, Kind, Placement, Tier, Tiers
 
 _MARGIN = 0.9  # memory is only sampled, so aim below the budget
 # Most useful first. A step reads parameters three times and writes them once; the rest, once each.
@@ -17,27 +17,28 @@ _USEFULNESS = (Kind.PARAMETERS, Kind.GRADIENTS, Kind.MASTERS, Kind.STATE)
 
 @dataclass(eq=False)
 class Budget(Tiers):
-    """Each rank decides for itself, since where a shard lives concerns no other."""
+    """For the CPU, a frozen model, or one that is being built. Each rank moves its own shards, one at a time."""
 
     limit: int = 0
-    baseline: int = 0  # in use before the model existed
     in_flight: int = 0  # what backward and the update need beyond forward
     reserve: int = 0  # the most that all but the shards have needed
-    host_bytes: int = 0  # with an accelerator: the bytes that the host may take
 
     def __post_init__(self) -> None:
         self._last = 0  # what all but the shards took at the last sample in forward
         self._growth = 0  # between the last two such samples
         self._peak = 0
+        self._highest = 0  # the process's peak of resident memory, at the last sample
         self._warned = False
 
-    def place(self, kind: Kind, nbytes: int) -> Tier:
+    def place(self, buffer: Buffer) -> Tier:
+        nbytes = buffer.nbytes
         if self.held[Tier.DEVICE] + nbytes <= self._allowance() and self._usage() + nbytes <= _MARGIN * self.limit:
             return Tier.DEVICE
         return self._slower(nbytes)
 
     def observe(self, in_forward: bool) -> None:
         """Measure, and move shards away at once if this pass needs more than any before it."""
+        super().observe(in_forward)
         usage = self._usage()
         other = usage - self.held[Tier.DEVICE]
         if in_forward:
@@ -47,8 +48,13 @@ class Budget(Tiers):
         self.reserve = max(self.reserve, self._peak)
         if self.held[Tier.DEVICE] > self._allowance():
             self._demote(in_forward)
-        if usage > self.limit:
-            self._overrun()
+        if usage > self.limit and not self._warned:
+            raw.trim()
+            self._warn_if_over(self._usage())
+        if self.device == HOST:  # the logits may have come and gone between two samples
+            earlier, self._highest = self._highest, meter.highest_resident()
+            if 0 < earlier < self._highest:
+                self._warn_if_over(self._highest - self.baseline)
 
     def rebalance(self) -> None:
         """Within a step, when nobody reads: replace the guess by the measurement, and bring back what fits."""
@@ -96,16 +102,46 @@ class Budget(Tiers):
         if self.held[Tier.DEVICE] < before:
             raw.trim()
 
-    def _overrun(self) -> None:
-        if self._warned:
-            return
-        raw.trim()
-        if (usage := self._usage()) > self.limit / _MARGIN:
+    def _warn_if_over(self, usage: int) -> None:
+        if not self._warned and usage > self.limit / _MARGIN:
             self._warned = True
-            fix = "use a smaller batch or `recompute=True`" if self.disk or self.device != HOST else "set offload_dir"
+            fix = 'use a smaller batch or recompute="auto"' if self.disk or self.device != HOST else "set offload_dir"
             warnings.warn(
                 f"This rank uses {format_bytes(usage)}, over its memory_budget of {format_bytes(self.limit)}, and has "
                 f"no shards left to move. Raise the budget, or {fix}.",
                 ZeroshardWarning,
                 stacklevel=2,
             )
+
+
+@dataclass(eq=False)
+class AcceleratorBudget(Budget):
+    """For a model that trains on an accelerator. Its shards move by whole buckets, as engine/options/budget.py says."""
+
+    starts_lean: bool = True
+    _promised: int = 0  # of the host's bytes
+    _last_placement: Placement = field(default_factory=dict)
+
+    def new_placement(self, nbytes: int) -> Placement:
+        self._last_placement = {}
+        if self.starts_lean and self._promised + nbytes <= self.host_bytes:
+            self._promised += nbytes
+            self._last_placement = dict.fromkeys(Kind, Tier.HOST)
+        elif self.starts_lean and self.disk is not None:
+            self._last_placement = dict.fromkeys(Kind, Tier.DISK)
+        return self._last_placement
+
+    def place(self, buffer: Buffer) -> Tier:
+        if buffer.placement is None:  # the last bucket is the last to come to the device
+            buffer.follow(self._last_placement)
+            return self._last_placement.get(buffer.kind, Tier.DEVICE)
+        return buffer.placement.get(buffer.kind, Tier.DEVICE)
+
+    def observe(self, in_forward: bool) -> None:
+        Tiers.observe(self, in_forward)
+
+    def expect(self, nbytes: int) -> None:
+        self.reserve = self._peak = nbytes
+
+    def rebalance(self) -> None:
+        pass

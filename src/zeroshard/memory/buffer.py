@@ -26,6 +26,7 @@ from zeroshard.kernels.formats import seed_from
 from zeroshard.memory import meter, pinned
 from zeroshard.memory.disk import Disk
 from zeroshard.memory.pool import Pool
+from zeroshard.process import streams
 from zeroshard.process.hardware import is_accelerator
 
 HOST = torch.device("cpu")
@@ -51,6 +52,9 @@ class Kind(enum.Enum):
     STATE = "optimizer"
 
 
+Placement = dict[Kind, Tier]  # a kind that it lacks is on the device
+
+
 @dataclass(eq=False)
 class Tiers:
     """The places where one model's buffers can live, and where a new buffer of each kind goes."""
@@ -59,12 +63,17 @@ class Tiers:
     pool: Pool
     pin: bool = False
     disk: Disk | None = None
-    default: dict[Kind, Tier] = field(default_factory=dict)
+    default: Placement = field(default_factory=dict)
     buffers: weakref.WeakSet[Buffer] = field(default_factory=weakref.WeakSet)
     use_kernels: bool = True  # a tight budget has no memory to build and load the CPU kernels
     kernels_on_device: CompactKernels = WITH_TORCH  # until `prepare` has checked the GPU's own
     params_stay_put: bool = True  # whether parameters will never have to leave the tier where they start
     held: dict[Tier, int] = field(default_factory=lambda: dict.fromkeys(Tier, 0))  # bytes that can move
+    moves: int = 0  # of buffers from one tier to another, so far
+    is_all_on_device: bool = False  # whether every rank is known to have all its shards there
+    baseline: int = 0  # the bytes that were in use before the model existed, and that no budget counts
+    host_bytes: int = 0  # with an accelerator and a budget: the bytes that the host may take
+    observer: Callable[[], Callable[[bool], None] | None] = lambda: None  # a weak reference to one more `observe`
     _roundings: int = 0
     _new_seed: Callable[[], int] | None = None
 
@@ -101,12 +110,21 @@ class Tiers:
 
     def observe(self, in_forward: bool) -> None:
         """Measure the memory in use, since it may peak now. Only a budget does."""
+        if (observe := self.observer()) is not None:
+            observe(in_forward)
+
+    def expect(self, nbytes: int) -> None:
+        """Note what a step will take besides the shards. Only a budget does."""
 
     def rebalance(self) -> None:
         """Move buffers between tiers, since nobody reads them now. Only a budget does."""
 
-    def place(self, kind: Kind, nbytes: int) -> Tier:
-        return self.default.get(kind, Tier.DEVICE)
+    def new_placement(self, nbytes: int) -> Placement:
+        """Say where the buffers of a new bucket go, which take about so many bytes in its first pass."""
+        return self.default
+
+    def place(self, buffer: Buffer) -> Tier:
+        return self.default.get(buffer.kind, Tier.DEVICE)
 
     def headroom(self) -> int:
         """The bytes of the accelerator that training does not need."""
@@ -147,6 +165,7 @@ class Buffer:
         self.fixed = False
         self.pinned = kind is not Kind.STATE  # on the host. The update comes to the optimizer's state
         self.placed = False  # whether its tier was chosen, and is not just where it was made
+        self.placement: Placement | None = None  # that of its bucket
         self.number = next(_numbers)
         self._extent = 0
         self._free_extent: weakref.finalize | None = None
@@ -169,6 +188,11 @@ class Buffer:
     def is_on_accelerator(self) -> bool:
         return self.tier is Tier.DEVICE and self.tiers.device != HOST
 
+    def follow(self, placement: Placement, kind: Kind | None = None) -> None:
+        """Belong to the bucket that has this placement, perhaps as another kind. Nothing moves."""
+        self.placement = placement
+        self.kind = kind or self.kind
+
     def stay_unpinned(self) -> None:
         """Say that no step copies this buffer to or from the device, so that on the host it need not be pinned."""
         self.pinned = False
@@ -176,7 +200,7 @@ class Buffer:
     def allocate(self, blank: bool = False) -> None:
         """Allocate the buffer on the tier where its kind belongs. With `blank`, the caller will overwrite it all."""
         if not self.placed:
-            self.move(self.tiers.place(self.kind, self.nbytes), blank)
+            self.move(self.tiers.place(self), blank)
             self.placed = True
 
     def free(self) -> None:
@@ -211,6 +235,20 @@ class Buffer:
         elif values.data_ptr() != self.tensor.data_ptr() + start * self.dtype.itemsize or not values.is_contiguous():
             self.tensor[start : start + values.numel()].copy_(values)
 
+    def clear(self, start: int, stop: int) -> None:
+        """Fill elements [start, stop) with zeros."""
+        if self.tier is None:
+            self.allocate()
+        elif self.tensor is not None:
+            self.tensor[start:stop].zero_()
+        else:
+            self._clear_on_disk(start, stop)
+
+    def _clear_on_disk(self, start: int, stop: int) -> None:
+        zeros = self.tiers.on_host(min(stop - start, _ZEROS), self.dtype).zero_()  # new ones would fragment the heap
+        for first in range(start, stop, _ZEROS):
+            self._disk.write(self._extent + first * self.dtype.itemsize, zeros[: stop - first])
+
     def read_ahead(self, start: int, stop: int) -> None:
         if self.tier is Tier.DISK:
             self._disk.read_ahead(self._extent + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize)
@@ -223,10 +261,14 @@ class Buffer:
         if tier is self.tier:
             return self._count(tier)
         values = None if self.tier is None else self.load(0, self.numel)
+        self.tiers.moves += values is not None
         if tier is Tier.DISK:
             self._move_to_disk(values)
         else:
-            if tier is Tier.HOST and self.tiers.pin and self.pinned:
+            is_lasting_state = tier is Tier.DEVICE and self.kind is Kind.STATE and self.placement is not None
+            if is_lasting_state and meter.is_roomy(self.tiers.device):  # or else it had better fill the gaps
+                tensor = streams.empty_apart(self.numel, self.dtype, self.tiers.device)
+            elif tier is Tier.HOST and self.tiers.pin and self.pinned:
                 tensor = pinned.empty(self.numel, self.dtype, self.tiers.device)
             else:
                 device = self.tiers.device if tier is Tier.DEVICE else HOST
@@ -240,6 +282,14 @@ class Buffer:
                 self._free_extent()
         self.tier = tier
         self._count(tier)
+
+    def swap(self, tensor: torch.Tensor, tier: Tier) -> None:
+        """Be this other memory from now on, into which the caller has copied the values."""
+        self.tensor = tensor
+        self.tier = tier
+        self.tiers.moves += 1
+        if not self.fixed:
+            self._count(tier)
 
     def _count(self, tier: Tier) -> None:
         if self._uncount is not None:
@@ -255,9 +305,7 @@ class Buffer:
         if values is not None:
             self._disk.write(self._extent, values.to(HOST))
         elif not fresh:
-            zeros = self.tiers.on_host(min(self.numel, _ZEROS), self.dtype).zero_()  # new ones would fragment the heap
-            for start in range(0, self.numel, _ZEROS):
-                self._disk.write(self._extent + start * self.dtype.itemsize, zeros[: self.numel - start])
+            self._clear_on_disk(0, self.numel)
         self.tensor = None
 
     @property

@@ -8,7 +8,10 @@ import torch
 
 from zeroshard.kernels.formats import Format, Noise
 from zeroshard.layout.splits import BLOCK
-from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
+from zeroshard.memory.buffer import Buffer, Kind, Placement, Tier, Tiers
+
+# Each backward pass rounds the sum of gradients anew. So many leave it about 1% off, and later ones keep residues.
+_PASSES_WITHOUT_RESIDUES = 4
 
 
 class CompactBuffer:
@@ -20,18 +23,34 @@ class CompactBuffer:
     dtype = torch.float32
     tensor = None
     aliases_unsharded = False
+    fixed = False
 
     def __init__(self, tiers: Tiers, kind: Kind, numel: int, form: Format, ends: Iterable[int] = ()) -> None:
         self.tiers = tiers
-        self.kind = kind
         self.numel = numel
         self.format = form
         self.records = Buffer(tiers, kind, form.nbytes(numel), torch.uint8)
+        # What rounding has left out of a long sum of gradients. Only the next pass of that sum reads it.
+        self.residues = Buffer(tiers, kind, form.nbytes(numel), torch.uint8)
         self._ends = {*ends, numel}
+        self._passes = 0
+        self._edits = 0
 
     @property
     def tier(self) -> Tier | None:
         return self.records.tier
+
+    @property
+    def kind(self) -> Kind:
+        return self.records.kind
+
+    @property
+    def nbytes(self) -> int:
+        return self.records.nbytes
+
+    def follow(self, placement: Placement, kind: Kind | None = None) -> None:
+        self.records.follow(placement, kind)
+        self.residues.follow(placement, kind)
 
     def is_on_accelerator(self) -> bool:
         return self.records.is_on_accelerator()
@@ -44,6 +63,18 @@ class CompactBuffer:
 
     def free(self) -> None:
         self.records.free()
+        self.residues.free()
+
+    def count_pass(self, adds: bool, edits: int) -> bool:
+        """Count a pass that sums gradients into this buffer, and return whether it is to keep `residues`.
+
+        A sum begins with a pass that `adds` to nothing, or when the weights' count of `edits` has changed.
+        """
+        self._passes = self._passes + 1 if adds and edits == self._edits else 1
+        self._edits = edits
+        if self._passes == _PASSES_WITHOUT_RESIDUES + 1:
+            self.residues.clear(0, self.residues.numel)
+        return self._passes > _PASSES_WITHOUT_RESIDUES
 
     def bytes_of(self, start: int, stop: int) -> tuple[int, int]:
         """Where the records lie that hold elements [start, stop)."""
@@ -62,6 +93,8 @@ class CompactBuffer:
     def store(self, start: int, values: torch.Tensor, noise: Noise | None = None) -> None:
         """Round and store. The other elements of a block that this covers in part may be rounded again."""
         stop = start + values.numel()
+        if self._passes > _PASSES_WITHOUT_RESIDUES and stop > start:
+            self.residues.clear(*self.bytes_of(start, stop))
         kernels = self.tiers.compact_kernels(values.device)
         for first in range(start - start % BLOCK, stop if stop > start else 0, kernels.piece):
             last = min(first + kernels.piece, stop)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
-from zeroshard.memory.buffer import Buffer, Kind, Tier, Tiers
+from zeroshard.memory.buffer import Buffer, Kind, Placement, Tier
 from zeroshard.memory.shard import Shard
 from zeroshard.process import streams
 from zeroshard.process.streams import SideStream
 
 
-def updates_on_host(tiers: Tiers) -> bool:
+def updates_on_host(placement: Placement) -> bool:
     """Whether the host's memory holds an accelerator's masters, beside their gradients and moments."""
-    return tiers.default.get(Kind.MASTERS) is Tier.HOST and tiers.default.get(Kind.PARAMETERS) is not Tier.DISK
+    return placement.get(Kind.MASTERS) is Tier.HOST and placement.get(Kind.PARAMETERS) is not Tier.DISK
+
+
+def needs_staging(master: Shard) -> bool:
+    """Say whether a bucket's masters differ from what travels."""
+    return master.compute_dtype != master.buffer.dtype or not isinstance(master.buffer, Buffer)
 
 
 class WeightCopies:
@@ -21,28 +28,31 @@ class WeightCopies:
     The update writes `staging` as it goes. At stage 3 the device keeps the shard too, unless `offload_params` is set.
     """
 
-    def __init__(self, master: Shard, resident: bool) -> None:
-        tiers = master.buffer.tiers
-        self._buffers: list[Buffer] = []  # so that a memory report counts them
-        is_ready_to_send = master.compute_dtype == master.buffer.dtype and isinstance(master.buffer, Buffer)
-        self.staging = None
-        if not is_ready_to_send:
-            master.buffer.stay_unpinned()
-            self.staging = self._new(master, Tier.HOST)
+    def __init__(self, master: Shard, on_device: bool) -> None:
+        self._staging = _new_copy(master, Tier.HOST) if needs_staging(master) else None  # so that a report counts it
+        self.staging = None if self._staging is None else self._staging.tensor
         self.on_host = master.stored() if self.staging is None else self.staging
-        self.on_device = None if resident or Kind.PARAMETERS in tiers.default else self._new(master, Tier.DEVICE)
-        master.cast = self.on_host if self.on_device is None else self.on_device
+        self.device_buffer = _new_copy(master, Tier.DEVICE) if on_device else None
+        self.wait_for_upload: Callable[[str], None] = lambda operation: None
 
-    def _new(self, master: Shard, tier: Tier) -> torch.Tensor:
-        buffer = Buffer(master.buffer.tiers, Kind.PARAMETERS, master.numel, master.compute_dtype)
-        buffer.move(tier)
-        self._buffers.append(buffer)
-        return buffer.load(0, master.numel)
+    @property
+    def on_device(self) -> torch.Tensor | None:
+        return None if self.device_buffer is None else self.device_buffer.tensor
+
+    @property
+    def to_send(self) -> torch.Tensor:
+        return self.on_host if self.on_device is None else self.on_device
 
     def cast(self, master: Shard) -> None:
         """Bring `staging` up to date with one of the bucket's masters, or with all of them."""
         if self.staging is not None:
             self.staging.narrow(0, master.start, master.numel).copy_(master.read())
+
+
+def _new_copy(master: Shard, tier: Tier) -> Buffer:
+    buffer = Buffer(master.buffer.tiers, Kind.PARAMETERS, master.numel, master.compute_dtype)
+    buffer.move(tier)
+    return buffer
 
 
 class Downloads:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -201,3 +203,29 @@ def merge_norms(order: float, ours: float, theirs: float) -> float:
 
 def finish_norm(order: float, total: float) -> float:
     return total if order == 0 or math.isinf(order) else total ** (1 / order)
+
+
+class DeferredFree:
+    """Frees these shards' memory on an accelerator when any thread says so, unless it has been cancelled by then."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+        self._lock = threading.RLock()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._shards = ()
+
+    def trigger(self) -> Callable[[], None]:
+        """Return the function that frees them. It keeps nothing alive."""
+        return functools.partial(DeferredFree._run, weakref.ref(self))
+
+    @staticmethod
+    def _run(reference: Callable[[], DeferredFree | None]) -> None:
+        if (self := reference()) is None:
+            return
+        with self._lock:
+            if all(shard.holder() is None for shard in self._shards):
+                for buffer in {shard.buffer for shard in self._shards}:
+                    if buffer.is_on_accelerator():
+                        buffer.free()

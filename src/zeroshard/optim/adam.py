@@ -21,7 +21,6 @@ from zeroshard.engine.param import ParamState
 from zeroshard.errors import ZeroshardError
 from zeroshard.kernels import adam as kernel
 from zeroshard.kernels.adam import FusedUpdate, Place, Run, Settings
-from zeroshard.memory.budget import Budget
 from zeroshard.memory.buffer import HOST, Tier
 from zeroshard.memory.shard import Key, Shard
 from zeroshard.optim import compact_adam
@@ -103,6 +102,8 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
     for _, members in itertools.groupby(in_order, operator.attrgetter("bucket")):
         param_states = list(members)
         updates.append(_BucketUpdate(param_states, [all_states[p.outer] for p in param_states]))
+    if not all(each.bucket.context.tiers.is_all_on_device for each in updates):
+        _read_factors([p.grad_shard for p in in_order])
     counts = [count for each in updates for count in each.counts]
     _count(counts, 1)
     if flag is not None:
@@ -117,11 +118,20 @@ def update(optimizer: Optimizer, groups: dict[ParamState, ParamGroup], flag: Ove
         yield each.bucket
 
 
+def _read_factors(grads: list[Shard]) -> None:
+    """Bring the factors of offloaded gradients to the host. Most share one, and each reading stalls the device."""
+    offloaded = [grad for grad in grads if torch.is_tensor(grad.factor) and not grad.buffer.is_on_accelerator()]
+    values = {factor: float(factor) for factor in {grad.factor for grad in offloaded}}
+    for grad in offloaded:
+        grad.factor = values[grad.factor]
+
+
 class _Table(NamedTuple):
     """A bucket's shards as its last update found them. It holds for as long as the same state stays where it is."""
 
     moments: list[Key]
     counts: list[torch.Tensor]
+    moves: int  # of the model's buffers between tiers, so far
     rows: np.ndarray | None  # for the CPU kernel. None if all the shards are on an accelerator
 
 
@@ -155,8 +165,8 @@ class _BucketUpdate:
                 self._route = _Route.COMPACT
             elif tiers <= {Tier.DEVICE} and not bucket.context.on_host:
                 self._route = _Route.ON_DEVICE
-                if not isinstance(bucket.context.tiers, Budget):
-                    _tables[bucket] = _Table(self._moments(), [state["step"] for state in states], None)
+                counts = [state["step"] for state in states]
+                _tables[bucket] = _Table(self._moments(), counts, bucket.context.tiers.moves, None)
             else:
                 self._route = _Route.BY_TIER
         self.counts = [state["step"] for state in states]
@@ -168,7 +178,7 @@ class _BucketUpdate:
         """Say whether the optimizer still has the very state that a table was made from."""
         with contextlib.suppress(KeyError, AttributeError):  # the user has dropped or replaced some state
             same_counts = all(map(operator.is_, table.counts, map(operator.itemgetter("step"), self._states)))
-            return same_counts and table.moments == self._moments()
+            return same_counts and table.moments == self._moments() and table.moves == self.bucket.context.tiers.moves
         return False
 
     def run(self, settings: list[Settings], fused: FusedUpdate, following: _BucketUpdate | None) -> None:
@@ -214,9 +224,9 @@ class _BucketUpdate:
         _update_on_device(on_device, fused)
         if host_runs:
             _run(bucket, host_runs, HOST)
-            stays_put = len(host_runs) == len(work) and not isinstance(bucket.context.tiers, Budget)
-            if stays_put and bucket.context.cpu_kernels() and (rows := kernel.rows_for(host_runs)) is not None:
-                _tables[bucket] = _Table(self._moments(), self.counts, rows)
+            is_all = len(host_runs) == len(work)
+            if is_all and bucket.context.cpu_kernels() and (rows := kernel.rows_for(host_runs)) is not None:
+                _tables[bucket] = _Table(self._moments(), self.counts, bucket.context.tiers.moves, rows)
 
 
 def _update_on_device(work: list[tuple[_Shards, Settings]], fused: FusedUpdate) -> None:

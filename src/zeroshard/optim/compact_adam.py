@@ -9,7 +9,7 @@ import torch
 from zeroshard.engine.param import ParamState
 from zeroshard.kernels.adam import Settings
 from zeroshard.kernels.compact import Blocks
-from zeroshard.kernels.formats import seed_from
+from zeroshard.kernels.formats import seed_of_update
 from zeroshard.layout.splits import BLOCK
 from zeroshard.memory.buffer import HOST, Buffer, Tier
 from zeroshard.memory.compact import CompactBuffer
@@ -23,7 +23,7 @@ def update(p: ParamState, shards: Sequence[Shard], settings: Settings, skip: tor
     device = context.device if mean.buffer.tier is Tier.DEVICE else HOST
     unsharded = p.bucket.part_to_update()
     factor = grad.factor if device != HOST else float(grad.factor)
-    seed = seed_from(p.name, settings.step) + master.span[0]
+    seed = seed_of_update(p.name, settings.step) + master.span[0]
     padded = -(-master.numel // BLOCK) * BLOCK
     kernels = context.tiers.compact_kernels(device)
     for start, stop in kernels.pieces(padded):

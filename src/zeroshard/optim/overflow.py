@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from zeroshard.engine.param import ParamState
-from zeroshard.memory.budget import Budget
 from zeroshard.process import streams
 from zeroshard.process.hardware import is_accelerator
 from zeroshard.tensor import norms
@@ -41,7 +40,7 @@ def can_stay_on_device(param_states: Sequence[ParamState]) -> bool:
         bool(contexts)
         and all(is_accelerator(context.device) for context in contexts)
         and not any(context.model_parallel and context.model_parallel.stage_groups for context in contexts)
-        and not any(context.tiers.default or isinstance(context.tiers, Budget) for context in contexts)
+        and all(context.tiers.is_all_on_device for context in contexts)
         and all(p.grad_shard.norm is not None for p in param_states)
     )
 

@@ -77,5 +77,5 @@ def clip(param_states: Sequence[ParamState], max_norm: float, order: float) -> t
         grads = [_compat.grad_of(p.param) for p in with_grads]
         total = norms.total_norm(grads, order, param_states[0].bucket.context).float()
         if grads:
-            torch._foreach_mul_(grads, torch.clamp(max_norm / (total + 1e-6), max=1.0))
+            torch._foreach_mul_(grads, clipping.factor_for(total, max_norm))
     return total

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from zeroshard import _compat
+from zeroshard.comm.server import Server
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.errors import ZeroshardError
 from zeroshard.kernels.formats import SIGNED, SQUARES, Format
@@ -24,6 +25,8 @@ _COMPACT_FORMATS: dict[object, Format] = {"exp_avg": SIGNED, "exp_avg_sq": SQUAR
 # step the optimizer's code may take another path on each rank, as SGD's `foreach` does for all its parameters.
 uneven: weakref.WeakSet[ParamState] = weakref.WeakSet()
 
+_adopted: weakref.WeakSet[object] = weakref.WeakSet()
+
 
 def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamState]]:
     for group in optimizer.param_groups:
@@ -32,10 +35,25 @@ def param_states_of(optimizer: Optimizer) -> Iterator[tuple[ParamGroup, ParamSta
                 yield group, p
 
 
+def _adopt(storage: ShardedStorage, p: ParamState) -> None:
+    """Make a tensor part of a parameter's state: it moves with that, and its memory goes when every rank drops it."""
+    if storage.owner is not p.bucket and storage.owner not in _adopted and storage.context.mesh.shard_size > 1:
+        _adopted.add(storage.owner)
+        server = weakref.ref(storage.context.server)
+        weakref.finalize(storage.owner, _tell, server, storage.shard.key.serial).atexit = False
+    storage.shard.buffer.follow(p.bucket.placement)
+
+
+def _tell(server: Callable[[], Server | None], serial: int) -> None:
+    if (alive := server()) is not None:
+        alive.state_dropped(serial)
+
+
 def zeros(p: ParamState, key: str, dtype: torch.dtype) -> Any:
     """New state in the parameter's shape. All ranks make it at the same point."""
     name = f"the optimizer's {key} for {p.name}"
     storage = ShardedStorage.zeros(p.bucket.context, p.split, dtype, name, _format_for(p, key, dtype))
+    _adopt(storage, p)
     return p.like_outer(ShardedTensor.over(storage, p.shape, p.stride))
 
 
@@ -88,6 +106,7 @@ def _shard_within(state: Any, p: ParamState) -> None:
             state[key] = zeros(p, str(key), value.dtype)
             state[key]._sharded_storage.shard.write(value._sharded_storage.shard.read())
         elif isinstance(value, ShardedTensor):
+            _adopt(value._sharded_storage, p)
             value._sharded_storage.shard.buffer.allocate()
         elif not isinstance(value, torch.Tensor):
             _shard_within(value, p)

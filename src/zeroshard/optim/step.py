@@ -49,6 +49,7 @@ _TRANSITIONS = {
 class _StepVote(NamedTuple):
     has_local_grads: bool  # on any rank: gradients that are not averaged yet
     overflowed: bool  # on any rank
+    wants_to_rearrange: bool  # an extension on any rank
     which_grads: int | None  # a hash of which parameters have a gradient; None once two ranks differ
     settings: list[float] | None  # a digest of the learning rates and so on; None once two ranks differ
     slowest: list[float]  # the most seconds that a rank has worked since the last step, and that rank
@@ -58,6 +59,7 @@ class _StepVote(NamedTuple):
         return _StepVote(
             self.has_local_grads or other.has_local_grads,
             self.overflowed or other.overflowed,
+            self.wants_to_rearrange or other.wants_to_rearrange,
             if_alike(self.which_grads, other.which_grads),
             DigestVote(self.settings).merge(DigestVote(other.settings)).numbers,
             max(self.slowest, other.slowest),
@@ -168,16 +170,23 @@ class Step:
         if group.tensors.copies.entries:  # the user may have edited the weights through a state dict
             group.tensors.copies.settle()
 
+        has_rearranged = False
         while True:
             session.finish_pending()  # a backward pass that has raised changes what this rank has to report
             with _compat.no_torch_function():
                 own = self._vote(grads_are_ready)
             vote = self._open.enter_context(session.mutation(STEPPING, own))
-            if not vote.has_local_grads:
+            if vote.has_local_grads:  # of some rank's own, as after no_sync(). Average those, and then agree again
+                self._open.close()
+                group.backward.average_local([engine.reducer for engine in self.engines])
+            elif vote.wants_to_rearrange and not has_rearranged:
+                self._open.close()
+                for engine in self.engines:
+                    for rearrange in engine.extensions.rearrange:
+                        rearrange(self.optimizer)
+                has_rearranged = True
+            else:
                 break
-            # Some rank has gradients of its own, as after no_sync(). Average those, and then agree again.
-            self._open.close()
-            group.backward.average_local([engine.reducer for engine in self.engines])
 
         self._slowest_rank = int(vote.slowest[1])
         if stopping.listening:
@@ -224,7 +233,9 @@ class Step:
         slowest = [round(self.engines[0].timer.seconds_at_work(), 6), session.world_ranks[session.rank]]
         which_grads = xxhash.xxh3_128_intdigest(bytes(has_grad))
         caught = stopping.caught() if stopping.listening else []
-        return _StepVote(has_local_grads, overflowed, which_grads, _digest_settings(self.optimizer), slowest, caught)
+        rearranges = any(wants() for engine in self.engines for wants in engine.extensions.wants_to_rearrange)
+        settings = _digest_settings(self.optimizer)
+        return _StepVote(has_local_grads, overflowed, rearranges, which_grads, settings, slowest, caught)
 
     # Updating
 

@@ -35,6 +35,10 @@ class Harmless:
     """The base of a handler that may run at any moment."""
 
 
+class _Unwinding(BaseException):
+    """Stands for a handler's error until the exchange is left. Within it, a RuntimeError means a closed connection."""
+
+
 class _MainThread:
     depth = 0  # of `Held` contexts
     in_handler = False  # whether a handler is running within one
@@ -75,6 +79,8 @@ class _Holding:
             self.handler(number, frame)
         except BaseException as error:
             _main.interruption = error
+            if isinstance(error, Exception):
+                raise _Unwinding from error
             raise
         finally:
             _main.in_handler = earlier
@@ -119,8 +125,10 @@ class Held:
         finally:
             _main.depth -= 1
             if not _main.depth:
-                _main.interruption = None
+                error, _main.interruption = _main.interruption, None
                 _restore_handlers()
+                if isinstance(error, Exception):
+                    raise error from error.__cause__
 
 
 @contextlib.contextmanager

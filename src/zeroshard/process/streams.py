@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -42,6 +43,24 @@ class SideStream:
 def current(device: torch.device) -> torch.Stream | None:
     """Return the calling thread's current stream on an accelerator."""
     return torch.accelerator.current_stream(device.index) if is_accelerator(device) else None
+
+
+def empty_apart(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return an accelerator's memory for the current stream, out of none of the blocks that are cached for that.
+
+    The allocator keeps blocks by stream. A tensor that lasts would cut up a cached one, such as the logits', for good.
+    """
+    user = torch.accelerator.current_stream(device.index)
+    with _unused_stream(user.device) as stream:
+        tensor = torch.empty(numel, dtype=dtype, device=device)
+    user.wait_stream(stream)  # torch gives out its streams in turn, so others may have this one too
+    tensor.record_stream(user)
+    return tensor
+
+
+@functools.cache
+def _unused_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
 
 
 def join(event: torch.Event | None) -> None:

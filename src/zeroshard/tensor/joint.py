@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from zeroshard import _compat
 from zeroshard.comm.control.meetings import READING_SPEED, PassKind
+from zeroshard.comm.control.session import Session
 from zeroshard.comm.control.votes import if_alike
 from zeroshard.comm.server import READING
 from zeroshard.memory.shard import Shard
@@ -42,7 +45,8 @@ class JointRead:
 
         session = context.session
         with session.uninterrupted(READING):
-            if not self._all_have_come(context, [context.mesh.shard_size, *shard.key, start, stop], values.nbytes):
+            what = [context.mesh.shard_size, *shard.key, start, stop]
+            if not (session.has_peers and all_have_come(session, what, values.nbytes, self._total_bytes)):
                 return None
             with session.failing_together(READING):
                 for number, piece in enumerate(values.split(_PIECE)):
@@ -56,18 +60,22 @@ class JointRead:
         self._is_joint = True
         return values
 
-    def _all_have_come(self, context: ShardContext, what: list[int], nbytes: int) -> bool:
-        """Say whether every rank is between passes, and about to read the same. One rank alone may ask."""
-        session = context.session
-        is_between_passes = session.end_pass is None and not _compat.in_backward()
-        if not (session.has_peers and is_between_passes and session.on_the_loops_thread()) or session.is_forked:
-            return False
-        meetings = session.meetings
-        request = meetings.request_for("a state dict", PassKind.READ, self._total_bytes)
-        # In a list, since a meeting that gives None has not taken place.
-        outcome = meetings.try_agree(request, [what], lambda ours, theirs: [if_alike(ours[0], theirs[0])])
-        if outcome is None:
-            meetings.alone[PassKind.READ] = session.agreements, max(_LEAST_WAIT, nbytes / READING_SPEED)
-            return False
-        meetings.alone.pop(PassKind.READ, None)
-        return outcome[0] is not None
+
+def all_have_come(session: Session, what: list[Any], nbytes: int, total_bytes: int, least_wait: float = 0.0) -> bool:
+    """Say whether every rank is between passes, and about to read the same. One rank alone may ask.
+
+    This read is of `nbytes`, and one of several that make `total_bytes`.
+    """
+    is_between_passes = session.end_pass is None and not _compat.in_backward()
+    if not (is_between_passes and session.on_the_loops_thread()) or session.is_forked:
+        return False
+    meetings = session.meetings
+    request = meetings.request_for("a read of the weights", PassKind.READ, total_bytes)
+    request = request._replace(timeout=max(request.timeout, least_wait))
+    # In a list, since a meeting that gives None has not taken place.
+    outcome = meetings.try_agree(request, [what], lambda ours, theirs: [if_alike(ours[0], theirs[0])])
+    if outcome is None:
+        meetings.alone[PassKind.READ] = session.agreements, max(_LEAST_WAIT, nbytes / READING_SPEED)
+        return False
+    meetings.alone.pop(PassKind.READ, None)
+    return outcome[0] is not None

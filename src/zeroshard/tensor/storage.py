@@ -60,7 +60,7 @@ class ShardedStorage:
 
     __slots__ = (
         *("__weakref__", "bucket", "context", "edits", "materialized", "name", "owner", "shard", "unsynced"),
-        *("copies_in_use", "latest_copy"),
+        *("copies_in_use", "latest_copy", "lent"),
     )
 
     def __init__(
@@ -76,6 +76,7 @@ class ShardedStorage:
         self.unsynced: torch.Tensor | None = None  # what backward passes under no_sync() add, on this rank only
         self.latest_copy: weakref.ref[Any] | None = None  # a WholeCopy, which tied tensors must share
         self.copies_in_use: list[Any] | None = None  # while `data_ptr` must be an address: the copies behind those
+        self.lent: tuple[tuple[int, int], torch.Tensor] | None = None  # `changes`, and the whole values as of then
         shard.holder = weakref.ref(self)
 
     @classmethod
@@ -138,6 +139,8 @@ class ShardedStorage:
         """Return the whole tensor, if reading it takes no message. It may be on any tier's device."""
         if self.materialized is not None:
             return self.materialized
+        if (lent := self.lent) is not None and lent[0] == self.changes() and self.context.region is None:
+            return lent[1]
         if self.context.mesh.shard_size == 1:
             if self.bucket is not None:
                 self.bucket.before_read()

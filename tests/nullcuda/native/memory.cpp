@@ -40,10 +40,11 @@ void add_region(void* address, size_t size, bool is_pinned) {
   regions[(char*)address] = {size, is_pinned};
 }
 
+size_t capacity() { return size_t(setting("NULL_GB", CARD_GIB)) << 30; }
+
 cudaError_t allocate(void** address, size_t size, bool is_pinned) {
   make_context(current_device());
-  size_t capacity = size_t(setting("NULL_GB", CARD_GIB)) << 30;
-  if (!is_pinned && device_bytes + size > capacity) return cudaErrorMemoryAllocation;
+  if (!is_pinned && device_bytes + size > capacity()) return cudaErrorMemoryAllocation;
   *address = mmap(0, mapped_length(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   note(MALLOC, DEFAULT_STREAM, size, is_pinned);
   add_region(*address, size, is_pinned);
@@ -69,8 +70,8 @@ extern "C" {
 long null_bytes(int is_pinned) { return bytes_in_use(is_pinned); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *total = CARD_BYTES;
-  *free = CARD_BYTES - device_bytes;
+  *total = capacity();
+  *free = capacity() - device_bytes;
   return cudaSuccess;
 }
 

@@ -76,8 +76,13 @@ class Meetings:
     def count_launch(self) -> None:
         """Count one more collective of an agreed order. Ranks meet only if they have launched equally many."""
 
-    def answer(self, topic: int, number: int, yes: bool) -> None:
-        """Answer a topic's question with this number, once. It does not block, and cannot be taken back."""
+    def answer(self, topic: int, number: int, yes: bool, if_all_agree: Callable[[], None] = lambda: None) -> None:
+        """Answer a topic's question with this number, once. It does not block, and cannot be taken back.
+
+        The function is called on any thread, once every rank has said yes.
+        """
+        if yes:
+            if_all_agree()
 
     def all_answered_yes(self, request: Request, topic: int, number: int) -> bool:
         """Block for the other ranks' answers. A rank that is elsewhere and has not answered counts as a no."""
@@ -105,6 +110,7 @@ class TreeMeetings(Meetings):
         self._outcomes: dict[int, Json] = {}  # of the rounds that took place, until this rank has read them
         self._answers: dict[int, dict[int, tuple[int, bool]]] = {}  # by topic and sender
         self._tallies: dict[int, tuple[int, bool]] = {}  # by topic
+        self._if_all_agree: dict[int, tuple[int, Callable[[], None]]] = {}  # by topic, for the latest answer
         self._mailbox.on("propose", self._on_proposal)
         self._mailbox.on("call off", self._on_call_off)
         self._mailbox.on("decided", self._on_decided)
@@ -165,7 +171,8 @@ class TreeMeetings(Meetings):
     def count_launch(self) -> None:
         self._watchdog.launched += 1
 
-    def answer(self, topic: int, number: int, yes: bool) -> None:
+    def answer(self, topic: int, number: int, yes: bool, if_all_agree: Callable[[], None] = lambda: None) -> None:
+        self._if_all_agree[topic] = number, if_all_agree
         self._on_answered(self._watchdog.rank, topic, number, yes)
 
     def all_answered_yes(self, request: Request, topic: int, number: int) -> bool:
@@ -243,6 +250,8 @@ class TreeMeetings(Meetings):
                 self._mailbox.send(self._parent, "answered", topic, number, all(current))
 
     def _on_tallied(self, sender: int, topic: int, number: int, yes: bool) -> None:
+        if yes and self._if_all_agree[topic][0] == number:
+            self._if_all_agree[topic][1]()
         self._tallies[topic] = (number, yes)
         for child in self._children:
             self._mailbox.send(child, "tallied", topic, number, yes)

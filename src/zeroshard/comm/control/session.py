@@ -244,8 +244,7 @@ class Session(abc.ABC):
                 work.wait(operation)
             merged = self.vote(operation, vote)
             # Only now is every rank known to have launched these, so that a stream may safely wait for them.
-            while self.abandoned:
-                self.abandoned.pop().wait("an all-gather for other ranks")
+            self.finish_abandoned()
             self.finish_transfers(operation)
             try:
                 yield merged
@@ -283,6 +282,11 @@ class Session(abc.ABC):
                 f"{operation} needs the other ranks, but this is a forked process, such as a DataLoader's worker. Give "
                 "it a copy.deepcopy of the module, made beforehand, or use num_workers=0."
             )
+
+    def finish_abandoned(self) -> None:
+        """Within a mutation: free the buffers of the all-gathers that nobody will use."""
+        while self.abandoned:
+            self.abandoned.pop().wait("an all-gather for other ranks")
 
     def finish_transfers(self, operation: str) -> None:
         """Wait for the transfers that read shards, which are about to change. On a device they may be only queued."""

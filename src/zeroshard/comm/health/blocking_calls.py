@@ -81,6 +81,9 @@ class _Wait:
 _counts: collections.Counter[str] = collections.Counter()  # of all but collectives, which torch counts
 _not_collectives: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()  # but so counted
 _calls: weakref.WeakKeyDictionary[Any, _Call] = weakref.WeakKeyDictionary()  # by their works and futures
+# Receives from any rank that have yet to show whose message they took. If one were dropped, as after Ctrl-C, it would
+# seem to match every send for ever.
+_unattributed: set[dist.Work] = set()
 _waits: dict[int, _Wait] = {}  # by thread
 _callers: dict[str, int] = {}  # the thread that made the last call, by key
 _receiving = threading.Lock()
@@ -95,11 +98,11 @@ class BlockingCalls:
 
     def __init__(self, explain: Callable[[], str | None]) -> None:
         self.explain = explain
-        self.baseline = _totals()
+        self.baseline = totals()
         _observers.add(self)
 
     def counts(self) -> Counts:
-        return {key: count - self.baseline.get(key, 0) for key, count in _totals().items()}
+        return {key: count - self.baseline.get(key, 0) for key, count in totals().items()}
 
     def report(self, threads: Sequence[int]) -> Counts:
         """The counts, for another rank to judge by. Of calls that other threads make, any number may yet come."""
@@ -140,13 +143,14 @@ class BlockingCalls:
 def observe() -> None:
     """From now on, count the user's calls and note their waits."""
     for observer in _observers:  # earlier sends and receives were not told apart from collectives
-        observer.baseline = _totals()
+        observer.baseline = totals()
     _patches.wrap_process_groups(_calling)
     _patches.wrap_waits(_waiting, _pass_on)
     _patches.wrap_new_group(_new_group)
 
 
-def _totals() -> Counts:
+def totals() -> Counts:
+    """Return how many calls of each kind this process has made."""
     return {**_counts.copy(), **{group.group_name: _collectives(group) for group in _compat.groups()}}
 
 
@@ -195,6 +199,8 @@ def _counting(
     def remember(work: Any) -> Any:
         if work is not None:
             _calls[work] = call
+            if call.any_will_do:
+                _unattributed.add(work)
         return work
 
     try:
@@ -284,7 +290,10 @@ def _start_to_receive(work: Any, call: _Call, wait: Callable[[], Any]) -> Future
     """Wait for a receive from any rank on another thread, since no closed connection would wake it. Then count it."""
 
     def wait_and_count() -> Any:
-        result = wait()
+        try:
+            result = wait()
+        finally:
+            _unattributed.discard(work)
         assert call.on_done is not None
         call.on_done(work)
         return result

@@ -31,7 +31,7 @@ def _clip_by_norm(
     foreach: bool | None = None,
 ) -> Any:
     """Run `clip_grad_norm_`. torch's own code goes tensor by tensor, which the usual call has no need of."""
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    parameters = _listed(parameters)
     if norm_type == 2 and not error_if_nonfinite:
         with _compat.no_torch_function():
             found = list(map(state_of, parameters))
@@ -61,15 +61,20 @@ def by_known_norms(param_states: Sequence[ParamState], max_norm: float) -> torch
         return None
 
     total = torch.linalg.vector_norm(norms.known_norms(shards, engine.context.device).float())
-    factor = torch.clamp(float(max_norm) / (total + 1e-6), max=1.0)
+    factor = factor_for(total, max_norm)
     scaling.scale_whole([shard.holder() for shard in shards], factor, "_foreach_mul_()", divide=False)
     torch.autograd.graph.increment_version([_compat.grad_of(p.param) for p in param_states])
     return total
 
 
+def factor_for(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
+    """Return what torch's clipping multiplies gradients of this norm by."""
+    return torch.clamp(float(max_norm) / (norm + 1e-6), max=1.0)
+
+
 def _average_first(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Average before clipping. After a last pass under no_sync(), each rank would clip by a factor of its own."""
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    parameters = _listed(parameters)
     if local := _with_local_gradients(parameters):
         unaveraged.average(local)
     return clip(parameters or iter(()), *args, **kwargs)
@@ -77,7 +82,7 @@ def _average_first(clip: Callable[..., Any], parameters: Any, *args: Any, **kwar
 
 def _refuse_unaveraged(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Clip by a norm that the caller gives, unless that can only be one rank's own."""
-    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    parameters = _listed(parameters)
     for p in _with_local_gradients(parameters):
         raise ZeroshardError(
             f"{p.name}.grad is from under no_sync() or was assigned, and is not averaged yet, so the norm that was "
@@ -91,3 +96,7 @@ def _with_local_gradients(parameters: list[torch.Tensor]) -> list[ParamState]:
     with _compat.no_torch_function():
         synced = [p for p in map(state_of, parameters) if p is not None and engine_for(p).reducer.is_syncing]
         return [p for p in synced if p.grad_state() in UNAVERAGED]
+
+
+def _listed(parameters: Any) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)

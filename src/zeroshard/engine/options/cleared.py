@@ -11,8 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zeroshard.comm.control.meetings import PassKind, Request
+from zeroshard.engine.bucket import holds_gradients
 from zeroshard.engine.engine import Engine
 from zeroshard.engine.extensions import Extension
+from zeroshard.memory.shard import DeferredFree
 
 _REQUEST = Request("forward", PassKind.FORWARD, timeout=10.0)
 
@@ -32,6 +34,7 @@ class FreeClearedGradients(Extension):
         self._buckets = engine.buckets
         self._meetings = engine.context.session.meetings
         self._serial = engine.serial
+        self._freeing = DeferredFree(())
         self._passes = 0
         self._answer = _Answer.SETTLED
 
@@ -46,19 +49,31 @@ class FreeClearedGradients(Extension):
         self._answer_if_cleared()
 
     def before_forward(self, module: nn.Module) -> None:
-        """Free the shards if every rank has cleared them. If this rank has, it blocks to hear of the others."""
+        """If this rank has cleared the shards, block to hear of the others, since the pass may need their memory."""
         if not torch.is_grad_enabled():
             return
         self._answer_if_cleared()
         if self._answer is _Answer.NOT_YET:
             self._meetings.answer(self._serial, self._passes, False)
-        elif self._answer is _Answer.YES and self._meetings.all_answered_yes(_REQUEST, self._serial, self._passes):
-            for bucket in self._buckets:
-                bucket.grad_buffer.free()
-        self._answer = _Answer.SETTLED
+            self._answer = _Answer.SETTLED
+        elif self._answer is _Answer.YES:
+            self._meetings.all_answered_yes(_REQUEST, self._serial, self._passes)
+        self._stop_listening()
+
+    def before_backward(self) -> None:
+        self._stop_listening()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        """The loop has gone on to use the shards."""
+        self._freeing.cancel()
+        if self._answer is _Answer.YES:
+            self._answer = _Answer.SETTLED
 
     def _answer_if_cleared(self) -> None:
-        shards = (shard for bucket in self._buckets for shard in bucket.param_grads)
-        if self._answer is _Answer.NOT_YET and all(shard.holder() is None for shard in shards):
+        if self._answer is _Answer.NOT_YET and not holds_gradients(self._buckets):
             self._answer = _Answer.YES
-            self._meetings.answer(self._serial, self._passes, True)
+            self._freeing = DeferredFree([shard for bucket in self._buckets for shard in bucket.param_grads])
+            self._meetings.answer(self._serial, self._passes, True, self._freeing.trigger())

@@ -76,6 +76,14 @@ class CompressedBucket(Bucket):
         return _Then(context.transport.all_gather(records, split), add_change)
 
 
+class InputBucket(CompressedBucket):
+    """Of layers that take the user's data, at stage 3. Only their gradients travel in 8 bits."""
+
+    _shard_to_gather = Bucket._shard_to_gather
+    after_edit = Bucket.after_edit
+    _decode = Bucket._decode
+
+
 class _Then(Work):
     """A transfer, and what the first thread to wait for it does next."""
 

@@ -15,43 +15,74 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from zeroshard import _compat
 from zeroshard.engine import attachments
+from zeroshard.engine.options.offloaded_inputs import OffloadedInputs, Offloader
 from zeroshard.engine.options.samples import Sample
 from zeroshard.engine.options.snapshot import Snapshot
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
+from zeroshard.layout.choice import Activations
 from zeroshard.process import randomness
 
 _EDITED = "modified by an inplace operation"  # as autograd says it
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
-class _Block(NamedTuple):
+class Watcher(Protocol):
+    """Hears of each first run of a block."""
+
+    def before_call(self) -> object: ...
+
+    def after_call(self, block: Block, before: object, inputs: list[torch.Tensor], saved: list[torch.Tensor]) -> None:
+        """`before` is what `before_call` returned, and `saved` is what recomputing spares."""
+
+
+@dataclass(eq=False)
+class Block:
+    """A module that may be recomputed. A budget changes `activations` and `watcher` between its calls."""
+
     name: str
     module: nn.Module
     forward: Callable[..., Any]  # its own
-    offload: bool
+    activations: Activations
+    is_automatic: bool
     all_blocks: list[nn.Module]
     keeps_noise: bool  # RReLU saves its noise before it draws that, and in evaluation never does
+    offloader: Offloader | None  # None on the CPU
+    watcher: Watcher | None = None
 
 
-def install(model: nn.Module, units: Sequence[type] | None, offload: bool, undo: contextlib.ExitStack) -> None:
+def install(
+    model: nn.Module, units: Sequence[type] | None, option: bool | str, device: torch.device, undo: contextlib.ExitStack
+) -> list[Block]:
+    """Wrap the `forward` of each of the model's blocks, for this value of the `recompute` option."""
     names = {module: name for name, module in model.named_modules()}
-    modules = list(dict.fromkeys(_blocks(model, tuple(units or ()), top=True)))
+    modules = list(dict.fromkeys(blocks_of(model, units)))
+    activations = Activations.RECOMPUTE if option is True else Activations.OFFLOAD
+    is_automatic = option == "auto"
+    offloader = Offloader(device, is_optional=is_automatic) if device.type != "cpu" and option is not True else None
+    blocks = []
     for module in modules:
         keeps_noise = any(isinstance(inner, nn.RReLU) for inner in module.modules())
-        block = _Block(names[module], module, module.forward, offload, modules, keeps_noise)
+        block = Block(names[module], module, module.forward, activations, is_automatic, modules, keeps_noise, offloader)
         forward = attachments.Attachment(functools.partial(_forward, block), attachments.own_forward(module))
         attachments.attach(undo, module, "forward", forward)
+        blocks.append(block)
+    return blocks
+
+
+def blocks_of(model: nn.Module, units: Sequence[type] | None) -> Iterator[nn.Module]:
+    return _blocks(model, tuple(units or ()), top=True)
 
 
 def _blocks(module: nn.Module, units: tuple[type, ...], top: bool = False) -> Iterator[nn.Module]:
@@ -77,15 +108,23 @@ def _holds_a_stack(module: nn.Module) -> bool:
     return alike and next(module[0].children(), None) is not None  # type: ignore[index]
 
 
-def _forward(block: _Block, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+def _forward(block: Block, /, *args: Any, **kwargs: Any) -> Any:
+    if block.activations is Activations.KEEP or not torch.is_grad_enabled():
         return block.forward(*args, **kwargs)
     return _first_run(block, args, kwargs)
 
 
 @_compat.never_compiled
-def _first_run(block: _Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first_run(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if block.is_automatic and _is_checkpointed():
+        return block.forward(*args, **kwargs)
     return _Call(block, [*args, *kwargs.values()], list(kwargs)).run(args, kwargs)
+
+
+def _is_checkpointed() -> bool:
+    """Say whether one of torch's checkpoints is around this call, as a framework puts there, or is replaying it."""
+    hooks = _compat.saving_hooks()
+    return _compat.in_backward() or (hooks is not None and getattr(hooks[0], "__module__", "") == _CHECKPOINT)
 
 
 class _Saved:
@@ -107,22 +146,6 @@ class _Inputs(torch.autograd.Function):
     def forward(ctx: Any, anchor: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
         ctx.save_for_backward(*inputs)
         return anchor.detach()
-
-
-def _on_the_host(device: torch.device) -> saved_tensors_hooks:
-    """torch's `save_on_cpu`, which cannot take a DTensor. Of one, the local tensor goes to the host."""
-    hooks = save_on_cpu(pin_memory=True, device_type=device.type)
-
-    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        if not _compat.is_dtensor(tensor):
-            return functools.partial(hooks.unpack_hook, hooks.pack_hook(tensor))
-        if not tensor.is_contiguous():  # its layout would not describe the copy
-            return tensor.detach
-        local = pack(_compat.local_of(tensor))
-        layout = _compat.layout_of(tensor)
-        return lambda: _compat.new_dtensor(local(), layout)
-
-    return saved_tensors_hooks(pack, operator.call)
 
 
 class _HasSavedAll(Exception):
@@ -158,7 +181,7 @@ class _Replay:
 class _Call:
     """One call of a block. Its graph keeps this alive, by the hooks on its saved tensors."""
 
-    def __init__(self, block: _Block, values: list[Any], keywords: list[str]) -> None:
+    def __init__(self, block: Block, values: list[Any], keywords: list[str]) -> None:
         self._block = block
         self._keywords = keywords
         self._saved: list[weakref.ref[_Saved]] = []  # in order
@@ -172,6 +195,7 @@ class _Call:
             for kind in {"cpu", self._device.type}
         ]
 
+        self._offloader = block.offloader if block.activations is Activations.OFFLOAD else None
         self._trains = {at: value.requires_grad for at, value in enumerate(values) if self._is_input(value)}
         others = [None if at in self._trains else value for at, value in enumerate(values)]
         self._snapshot = Snapshot(block.module, others, left_alone=block.all_blocks)
@@ -180,18 +204,20 @@ class _Call:
         """Whether an argument waits as a saved tensor. The snapshot has the rest."""
         if not isinstance(value, torch.Tensor) or value.is_inference():
             return False
-        return value.requires_grad or (self._block.offload and not value.is_cpu)
+        return value.requires_grad or (self._offloader is not None and not value.is_cpu)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = [*args, *kwargs.values()]
         inputs = [values[at] for at in self._trains]
         versions = list(map(_compat.version_of, inputs))
-        keeping: Any = contextlib.nullcontext()
-        if self._block.offload and not all(tensor.is_cpu for tensor in inputs):
-            keeping = _on_the_host(self._device)
-        with keeping:
+        offloaded = None if self._offloader is None else OffloadedInputs(self._offloader)
+        with contextlib.nullcontext() if offloaded is None else offloaded.hooks():
             self._inputs: Any = _Inputs.apply(torch.empty(0, device="cpu", requires_grad=True), inputs)
+        if offloaded is not None:
+            offloaded.send()
 
+        watcher = self._block.watcher
+        before = None if watcher is None else watcher.before_call()
         random_state = randomness.capture(self._device)
         with saved_tensors_hooks(self._pack, self._unpack):
             output = self._block.forward(*args, **kwargs)
@@ -201,7 +227,11 @@ class _Call:
         with _compat.no_torch_function(), _compat.unobserved(), torch.no_grad():
             dropped = self._to_drop()
             has_kept_inputs = versions == list(map(_compat.version_of, inputs))
-            if not (self._snapshot.seal() and has_kept_inputs):
+            is_exact = self._snapshot.seal() and has_kept_inputs
+            if watcher is not None:
+                spared = [saved.tensor for saved in dropped.values()] if is_exact else []
+                watcher.after_call(self._block, before, inputs, spared)
+            if not is_exact:
                 self._keep("edits a weight, an input or a large argument in place")
             elif self._snapshot.has_iterator:
                 self._keep("holds an iterator, which cannot be set back")

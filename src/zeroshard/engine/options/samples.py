@@ -104,11 +104,12 @@ def _finite(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _rows_that_differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> torch.Tensor:
-    """Kernels that add in any order round differently, and on an accelerator a few elements may then flip."""
-    sizes = torch.maximum(first.abs(), second.abs())
+    """It overwrites both. Kernels that add in any order round differently, so a few elements may flip on a GPU."""
+    errors = (first - second).abs_()
+    sizes = torch.maximum(first.abs_(), second.abs_(), out=first)
     counts = sizes.count_nonzero(dim=1)
     usual = sizes.sum(dim=1) / counts
-    wrong = (first - second).abs_() > sizes.add_(usual[:, None]).mul_(tolerance)
+    wrong = errors > sizes.add_(usual[:, None]).mul_(tolerance)
     return wrong.sum(dim=1) * (_LENGTH if first.is_cpu else 16) >= counts.clamp_(min=1)
 
 

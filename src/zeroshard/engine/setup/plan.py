@@ -28,6 +28,7 @@ from zeroshard.tensor import parts
 from zeroshard.tensor.sharded import ShardedTensor, is_dense, is_shardable, local_parameter
 
 _NORMS = (_compat.NORM_BASE, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,9 @@ def plan_sharding(
                 "on every rank. Build it outside sharded_init(), and not on the meta device."
             )
     in_fp32 = _kept_in_fp32(model, device) | _asked_for_in_fp32(model, config.keep_fp32)
+    of_inputs = _matrices_that_take_inputs(model) if config.compress_traffic else set()
     params = [
-        _planned(name, param, config, param in in_fp32, divisions.get(param))
+        _planned(name, param, config, param in in_fp32, param in of_inputs, divisions.get(param))
         for name, param in model.named_parameters()
         if param not in ignored
         and not parts.parts_of(param)
@@ -216,11 +218,32 @@ def _asked_for_in_fp32(model: nn.Module, wanted: Sequence[Any] | None) -> set[to
     return tensors_named_by("keep_fp32", model, wanted)
 
 
-def _planned(name: str, param: nn.Parameter, config: Config, in_fp32: bool, division: Division | None) -> PlannedParam:
+def _matrices_that_take_inputs(model: nn.Module) -> set[nn.Parameter]:
+    """Find those of a shape of their own, whose number of columns is the width of no earlier layer's output.
+
+    Such a layer is taken to see the user's data. One of its features may be thousands of times the others, and would
+    multiply the rounding error of its weights by as much.
+    """
+    matrices = [param for param in model.parameters() if not nn.parameter.is_lazy(param) and param.ndim > 1]
+    tables = {each._parameters.get("weight") for each in model.modules() if isinstance(each, _TABLES)}
+    shapes = collections.Counter(param.shape for param in matrices)
+    found = set()
+    widths = set()
+    for param in matrices:
+        if param not in tables and shapes[param.shape] == 1 and param.shape[1] not in widths:
+            found.add(param)
+        widths.add(param.shape[1 if param in tables else 0])
+    return found
+
+
+def _planned(
+    name: str, param: nn.Parameter, config: Config, in_fp32: bool, takes_inputs: bool, division: Division | None
+) -> PlannedParam:
     """The compact formats are for the matrices that train."""
     dtype, compute_dtype = _dtypes(param, COMPUTE_DTYPES[config.precision], in_fp32)
     may_round = param.requires_grad and param.ndim > 1 and dtype == torch.float32 and not in_fp32
-    formats = splits.Formats(may_round and config.compact_state, may_round and config.compress_traffic)
+    is_sent = may_round and config.compress_traffic
+    formats = splits.Formats(may_round and config.compact_state, is_sent, is_sent and takes_inputs)
     dtensor = param if _compat.is_dtensor(param) else None
     return PlannedParam(name, local_parameter(param), dtype, compute_dtype, formats, None, dtensor, division)
 

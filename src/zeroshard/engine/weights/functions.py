@@ -79,7 +79,9 @@ def statistics_written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 def name_of(func: Any) -> str:
     """The name of a function that reaches `__torch_function__`, or of the property that it gets."""
     name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name == "__get__" else name
+    if name == "__get__":
+        return getattr(func.__self__, "__name__", "")
+    return name.partition(".")[0]  # an operator's own name ends with its overload, as in `mul_.Scalar`
 
 
 def uses_values(func: Any, name: str) -> bool:

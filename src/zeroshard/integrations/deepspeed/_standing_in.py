@@ -23,6 +23,7 @@ _HOMES = {
     **dict.fromkeys(("", "git_version_info", "launcher.runner"), ""),
     **dict.fromkeys(("checkpoint", "launcher", "runtime", "runtime.activation_checkpointing")),
     "runtime.activation_checkpointing.checkpointing": ".checkpointing",
+    "runtime.zero.offload_config": ".runtime.offload_config",
     "runtime.engine": ".engine",
 }
 

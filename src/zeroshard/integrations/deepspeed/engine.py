@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +69,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             frameworks.adopt(optimizer)
             self.held_gradients = frameworks.HeldGradients(model, self._has_reduced)
             self.zero_optimizer = ZeroOptimizer(optimizer, self.held_gradients, self._max_norm, self.zero.stage)
+            vars(self.zero_optimizer).update(offload_states=self.offload_states, reload_states=self.reload_states)
             is_plain = self.zero.stage == 0 and self.zero.precision == "fp32"  # then DeepSpeed wraps it in nothing
             self.optimizer = optimizer if is_plain else self.zero_optimizer
 
@@ -208,6 +210,22 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:  # type: ignore[override]
         self.module.compile(backend=backend, **compile_kwargs or {})
+
+    def offload_states(
+        self,
+        include: Container[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """As `zeroshard.offloaded`. Of `include`, it only matters whether the weights are in it, below stage 3."""
+        if device == "nvme":
+            _absent.refuse("offload_states(device='nvme')")
+        if device != "none":
+            frameworks.offload_states(self.module, keeps_resident=include is not None and "lp_params" not in include)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        frameworks.reload_states(self.module)
 
     def empty_partition_cache(self) -> None:
         """Free the weights that stayed unsharded after a pass without gradients, and the allocator's spare memory."""
