@@ -383,6 +383,11 @@ def python_hooks_of(node: Node) -> list[dict[int, Callable[..., Any]]]:
     return tables
 
 
+def has_torch_function_on() -> bool:
+    """Whether this is outside `no_torch_function`, and so the user's code."""
+    return torch._C._is_torch_function_enabled()
+
+
 def in_compiler() -> bool:
     """Whether torch.compile is at work on this thread, in its own code or in tracing the user's."""
     return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None

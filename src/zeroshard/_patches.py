@@ -181,6 +181,28 @@ def convert_saved_tensors(convert: Callable[[Any], Any]) -> None:
 
 
 @functools.cache
+def wrap_custom_functions(cls: type, around: Callable[[Callable[..., Any], Any, Any], Any]) -> None:
+    """Call `around(apply, args, kwargs)` for each custom autograd function that is given an instance of `cls`.
+
+    `Function.apply` calls the method of this base class, so that even an `apply` that was bound earlier comes here.
+    """
+    from torch._dynamo.eval_frame import skip_code
+
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        plain = super(base, function).apply
+        for argument in args:
+            if issubclass(type(argument), cls):
+                return around(plain, args, kwargs)
+        return plain(*args, **kwargs)
+
+    skip_code(apply.__code__)
+    around = torch.compiler.disable(around)
+    base.apply = classmethod(apply)
+
+
+@functools.cache
 def check_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
     """`plain.data = sharded` would leave a tensor with no memory, and the next use of it would crash the process.
 

@@ -255,7 +255,7 @@ def test_contradictions_and_rivals_are_refused(tmp_path):
         "contradicts the argument precision='fp16'": {"zero": stated, "mixed_precision": "fp16"},
         "contradicts the argument accumulation_steps=2": {"zero": stated, "gradient_accumulation_steps": 2},
         "precision='bf16', but the framework": {"zero": Config(precision="bf16"), "mixed_precision": "fp16"},
-        "'fp8' is not supported": {"mixed_precision": "fp8"},
+        "'fp4' is not supported": {"mixed_precision": "fp4"},
         "`fsdp_plugin` cannot be combined": {"fsdp_plugin": object()},
     }
     for message, arguments in refusals.items():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from support.frameworks import assert_same, held, new_script, written
 from torch import nn
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
@@ -443,3 +444,54 @@ def test_autotp_size_trains_evaluates_saves_and_resumes_as_one_process_would(sta
             ours.save_model(tmp_path / "out")
         saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
         torch.testing.assert_close(saved.state_dict(), plain.model.state_dict(), atol=1e-5, rtol=0)
+
+
+def mixtral():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=30, num_hidden_layers=1, num_local_experts=4, **sizes)
+    return transformers.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize("split", ["by the key", "with an adapter", "as it loads"])
+@pytest.mark.long
+@pytest.mark.skipif(not hasattr(transformers.PreTrainedModel, "_expand_parallel_plan"), reason="it is refused")
+def test_divided_experts_train_evaluate_save_and_resume_as_under_ddp(split, tmp_path):
+    def adapted(model):
+        adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, adapter) if split == "with an adapter" else model
+
+    with new_script():
+        mixtral().save_pretrained(tmp_path / "in")
+        plain = trainer_for(None, adapted(mixtral()), arguments(tmp_path / "plain"), train_dataset=texts(32))
+        plain.train()
+        expected = plain.predict(texts(7, seed=2)).predictions
+        plain.save_model(tmp_path / "expected")
+
+    settings = {"save_strategy": "steps", "save_steps": 2}
+    if split == "as it loads":  # then both ranks compute each batch
+        settings |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+    else:
+        experts = {"enabled": True, "autoep_size": 2}
+        settings["deepspeed"] = {
+            "zero_optimization": {"stage": 3},
+            "expert_parallel": experts,
+            "gradient_clipping": 0.5,
+        }
+    for resume in (None, str(tmp_path / "run" / "checkpoint-2")):
+        with new_script():
+            if split == "as it loads":
+                ways = transformers.distributed.DistributedConfig(tp_size=2, ep_size=2, tp_plan={})
+                model = transformers.MixtralForCausalLM.from_pretrained(tmp_path / "in", distributed_config=ways)
+            else:
+                with zeroshard.sharded_init():
+                    model = transformers.MixtralForCausalLM.from_pretrained(tmp_path / "in")
+            args = arguments(tmp_path / "run", TrainingArguments, **settings)
+            ours = Trainer(adapted(model), args, train_dataset=texts(32))
+            ours.train(resume_from_checkpoint=resume)
+            assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == 2
+            assert ours.predict(texts(7, seed=2)).predictions == pytest.approx(expected, abs=1e-4)
+            ours.save_model(tmp_path / "out")
+        [file] = (tmp_path / "expected").glob("*.safetensors")
+        assert_same(load_file(tmp_path / "out" / file.name), load_file(file))

@@ -14,7 +14,7 @@ from zeroshard.config import Config
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.engine import Contexts, Engine
 from zeroshard.engine.interop import clipping, ddp, generation
-from zeroshard.engine.interop.direct_use import PreparedParameter
+from zeroshard.engine.interop.direct_use import PreparedParameter, apply_custom_function
 from zeroshard.engine.interop.forked import ForkedWeights
 from zeroshard.engine.interop.guards import Guards
 from zeroshard.engine.interop.recurrent import RecurrentLayers
@@ -63,6 +63,7 @@ def build_engine(
 
     # What changes torch, for the life of the process. docs/architecture.md lists every patch.
     _patches.hide_from_fast_paths(Intercepted, PreparedParameter)
+    _patches.wrap_custom_functions(PreparedParameter, apply_custom_function)
     clipping.watch()
     if is_accelerator(engine.context.device):
         _patches.add_notes(torch.OutOfMemoryError, out_of_memory.notes)

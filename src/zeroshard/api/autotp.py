@@ -13,39 +13,41 @@ from torch.optim import Optimizer
 
 from zeroshard import _compat
 from zeroshard.api import startup
-from zeroshard.api.startup import ConfigSource
+from zeroshard.api.replacing import replacing_parameters, set_parameter
 from zeroshard.checkpoint.training_state import distributed_like
 from zeroshard.comm.health.advice import PREPARING
-from zeroshard.config import Config, resolve
+from zeroshard.config import Config
 from zeroshard.engine import attachments
 from zeroshard.engine.engine import engine_of
 from zeroshard.engine.setup import initial_values
 from zeroshard.errors import ZeroshardError
 from zeroshard.memory import raw
-from zeroshard.optim.adoption import every_optimizer
 
 
 def size_in(config: Config) -> int:
     return 1 if config.file is None else config.file.autotp_size
 
 
-def split(
-    model: Any, optimizer: Optimizer | None, config: ConfigSource, options: dict[str, Any], device: torch.device
-) -> dict[str, Any]:
+def size_for(model: object, config: Config) -> int:
+    """Return the number of ranks that share a batch. A model that transformers has split has a number of its own."""
+    is_split = getattr(model, "is_distributed_loading_by_transformers", False)
+    return (is_split and getattr(model, "tp_size", None)) or size_in(config)
+
+
+def split(model: Any, optimizer: Optimizer | None, config: Config, device: torch.device) -> dict[str, Any]:
     """Split the model if its config asks for that, and return the options that follow. Then it blocks."""
-    try:
-        resolved = resolve(config, options)
-    except ZeroshardError:  # `prepare` raises it again, on every rank
-        return {}
-    size = size_in(resolved)
-    if size == 1 or not isinstance(model, nn.Module):
-        return {}
+    if getattr(model, "is_distributed_loading_by_transformers", False) and model.config.distributed_config.dp_size > 1:
+        raise ZeroshardError(
+            "This model was loaded with an `fsdp_size`, so FSDP has sharded it. Load it without `distributed_config`. "
+            "A config file's `autoep_size` or `autotp_size` then divides its experts or its layers."
+        )
+    size = size_for(model, config)
     is_split = any(map(_compat.is_dtensor, model.parameters()))
-    if is_split and resolved.process_group is not None:
+    if size == 1 or (is_split and config.process_group is not None):
         return {}
-    session = startup.join(None, {"timeout": resolved.timeout}, device).session
+    session = startup.join(None, {"timeout": config.timeout}, device).session
     with session.all_or_none(f"{PREPARING} with autotp_size={size}"):
-        _check(model, optimizer, resolved, is_split)
+        _check(model, optimizer, config, is_split)
     mesh = _mesh(session.group, device.type, size)
     if not is_split:
         with session.all_or_none(PREPARING):
@@ -78,9 +80,9 @@ def _mesh(world: dist.ProcessGroup, device_type: str, size: int) -> DeviceMesh:
     return init_device_mesh(device_type, (1, world.size() // size, size), mesh_dim_names=("pp", "fsdp", "tp"))
 
 
-def mesh_for_loaders(config: Config, device: torch.device) -> DeviceMesh:
+def mesh_for_loaders(size: int, device: torch.device) -> DeviceMesh:
     """The same mesh, with the names that Accelerate asks for. Every rank calls this, and the first call blocks."""
-    mesh = _mesh(_compat.world(), device.type, size_in(config))
+    mesh = _mesh(_compat.world(), device.type, size)
     groups = [mesh.get_group("fsdp"), mesh.get_group("tp")]
     return DeviceMesh.from_group(groups, device.type, mesh.mesh[0], mesh_dim_names=("dp_shard", "tp"))
 
@@ -89,33 +91,19 @@ def _apply_plan(model: Any, optimizer: Optimizer | None, mesh: DeviceMesh, devic
     from transformers.distributed import DistributedConfig
     from transformers.distributed.utils import TransformersDeviceMesh
 
-    before = dict(model.named_parameters(remove_duplicate=False))
     plain = [param for param in model.parameters() if type(param) is nn.Parameter and not param.is_meta]
     initial_values.broadcast_replicated(plain, mesh.get_group("tp"), device)
-    for name in before.keys() - dict(model.named_parameters()).keys():  # it expects weights to be tied afterwards
-        _set(model, name, nn.Parameter(before[name].detach(), before[name].requires_grad))
-    model.maybe_distribute_model(
-        model, DistributedConfig(tp_size=mesh["tp"].size()), TransformersDeviceMesh(mesh, mesh)
-    )
-
-    # transformers has made new parameters. Those that were tied are tied again, and the optimizers follow.
-    new: dict[torch.Tensor, Any] = {}
-    for name, old in before.items():
-        _set(model, name, new.setdefault(old, model.get_parameter(name)))
-    for each in [*every_optimizer(), *([optimizer] if isinstance(optimizer, Optimizer) else [])]:
-        for group in each.param_groups:
-            group["params"][:] = [new.get(param, param) for param in group["params"]]
+    with replacing_parameters(model, optimizer):
+        params = dict(model.named_parameters(remove_duplicate=False))
+        for name in params.keys() - dict(model.named_parameters()).keys():  # it expects weights to be tied afterwards
+            set_parameter(model, name, nn.Parameter(params[name].detach(), params[name].requires_grad))
+        model.maybe_distribute_model(
+            model, DistributedConfig(tp_size=mesh["tp"].size()), TransformersDeviceMesh(mesh, mesh)
+        )
 
 
-def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, param)
-
-
-def accept_whole_weights(model: nn.Module, config: Config) -> None:
+def accept_whole_weights(model: nn.Module) -> None:
     """The script may not know that its model is split. From a whole state dict, each rank takes its part."""
-    if size_in(config) == 1:
-        return
 
     def split_up(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         for name, param in module.named_parameters(prefix[:-1], remove_duplicate=False):
@@ -127,7 +115,8 @@ def accept_whole_weights(model: nn.Module, config: Config) -> None:
 
 def check_first_inputs(model: nn.Module, config: Config) -> None:
     """The script may not know that its ranks are paired up, and give each a batch of its own."""
-    if size_in(config) == 1:
+    size = size_for(model, config)
+    if size == 1:
         return
     engine = engine_of(model, PREPARING)
     context = engine.context
@@ -142,9 +131,9 @@ def check_first_inputs(model: nn.Module, config: Config) -> None:
             dist.all_gather(checksums, own, group=group)
             if len(set(map(int, checksums))) > 1:
                 raise context.session.fail(
-                    f"With autotp_size={size_in(config)}, ranks {dist.get_process_group_ranks(group)} compute one "
+                    f"With the model split {size} ways, ranks {dist.get_process_group_ranks(group)} compute one "
                     f"batch together, but their inputs differ. Divide the data between {context.session.size} "
-                    f"replicas, by rank // {size_in(config)}."
+                    f"replicas, by rank // {size}."
                 )
 
     handle = model.register_forward_pre_hook(attachments.hook(compare), with_kwargs=True, prepend=True)

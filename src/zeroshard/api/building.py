@@ -50,14 +50,17 @@ def sharded_init(config: ConfigSource = None, **options: Any) -> Iterator[None]:
         yield
 
 
-def new_staging(config: Config, connection: Connection, device: torch.device) -> Staging:
-    """Every rank calls this, and it blocks."""
+def new_staging(
+    config: Config, connection: Connection, device: torch.device, replicas: tuple[int, ...] | None = None
+) -> Staging:
+    """Every rank calls this, and it blocks. For experts, `replicas` are the ranks that have the same as this one."""
     baseline = meter.in_use(device) if device == HOST else 0
     with connection.session.all_or_none(BUILDING):
         startup.mesh_for(config, connection)  # refuses a shard_size that does not fit
         budget = placement.budget_bytes(config, device)
         tiers = placement.tiers_for(config, device, connection.p2p.pool(device), budget, baseline, None)
-    context = ShardContext(startup.new_transport(config, connection, tiers.pool), tiers, group_of(connection).tensors)
+    transport = startup.new_transport(config, connection, tiers.pool, replicas)
+    context = ShardContext(transport, tiers, group_of(connection).tensors)
     context.preload_cpu_kernels()
     return Staging(config, context, baseline)
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from zeroshard import configfile
 from zeroshard._compat import local_of
-from zeroshard.api import autotp, breakdowns, building, cautions, meshes, startup, validation
+from zeroshard.api import autoep, autotp, breakdowns, building, cautions, float8, meshes, startup, validation
 from zeroshard.api.assembly import build_engine
 from zeroshard.api.startup import ConfigSource
 from zeroshard.comm.connect import Connection
@@ -29,6 +29,7 @@ from zeroshard.engine.setup import initial_values
 from zeroshard.engine.setup.divisions import divisions_of
 from zeroshard.engine.setup.plan import ShardingPlan, plan_sharding, upcast_norm_buffers
 from zeroshard.engine.setup.staging import Staging, staging_of
+from zeroshard.errors import ZeroshardError
 from zeroshard.layout.estimate import estimate
 from zeroshard.memory import meter, pinned, placement, raw
 from zeroshard.memory.buffer import HOST, Kind, Tiers
@@ -67,17 +68,33 @@ def prepare(
         config = staging.config
     device = startup.chosen_device(config, options) or _device_of(model, staging)
     ddp_group = model.process_group if isinstance(model, DistributedDataParallel) else None
-    options = options | autotp.split(model, optimizer, config, options, device)
+    options = options | _adapt(model, optimizer, config, options, device)
     mesh_setup = meshes.MeshSetup(model, config, options)
     connection = startup.join(config, options, device, ddp_group)
     with connection.session.uninterrupted(PREPARING), connection.session.naming_deaths(PREPARING):
         mesh_setup.connect(connection.session)
         job = _prepare(model, optimizer, config, options, device, connection, mesh_setup)
-    autotp.accept_whole_weights(model, job.config)
+    if autotp.size_for(model, job.config) > 1 or autoep.size_in(job.config) > 1:
+        autotp.accept_whole_weights(model)
     autotp.check_first_inputs(model, job.config)
     breakdowns.print_if_asked(model)
     cautions.warn(model, job.config, job.plan, device)
     return model, job.optimizer
+
+
+def _adapt(
+    model: nn.Module, optimizer: Optimizer | None, config: ConfigSource, options: dict[str, Any], device: torch.device
+) -> dict[str, Any]:
+    """Make the changes to a model that other libraries' features need, and return the options that follow."""
+    try:
+        resolved = resolve(config, options)
+    except ZeroshardError:  # `_prepare` raises it again, on every rank
+        return {}
+    if not isinstance(model, nn.Module):
+        return {}
+    float8.unwrap_weights(model, optimizer)
+    autoep.split(model, optimizer, resolved, device)
+    return autotp.split(model, optimizer, resolved, device)
 
 
 def _prepare(
@@ -133,6 +150,7 @@ def _validate(
     """Check this rank's arguments, and plan the buckets and units."""
     validation.check_arguments(model, optimizer)
     validation.check_devices(model, config)
+    float8.check(model, config)
     optimizer = configfile.apply_sections(
         config.file, model, optimizer, connection.session.size * autotp.size_in(config)
     )

@@ -73,7 +73,7 @@ def _plan(
     text: list[str],
 ) -> None:
     """Add the model's plan to `data` and to `text`."""
-    mesh = arguments.mesh or MeshSizes(tp=file.autotp_size if file else 1)
+    mesh = arguments.mesh or (MeshSizes(tp=file.autotp_size, ep=file.autoep_size) if file else MeshSizes())
     mesh = mesh.on(arguments.ranks or (file.launch.ranks if file and not mesh.dp else None))
     is_split = mesh != MeshSizes(dp=mesh.ranks)
     if arguments.tokens and is_split:

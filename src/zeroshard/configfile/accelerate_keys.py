@@ -21,7 +21,6 @@ _PLAIN = "NO MULTI_GPU MULTI_CPU MULTI_XPU MULTI_NPU MULTI_MLU MULTI_MUSA MULTI_
 _FOREIGN = ("MEGATRON_LM", "TP", "XLA", "TPU")
 _KIND = choice({name: name for name in ("DEEPSPEED", "FSDP", *_PLAIN.split(), "MPS", *_FOREIGN)})
 _PRECISION = choice({"no": "fp32", "fp32": "fp32", "fp16": "fp16", "bf16": "bf16", "fp8": "fp8"})
-_NO_FP8 = "zeroshard computes in fp32, bf16 or fp16. Choose one of them"
 _ONE_COMMAND_A_HOST = "zeroshard launch is run on each host, and starts no remote shell"
 _DEFAULT_STAGES = {"DEEPSPEED": ("deepspeed_config.zero_stage", 2), "FSDP": ("fsdp_config.fsdp_sharding_strategy", 3)}
 # In the order of the numbers that older files use, from 1: the stage, and whether shards stay within a host.
@@ -52,8 +51,9 @@ def _distributed_type(node: Node, reading: Reading) -> None:
 def _mixed_precision(node: Node, reading: Reading) -> None:
     precision = "fp32" if values.is_off(node) or values.is_auto(node) else _PRECISION(node)
     if precision == "fp8":
-        raise Invalid(_NO_FP8)
-    if precision == "fp32":
+        reading.set(node, "fp8", True)
+        reading.set(node, "bf16", True, "precision='bf16', and Accelerator converts the linear layers with torchao")
+    elif precision == "fp32":
         # Accelerate writes 'no' into every file, and lets an argument or a DeepSpeed file say otherwise.
         reading.note(node, Verdict.APPLIED, "precision='fp32', unless an argument or a DeepSpeed file names another")
     else:
@@ -189,6 +189,27 @@ _DEEPSPEED = Section(
 )
 
 
+_FP8 = Section(
+    {
+        "backend": only(lambda node: values.word(node) == "ao", "only torchao is supported for fp8. Write AO"),
+        "pad_inner_dim": Sets("fp8.pad_inner_dim", flag, auto=False),
+        "enable_fsdp_float8_all_gather": NotNeeded("it is for FSDP2; compress_traffic sends 8-bit weights here"),
+        **not_needed(
+            "torchao does not read it",
+            """amax_compute_algo amax_compute_algorithm amax_history_len amax_history_length fp8_format interval margin
+            opt_level optimization_level override_linear_precision use_autocast_during_eval""",
+        ),
+    }
+)
+
+
+def _fp8_config(node: Node, reading: Reading) -> None:
+    if reading.get("fp8"):
+        _FP8(node, reading)
+    else:
+        reading.note(node, Verdict.NOT_NEEDED, "it is read only with mixed_precision fp8")
+
+
 def _only_for(kind: str, rule: Rule) -> Rule:
     def gated(node: Node, reading: Reading) -> None:
         if reading.get("kind") == kind:
@@ -228,7 +249,7 @@ KEYS = Section(
         ),
         "tp_config": Section({"tp_size": parallelism("tensor")}),
         "megatron_lm_config": NotNeeded("it is read only with distributed_type MEGATRON_LM"),
-        "fp8_config": NotNeeded("it is read only with mixed_precision fp8"),
+        "fp8_config": _fp8_config,
         "num_processes": Sets("launch.ranks", lambda node: max(whole(-1)(node), 0) or None),
         "num_machines": Sets("launch.hosts", whole(1)),
         "machine_rank": Sets("launch.host_rank", whole(0)),
@@ -258,7 +279,9 @@ def read(nodes: Mapping[str, Node], path: Path, reading: Reading) -> None:
         raise ZeroshardError(f"{path} has both deepspeed_config and fsdp_config. Add distributed_type to choose one.")
     implied = sections[0] if sections else "MULTI_GPU"
     reading.default(path, "distributed_type", "kind", implied, f"read as {implied}")
-    KEYS.walk({name: node for name, node in nodes.items() if name != "distributed_type"}, reading)
+    rest = [name for name in nodes if name != "distributed_type"]
+    rest.sort(key=lambda name: name == "fp8_config")  # after the precision, which decides whether it counts
+    KEYS.walk({name: nodes[name] for name in rest}, reading)
 
     key, stage = _DEFAULT_STAGES.get(reading.get("kind"), ("distributed_type", 0))
     reading.default(path, key, "stage", stage, f"stage={stage}, Accelerate's default")

@@ -188,6 +188,37 @@ _TP_DETAILS = not_needed(
 )
 _TP_SIZE = Section({"tp_size": parallelism("tensor"), **_TP_DETAILS}, shorthand=parallelism("tensor"))
 _AUTOTP_SIZE = Sets("autotp_size", whole(0), auto=False)
+_OWN_ROUTER = "the model's own router and experts are used. Remove the key, and state it in the model's config"
+_ROUTING = """route_norm score_apply score_func top_k num_expert_groups num_limited_groups routed_scaling_factor
+    load_balance_coeff expert_activation"""
+_EXPERTS = Section(
+    {
+        "enabled": only(switched_on, "it must be true or false"),
+        "autoep_size": Sets("autoep_size", whole(0), auto=False),
+        "expert_tensor_parallel_size": parallelism("tensor"),
+        "route_scale": only(lambda node: number(node) == 1, _OWN_ROUTER),
+        **dict.fromkeys(_ROUTING.split(), only(values.is_auto, _OWN_ROUTER)),
+        **not_needed(
+            "expert parallelism follows the model's own ep_plan",
+            """preset_model moe_layer_pattern expert_pattern router_pattern expert_w1 expert_w2 expert_w3
+            num_experts_attr top_k_attr has_shared_experts shared_experts_pattern shared_experts_gate_pattern""",
+        ),
+        **not_needed(
+            "transformers chooses the kernels, and how tokens travel",
+            """use_grouped_mm disable_triton_grouped_mm combine_impl row_weighting_impl gate_up_impl async_split_plan
+            overlap_weight_grad deferred_dw_flush_period deferred_dw_rows_per_expert comm_backend comm_num_sm
+            comm_qp_margin comm_max_tokens_per_rank skip_recompute_combine validate_folding_routing""",
+        ),
+    }
+)
+
+
+def _expert_parallel(node: Node, reading: Reading) -> None:
+    if switched_on(node):
+        _EXPERTS(node, reading)
+    else:
+        reading.note(node, Verdict.NOT_NEEDED, "it is switched off")
+
 
 KEYS = Section(
     {
@@ -218,7 +249,7 @@ KEYS = Section(
                 ),
             }
         ),
-        "expert_parallel": Unsupported(parallelism("expert").reason, enabled_anywhere),
+        "expert_parallel": _expert_parallel,
         "amp": Unsupported("Apex AMP is not used here. Enable `fp16` or `bf16` instead"),
         "gradient_allreduce_op": only(
             lambda node: values.word(node) == "mean",

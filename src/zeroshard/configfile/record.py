@@ -149,6 +149,10 @@ class ConfigFile:
         return self.value("autotp_size") or 1
 
     @property
+    def autoep_size(self) -> int:
+        return self.value("autoep_size") or 1
+
+    @property
     def has_optimizer(self) -> bool:
         return "optimizer" in self.settings
 

@@ -19,6 +19,7 @@ _GROUP_USES = {
     "scaling": "part of loss_scale, in fp16",
     "optimizer": "an argument of the optimizer",
     "scheduler": "an argument of the scheduler",
+    "fp8": "part of torchao's recipe",
     "launch": "used by zeroshard launch",
     "offload_optimizer": "part of offload_optimizer",
     "offload_params": "part of offload_params",

@@ -5,8 +5,10 @@ framework, and none of it is for users.
 """
 
 from zeroshard.api.autotp import mesh_for_loaders
-from zeroshard.api.autotp import size_in as autotp_size
+from zeroshard.api.autotp import size_for as tp_size
 from zeroshard.api.breakdowns import SETTINGS as BREAKDOWN_SETTINGS
+from zeroshard.api.float8 import layers_of as fp8_layers_of
+from zeroshard.api.float8 import without_all_gather as without_fp8_all_gather
 from zeroshard.checkpoint.exporting import export_checkpoint, weights_in
 from zeroshard.checkpoint.files import StrPath
 from zeroshard.checkpoint.loading import load_as
@@ -36,6 +38,7 @@ from zeroshard.frameworks.saving import (
     checkpoint_state,
     dtype_before_masters,
     host_state,
+    is_divided,
     joined_state,
     write_latest,
 )
@@ -59,7 +62,9 @@ __all__ = [  # noqa: RUF022 (in groups)
     "adopt",
     "ShardedParameter",
     "original_class",
-    "autotp_size",
+    "tp_size",
+    "fp8_layers_of",
+    "without_fp8_all_gather",
     "mesh_for_loaders",
     "BREAKDOWN_SETTINGS",
     # Reaching the other ranks
@@ -82,6 +87,7 @@ __all__ = [  # noqa: RUF022 (in groups)
     "give_zeros_to_the_unused",
     # Saving and loading
     "host_state",
+    "is_divided",
     "joined_state",
     "checkpoint_state",
     "can_save_sharded",

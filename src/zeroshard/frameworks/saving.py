@@ -74,10 +74,20 @@ def host_state(
     return state
 
 
+def is_divided(model: nn.Module, wanted: Callable[[str, nn.Parameter], bool] | None = None) -> bool:
+    """Say whether ranks hold different parts of a prepared weight, as a DTensor, so that none can save it alone."""
+    return any(
+        _compat.is_dtensor(param) and state_of(param) is not None and (wanted is None or wanted(name, param))
+        for name, param in model.named_parameters()
+    )
+
+
 def joined_state(model: nn.Module, writes: bool, exact: bool = False) -> dict[str, Any]:
-    """Return `host_state` to a writer, for a model that `autotp_size` has split. Every rank calls this."""
+    """Return `host_state` to a writer, for a model that `is_divided`. Every rank calls this."""
     if not all_have_come(model, "saving the weights"):
-        raise ZeroshardError("With autotp_size, no rank has whole weights. Save the model on every rank, not on one.")
+        raise ZeroshardError(
+            "With autotp_size or autoep_size, no rank has whole weights. Save the model on every rank, not on one."
+        )
     if writes:
         return host_state(model, exact=exact, together=True)
     for param in dict.fromkeys(value for value in sharded_state(model).values() if _compat.is_dtensor(value)):

@@ -39,9 +39,9 @@ class WithShardedState(accelerate.Accelerator):
     _saving: _Saving | None = None
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """Whole weights in host memory. One rank may call this alone, unless the config has `autotp_size`."""
+        """Whole weights in host memory. One rank may call this alone, unless the model is split between ranks."""
         exact = self._saving is _Saving.WHOLE  # training will go on from these very weights
-        if frameworks.autotp_size(self.zero) > 1 and frameworks.is_prepared(model):
+        if frameworks.is_divided(model):
             return frameworks.joined_state(self.unwrap_model(model), self._writes, exact)
         if self._saving is not None and not self._writes:  # save_state asks on every rank
             return {}

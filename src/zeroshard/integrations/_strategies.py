@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from zeroshard import Config, ZeroshardError, frameworks
+from zeroshard import Config, ZeroshardError
 from zeroshard.config import resolve
 from zeroshard.integrations import _models, _settings
 
@@ -45,9 +45,10 @@ def scaler_settings(plugin: Any) -> dict[str, Any] | None:
     return {"init_scale": state["scale"]} | {key: state[key] for key in state if key.startswith(("growth", "backoff"))}
 
 
-def refuse_autotp(config: Config) -> None:
-    if frameworks.autotp_size(config) > 1:
-        raise ZeroshardError(
-            "The config has `autotp_size`, which is for a transformers model, and Lightning would give each rank a "
-            "batch of its own. Remove the key."
-        )
+def refuse_splitting(config: Config) -> None:
+    for key in ("autotp_size", "autoep_size"):
+        if config.file is not None and (config.file.value(key) or 1) > 1:
+            raise ZeroshardError(
+                f"The config has `{key}`, which splits a transformers model under Trainer, Accelerate or DeepSpeed's "
+                "engine. Lightning's loaders and checkpoints know nothing of that. Remove the key."
+            )

@@ -54,10 +54,15 @@ def stated(args: Any) -> Config | None:
 
 
 def precision(args: Any) -> str | None:
+    """That of the weights and of autocast, which under fp8 is bf16."""
+    name = stated_precision(args)
+    return {"no": None, "fp8": "bf16"}.get(name, name)
+
+
+def stated_precision(args: Any) -> str:
     """Before version 5, transformers keeps that of `accelerate launch` in the environment alone."""
     name = getattr(args, "mixed_precision", None) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    name = "fp16" if args.fp16 else "bf16" if args.bf16 else name
-    return None if name == "no" else name
+    return "fp16" if args.fp16 else "bf16" if args.bf16 else name
 
 
 def _holder(content: dict[str, Any]) -> HfDeepSpeedConfig:

@@ -37,7 +37,7 @@ from accelerate.utils import GradScalerKwargs, recursively_apply  # noqa: E402
 from accelerate.utils.deepspeed import DeepSpeedEngineWrapper, DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler  # noqa: E402
 
 from zeroshard.integrations import _accelerate_optimizers as _optimizers  # noqa: E402
-from zeroshard.integrations import _plugins  # noqa: E402
+from zeroshard.integrations import _fp8, _plugins  # noqa: E402
 from zeroshard.integrations._accelerate_state import WithShardedState  # noqa: E402
 
 # `accelerate.utils` offers the two dummies only where DeepSpeed is installed.
@@ -57,6 +57,7 @@ class Accelerator(WithShardedState):
     """
 
     _optimizers: list[Any]
+    _models_tp_size = 1  # of those that transformers has split
     _is_trainers = False  # whose loop, clipping and accumulation are the Trainer's own
 
     def __init__(self, *args: Any, zero: _settings.Source = None, **kwargs: Any) -> None:
@@ -67,12 +68,18 @@ class Accelerator(WithShardedState):
         self._is_unstated = plugin is None and is_left_to_defaults(zero)
         self._is_unchanged_script = zero is None and (plugin is not None or _settings.drop_in is not None)
         self._plugin = plugin or (_plugins.for_file(config) if zero is None else None)
-        self._arguments = Arguments(precision=_precision(given), accumulation_steps=_accumulation_steps(given))
+        precision = _precision(given)
+        self._fp8_recipe = _fp8.recipe_for(given, config, is_asked_for=precision == "fp8")
+        if precision == "fp8":
+            precision = "bf16"
+        self._arguments = Arguments(precision=precision, accumulation_steps=_accumulation_steps(given))
         handlers = [each for each in given.get("kwargs_handlers") or () if isinstance(each, GradScalerKwargs)]
         self._scaler_settings = handlers[0].to_kwargs() if handlers else None
         self.zero = self._settled(config)
 
         given["mixed_precision"] = "no" if self.zero.precision == "fp32" else self.zero.precision
+        if self._fp8_recipe is not None:
+            given["mixed_precision"] = "fp8"  # by which scripts know to pad their batches
         given["cpu"] = given.get("cpu") or _settings.ranks_share_cpus()
         _plugins.stop_starting_deepspeed()
         with _settings.deepspeed_hidden():
@@ -95,6 +102,8 @@ class Accelerator(WithShardedState):
         if config.file is not None and _models.follows_deepspeed(config) and not self._is_trainers:
             config = _settings.with_file(config, dataclasses.replace(config.file, prevails=self._is_unchanged_script))
             config = _settings.with_default_clipping(config, 1.0)
+        if config.file is not None and config.file.value("fp8"):  # this class converts the models
+            config = _settings.with_file(config, config.file.only(*config.file.settings.keys() - {"fp8"}))
         return _scaling.with_scaler(_settings.settle(config, self._arguments), self._scaler_settings)
 
     def _follow_settings(self) -> None:
@@ -190,6 +199,9 @@ class Accelerator(WithShardedState):
         if self._is_unstated and (built_with := frameworks.config_of_sharded_init(model)) is not None:
             self._is_unstated = False
             self._configure(built_with)
+        self._models_tp_size = max(self._models_tp_size, frameworks.tp_size(model, self.zero))
+        if self._fp8_recipe is not None:
+            _fp8.convert(model, self._fp8_recipe)
         places = self.device_placement if device_placement is None else device_placement
         has_subclasses = any(not _is_ordinary(param) for param in model.parameters())
         if places and self.zero.device is None and has_subclasses:
@@ -331,13 +343,17 @@ class Accelerator(WithShardedState):
 
     @property
     def _tp_size(self) -> int:
-        return frameworks.autotp_size(self.zero)
+        return max(self._models_tp_size, frameworks.tp_size(None, self.zero))
 
     def _prepare_device_mesh(self) -> Any:
         """By this, a loader gives tensor-parallel ranks the same batch."""
-        return (
-            frameworks.mesh_for_loaders(self.zero, self.device) if self._tp_size > 1 else super()._prepare_device_mesh()
-        )
+        if self._tp_size == 1:
+            return super()._prepare_device_mesh()
+        return frameworks.mesh_for_loaders(self._tp_size, self.device)
+
+    def _prepare_ao(self, *args: Any) -> Any:
+        """A model is converted to fp8 before it is sharded, and so before this."""
+        return args
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """A batch that tensor-parallel ranks share counts once."""
@@ -406,8 +422,8 @@ def _precision(given: dict[str, Any]) -> str | None:
     name = str(stated or earlier or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")).lower()
     if name == "no":
         return "fp32" if stated else None  # `accelerate launch` sets the variable whether it was asked to or not
-    if name not in ("bf16", "fp16"):
-        raise ZeroshardError(f"mixed_precision={name!r} is not supported. Choose 'no', 'bf16' or 'fp16'.")
+    if name not in ("bf16", "fp16", "fp8"):
+        raise ZeroshardError(f"mixed_precision={name!r} is not supported. Choose 'no', 'bf16', 'fp16' or 'fp8'.")
     return name
 
 

@@ -46,7 +46,7 @@ class ZeroStrategy(DDPStrategy):
         super().setup_environment()
         plugin = self.precision
         arguments = Arguments(precision=_strategies.PRECISIONS.get(plugin.precision, "fp32"), ranks=self.world_size)
-        _strategies.refuse_autotp(self.zero)
+        _strategies.refuse_splitting(self.zero)
         config = _settings.settle(self.zero, arguments)
         self.zero = _scaling.with_scaler(config, _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" and type(plugin) not in (Precision, MixedPrecision):

@@ -82,7 +82,7 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             accumulation_steps=trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None,
             ranks=self.world_size,
         )
-        _strategies.refuse_autotp(self._stated)
+        _strategies.refuse_splitting(self._stated)
         config = _settings.settle(_settings.with_default_clipping(self._stated, 0), arguments)
         self.zero = _scaling.with_scaler(config, _strategies.scaler_settings(plugin))
         if self.zero.precision != "fp32" or self.zero.loss_scale is not None:

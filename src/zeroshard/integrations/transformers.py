@@ -43,6 +43,9 @@ __all__ = ["Trainer", "TrainingArguments"]
 _ACCELERATORS_SETTINGS = (
     "kind",
     "autotp_size",
+    "autoep_size",
+    "fp8",
+    "fp8.pad_inner_dim",
     "stage",
     "max_grad_norm",
     "scaling.power",
@@ -81,8 +84,8 @@ class Trainer(transformers.Trainer):
     optimizer: Any
     lr_scheduler: Any
     model_wrapped: Any
-    is_distributed_loading_by_transformers: bool
     _zero_source: _settings.Source = None
+    _saves_together = False  # while every rank is within `_save`
     _saves_masters = False  # while it writes a checkpoint that has no shards
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -125,14 +128,25 @@ class Trainer(transformers.Trainer):
             _plugins.show(self.args.deepspeed_plugin)
 
     def _new_accelerator(self, **arguments: Any) -> Accelerator:
+        is_fp8 = _training_arguments.stated_precision(self.args) == "fp8"
         config = self._settle()
-        arguments |= {
-            "deepspeed_plugin": None,
-            "mixed_precision": "no" if config.precision == "fp32" else config.precision,
-        }
-        if frameworks.autotp_size(config) > 1:  # an earlier Trainer may have split the model
+        precision = "no" if config.precision == "fp32" else config.precision
+        arguments |= {"deepspeed_plugin": None, "mixed_precision": "fp8" if is_fp8 else precision}
+        tp_size = frameworks.tp_size(self.model, config)
+        if tp_size > 1:  # transformers has split the model, as it loaded or for an earlier Trainer
             arguments.pop("parallelism_config", None)
-        return _TrainersAccelerator(**arguments, zero=config)
+        accelerator = _TrainersAccelerator(**arguments, zero=config)
+        accelerator._models_tp_size = tp_size
+        return accelerator
+
+    @property
+    def is_distributed_loading_by_transformers(self) -> bool:
+        """A model that transformers has split is prepared as any other. Only its save needs every rank."""
+        return self._saves_together
+
+    @is_distributed_loading_by_transformers.setter
+    def is_distributed_loading_by_transformers(self, value: bool) -> None:
+        pass
 
     def _settle(self) -> Config:
         """Set `zero`, and return the Accelerator's part of it."""
@@ -147,14 +161,14 @@ class Trainer(transformers.Trainer):
             ranks=_settings.launched_ranks(),
         )
         self.zero = _scaling.with_scaler(_settings.settle(config, known))
-        if self.zero.precision != "fp32" and hasattr(args, "mixed_precision"):
+        if self.zero.precision != "fp32" and getattr(args, "mixed_precision", "fp8") != "fp8":
             args.mixed_precision = self.zero.precision
         configfile.note_use(self.zero.file)
         file = config.file and dataclasses.replace(config.file.only(*_ACCELERATORS_SETTINGS), filled=True)
         return dataclasses.replace(self.zero, file=file)
 
     def get_tp_size(self) -> int:
-        return max(frameworks.autotp_size(self.zero), super().get_tp_size())
+        return max(frameworks.tp_size(None, self.zero), super().get_tp_size())
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         if _plugins.is_unread(self.args.deepspeed_plugin):
@@ -215,13 +229,10 @@ class Trainer(transformers.Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict is None and frameworks.autotp_size(self.zero) > 1 and frameworks.is_prepared(self._model):
+        if state_dict is None and frameworks.is_divided(self._model, _adapter_filter(self._model)):
             state_dict = frameworks.joined_state(self._model, self.args.should_save, exact=self._saves_masters)
-            earlier, self.is_distributed_loading_by_transformers = self.is_distributed_loading_by_transformers, True
-            try:  # every rank must then call save_pretrained
+            with _settings.temporarily(self, "_saves_together", True):  # every rank must then call save_pretrained
                 return super()._save(output_dir, state_dict=state_dict)
-            finally:
-                self.is_distributed_loading_by_transformers = earlier
         if state_dict is None and self.args.should_save:
             state_dict = frameworks.host_state(self._model, _adapter_filter(self._model), exact=self._saves_masters)
         return super()._save(output_dir, state_dict=state_dict)

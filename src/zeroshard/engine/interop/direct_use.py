@@ -1,13 +1,15 @@
 """A use of a prepared parameter itself, where forward would find a view: by `parameters()`, or in a tied head.
 
-Within forward, the operation gets the parameter's view instead. Anywhere else, the rules in tensor/ apply.
+Within forward, the operation or the custom function gets the parameter's view instead. Anywhere else, the rules in
+tensor/ apply.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +18,7 @@ from zeroshard import _compat
 from zeroshard.engine import saved_weights
 from zeroshard.engine.bucket import BucketState
 from zeroshard.engine.engine import engine_for
-from zeroshard.engine.forward import ForwardHooks
-from zeroshard.engine.interop import unaveraged
+from zeroshard.engine.interop import fused, unaveraged
 from zeroshard.engine.param import ParamState, state_of
 from zeroshard.engine.weights import view_calls
 from zeroshard.engine.weights.classes import Intercepted, UnshardedView, as_new_data, equal_to_itself
@@ -89,11 +90,28 @@ def _use_values(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwar
             return func(*args, **kwargs)
 
     computing = [p for p in used if engine_for(p).forward.computing(p)]
-    if not computing:
-        with _autocast_for_16_bit_operands(used, tensors):
-            return func(*args, **kwargs)
-    forward = engine_for(computing[0]).forward
-    return _call_with_views(forward, [p for p in computing if engine_for(p).forward is forward], func, args, kwargs)
+    if computing:
+        with _views_for(computing, (args, kwargs)) as (args, kwargs):
+            return view_calls.call(func, (), args, kwargs)
+    if name == "linear_cross_entropy":
+        args, kwargs = fused.with_whole_copies(used, (args, kwargs))
+    with _autocast_for_16_bit_operands(used, tensors):
+        return func(*args, **kwargs)
+
+
+def apply_custom_function(apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `Function.apply` with a prepared parameter among its arguments. No `__torch_function__` sees that call."""
+    used = [p for p in dict.fromkeys(map(state_of, args)) if p is not None and p.dtensor is None]
+    # One that is given a function to run is a checkpoint. It keeps the parameters, and a view would keep its bucket.
+    if not used or any(map(callable, args)) or not _compat.has_torch_function_on():
+        return apply(*args, **kwargs)
+    computing = [p for p in used if engine_for(p).forward.computing(p)]
+    if computing:
+        with _views_for(computing, args) as args:
+            return apply(*args, **kwargs)
+    if _compat.in_backward() or any(p.bucket.context.region is not None for p in used):
+        return apply(*args, **kwargs)
+    return fused.run_custom_function(used, functools.partial(apply, *args, **kwargs))
 
 
 def _autocast_for_16_bit_operands(used: Sequence[ParamState], tensors: Sequence[torch.Tensor]) -> Any:
@@ -105,14 +123,11 @@ def _autocast_for_16_bit_operands(used: Sequence[ParamState], tensors: Sequence[
     return contextlib.nullcontext()
 
 
-def _call_with_views(
-    forward: ForwardHooks,
-    param_states: Sequence[ParamState],
-    func: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Run one operation as if it were a unit of its own."""
+@contextlib.contextmanager
+def _views_for(param_states: Sequence[ParamState], arguments: Any) -> Iterator[Any]:
+    """Run one operation as if it were a unit of its own. It gives the arguments, with views for one model's weights."""
+    forward = engine_for(param_states[0]).forward
+    param_states = [p for p in param_states if engine_for(p).forward is forward]
     needed = list(dict.fromkeys(forward.views[p.bucket] for p in param_states))
     for views in needed:
         views.bucket.pins += 1
@@ -120,12 +135,11 @@ def _call_with_views(
         for views in needed:
             forward.bind(views, even_if_replaced=True)
         view_of = {p.param: forward.views[p.bucket].tensors[p] for p in param_states}
-        args, kwargs = _compat.tree_map_only(PreparedParameter, lambda param: view_of.get(param, param), (args, kwargs))
         saving = (
             saved_weights.hooks_for(forward.scheduler) if forward.scheduler.reshards and not forward.running else None
         )
         with saving or contextlib.nullcontext():
-            return view_calls.call(func, (), args, kwargs)
+            yield _compat.tree_map_only(PreparedParameter, lambda param: view_of.get(param, param), arguments)
     finally:
         for views in needed:
             views.bucket.pins -= 1

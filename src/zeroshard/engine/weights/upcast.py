@@ -57,6 +57,13 @@ class Upcaster:
         if name == "clone" and self.is_by_hand(name, tensors, rounded[0]) and isinstance(rounded[0], OverWeight):
             return widened(rounded[0])  # a backup, which must outlast an edit of the weight
 
+        if name == "linear_cross_entropy" and torch.is_autocast_enabled(self._device):
+            # Autocast has no rule for its chunked path. There an fp32 input, or a cast of the view, would read masters.
+            hidden, weight, *rest = args
+            if kwargs.get("linear_bias") is not None:
+                kwargs = kwargs | {"linear_bias": kwargs["linear_bias"].to(self._dtype)}
+            return func(hidden.to(self._dtype), weight.as_subclass(torch.Tensor), *rest, **kwargs)
+
         has_recipe = len(rounded) == len(tensors) or _is_arithmetic_on(name.removesuffix("_"), tensors, rounded[0])
         recipe = Recipe(func, name, args, kwargs) if has_recipe and written else None  # before its operand changes
         result = self._call(func, name, args, kwargs, tensors, rounded, written)

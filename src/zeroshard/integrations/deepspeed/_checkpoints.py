@@ -109,12 +109,12 @@ class Checkpoints:
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
         """Whole weights on the host, in the dtype of the job's precision. One rank alone may call this.
 
-        With `autotp_size`, every rank must.
+        For a model that is split between ranks, every rank must.
         """
         state = frameworks.host_state(
             self.module,
             lambda _, param: param.requires_grad or not exclude_frozen_parameters,
-            together=frameworks.autotp_size(self.zero) > 1,
+            together=frameworks.is_divided(self.module),
         )
         dtype = COMPUTE_DTYPES[self.zero.precision]
         weights = dict(self.module.named_parameters(remove_duplicate=False))
@@ -124,7 +124,7 @@ class Checkpoints:
         return state
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        if self.global_rank != 0 and frameworks.autotp_size(self.zero) == 1:
+        if self.global_rank != 0 and not frameworks.is_divided(self.module):
             return None
         state = self.module_state_dict(exclude_frozen_parameters)
         return state if self.global_rank == 0 else None
@@ -137,7 +137,7 @@ class Checkpoints:
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Rank 0 writes the file, and without `autotp_size` may call this alone."""
+        """Rank 0 writes the file, and may call this alone unless the model is split between ranks."""
         if (state := self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)) is not None:
             os.makedirs(save_dir, exist_ok=True)
             torch.save(state, Path(save_dir, save_filename))

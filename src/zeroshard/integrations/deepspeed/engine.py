@@ -43,11 +43,14 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.global_rank = dist.get_rank()
         self.local_rank = comm.get_local_rank()
         self.world_size = dist.get_world_size()
-        self.dp_world_size = max(1, self.world_size // frameworks.autotp_size(config))
+        tp_size = frameworks.tp_size(model, config)
+        self.dp_world_size = max(1, self.world_size // tp_size)
         self.device = hardware.local_device()
         self.tput_timer = SimpleNamespace(update_epoch_count=lambda: None)  # which only starts a log line anew
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
 
+        if config.file is not None and tp_size > 1:  # transformers may have split the model
+            config = dataclasses.replace(config, file=config.file.with_default("autotp_size", tp_size))
         config = fill(config, Arguments(ranks=self.world_size))
         assert config.file is not None
         self.file = config.file
