@@ -37,7 +37,7 @@ TESTS_sim-hosts := tensor comm device
 TESTS_AGAIN := $(addprefix tests/,$(TESTS_cpu-hosts) engine) -m "not long" \
 	$(addprefix --ignore tests/,contract/test_transformers.py memory/test_quantised.py)
 # The Triton kernels without a GPU: their values in Triton's interpreter, and their code. $(1) is a Python with Triton.
-check_kernels = TRITON_INTERPRET=1 $(1) -m pytest tests/gpu/test_kernels.py && \
+check_kernels = TRITON_INTERPRET=1 $(1) -m pytest tests/gpu/test_kernels.py tests/kernels/test_liger.py && \
 	$(1) -m pytest tests/kernels/test_compiling.py --numprocesses 2
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
@@ -173,7 +173,7 @@ $(VENV)/deepspeed: | $(INSTALLED)-unchanged
 # Without compiling every module ahead, which takes longer than the rest of these installs. Python then keeps the code of
 # those that are imported, as it must: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
-$(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH)
+$(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH) liger-kernel torchao
 $(VENV)-oldest/.installed: OTHER_TORCH = $(OLDEST_TORCH) $(OLDEST_LIBRARIES)
 $(VENV)-cuda/.installed $(VENV)-oldest/.installed: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

@@ -49,6 +49,7 @@ NORM_BASE = torch.nn.modules.batchnorm._NormBase  # of batch and instance norms
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function = torch._C._disabled_torch_function_impl
 storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 Op = torch._ops.OpOverload
@@ -753,6 +754,19 @@ def unhooked_step(cls: type) -> Callable[..., Any]:
     """An optimizer class's `step`, without the wrapper that runs the user's step hooks."""
     step = cls.step  # type: ignore[attr-defined]
     return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+# What torch.compile runs for each new frame of this thread, or None. No function of ours, which it would compile.
+running_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def call_under_compiler(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function as if from where `running_compiler` gave this."""
+    earlier = torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(earlier)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

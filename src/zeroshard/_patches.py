@@ -66,6 +66,14 @@ def allow_in_compiled_code(cls: type) -> None:
 
 
 @functools.cache
+def never_compile_by_itself(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from making graphs of a function that only hands calls on. It would make one for each."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+@functools.cache
 def add_notes(error_class: type[BaseException], notes: Callable[[], list[str]]) -> None:
     """Give every error of this class these notes, when it is first asked for any.
 
@@ -186,8 +194,6 @@ def wrap_custom_functions(cls: type, around: Callable[[Callable[..., Any], Any, 
 
     `Function.apply` calls the method of this base class, so that even an `apply` that was bound earlier comes here.
     """
-    from torch._dynamo.eval_frame import skip_code
-
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +203,7 @@ def wrap_custom_functions(cls: type, around: Callable[[Callable[..., Any], Any, 
                 return around(plain, args, kwargs)
         return plain(*args, **kwargs)
 
-    skip_code(apply.__code__)
+    never_compile_by_itself(apply)
     around = torch.compiler.disable(around)
     base.apply = classmethod(apply)
 

@@ -355,7 +355,7 @@ def test_a_model_that_came_in_bf16_is_saved_so_and_resumes_from_its_masters(tmp_
 
 
 class Projecting(torch.optim.SGD):
-    """As GaLore does, it keeps an object in its state."""
+    """It keeps an object in its state that is not of its own package."""
 
     def step(self, closure=None):
         self.state[self.param_groups[0]["params"][0]]["projector"] = range(3)

@@ -1,14 +1,19 @@
 """TRL, sentence-transformers and diffusers under `--drop-in` at stage 3, against the same script under DDP."""
 
+import functools
 import json
+import os
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from support.frameworks import assert_same
 from support.launching import launch
+from support.models import prepared, train
+from support.oracle import ShardedRun, matches_oracle
 
 import zeroshard
 
@@ -64,3 +69,29 @@ def test_an_export_of_a_diffusers_model_is_what_save_pretrained_writes(tmp_path)
         (theirs / "config.json").read_text()
     )
     assert_same(dict(type(model).from_pretrained(tmp_path / "several").state_dict()), load_file(theirs / weights))
+
+
+@pytest.mark.ranks(2, seconds=120)
+@pytest.mark.parametrize(("stage", "precision"), [(3, "fp32"), (3, "bf16"), (2, "bf16")])
+def test_trls_chunked_loss_gives_the_unsharded_result_and_gathers_the_head_once(stage, precision):
+    import transformers
+    from trl.trainer.utils import add_fused_lm_head
+
+    def loss(run, model, **fused):
+        tokens = run.tokens(60, 2, 6)
+        return model(input_ids=tokens, labels=tokens, **fused).loss
+
+    def loop(run, is_fused=True):
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=60, use_cache=False, **sizes))
+        add_fused_lm_head(model)
+        fused = functools.partial(loss, fused_lm_head=is_fused and run.sharded)
+        return train(run, *prepared(run, model), fused, steps=4)
+
+    def sent(run):
+        return zeroshard.step_report(run.models[0]).steps[-1].bytes_sent
+
+    with mock.patch.dict(os.environ, ZEROSHARD_SHARED_MEMORY="0"):
+        fused = matches_oracle(loop, 1e-5 if precision == "fp32" else 0.02, stage=stage, precision=precision)
+        loop(ordinary := ShardedRun(stage=stage, precision=precision), is_fused=False)
+    assert sent(fused) <= 1.02 * sent(ordinary)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from zeroshard import _patches
 from zeroshard.api import out_of_memory
 from zeroshard.config import Config
+from zeroshard.engine.attachments import Attachment
 from zeroshard.engine.bucket import Bucket
 from zeroshard.engine.engine import Contexts, Engine
 from zeroshard.engine.interop import clipping, ddp, generation
@@ -64,6 +65,7 @@ def build_engine(
     # What changes torch, for the life of the process. docs/architecture.md lists every patch.
     _patches.hide_from_fast_paths(Intercepted, PreparedParameter)
     _patches.wrap_custom_functions(PreparedParameter, apply_custom_function)
+    _patches.never_compile_by_itself(Attachment.__call__)
     clipping.watch()
     if is_accelerator(engine.context.device):
         _patches.add_notes(torch.OutOfMemoryError, out_of_memory.notes)

@@ -54,7 +54,7 @@ def split(model: nn.Module, optimizer: Optimizer | None, config: Config, device:
 
     # Each pass exchanges tokens, so a rank whose sequences have ended must go on until all have.
     if hasattr(owner, "generate"):
-        vars(owner)["generate"] = functools.partial(owner.generate, synced_gpus=True)  # type: ignore[arg-type]
+        vars(owner)["generate"] = functools.partial(owner.generate, synced_gpus=True)
     vars(owner)["gather_sharded_state_dict_for_save"] = _joined_for_save
 
 
@@ -72,7 +72,7 @@ def _joined_for_save(model: nn.Module, state: dict[str, Any], _: object, *, save
     return state if save_on_this_rank else {}
 
 
-def _plan_within(model: nn.Module) -> tuple[nn.Module, dict[str, str]]:
+def _plan_within(model: nn.Module) -> tuple[Any, dict[str, str]]:
     """Find the outermost model of transformers, as within peft's wrapper, and the style of each name in it."""
     for module in model.modules():
         if hasattr(type(module), "ep_plan") and hasattr(module, "_expand_parallel_plan"):

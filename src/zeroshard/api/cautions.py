@@ -6,8 +6,10 @@ import warnings
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from zeroshard._compat import local_of
+from zeroshard._compat import is_initialised, local_of, tree_map_only
+from zeroshard.checkpoint.objects import Objects, why_not_storable
 from zeroshard.config import COMPUTE_DTYPES, Config
 from zeroshard.engine.setup.plan import ShardingPlan
 from zeroshard.errors import ZeroshardWarning
@@ -21,11 +23,32 @@ _WORTH_A_WARNING = 1 << 16  # bytes
 _warned_slow: set[tuple[torch.device, torch.dtype]] = set()
 
 
-def warn(model: nn.Module, config: Config, plan: ShardingPlan, device: torch.device) -> None:
+def warn(
+    model: nn.Module, optimizer: Optimizer | None, config: Config, plan: ShardingPlan, device: torch.device
+) -> None:
     _warn_if_slow(device, config.precision)
     _warn_if_without_masters(plan)
     _warn_if_left_whole(model, config, plan)
     _warn_if_left_on_the_cpu(device, config)
+    if optimizer is not None and Objects(optimizer).is_foreign:
+        _check_state_after_first_step(optimizer)
+
+
+def _check_state_after_first_step(optimizer: Optimizer) -> None:
+    """Only a step makes the state. If a checkpoint cannot hold it, the user must hear so before hours of training."""
+    is_due = True
+
+    def check(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        nonlocal is_due
+        if is_due and (states := list(optimizer.state.values())):
+            is_due = False  # torch cannot remove a hook while it runs them
+            states = tree_map_only(torch.Tensor, local_of, Objects(optimizer).apart(states, ""))
+            if cause := why_not_storable(states, ("optimizer.state",)):
+                message = f"zeroshard.save() will refuse this optimizer. Save its state_dict() instead. {cause}"
+                warnings.warn(message, ZeroshardWarning, stacklevel=3)
+
+    if is_initialised(optimizer):
+        optimizer.register_step_post_hook(check)
 
 
 def _warn_if_slow(device: torch.device, precision: str) -> None:

@@ -78,7 +78,7 @@ def prepare(
         autotp.accept_whole_weights(model)
     autotp.check_first_inputs(model, job.config)
     breakdowns.print_if_asked(model)
-    cautions.warn(model, job.config, job.plan, device)
+    cautions.warn(model, job.optimizer, job.config, job.plan, device)
     return model, job.optimizer
 
 

@@ -97,6 +97,8 @@ class Joined(Source):
         """Stages that are joined share one optimizer. `unlike` names what theirs did not have in common."""
         groups: dict[int, dict[str, Any]] = {}
         unlike = ["class"] if len({entry.get("kind") for entry in entries}) > 1 else []
+        if len(entries) > 1 and any(entry.get("as given") for entry in entries):
+            unlike.append("state_dict()")
         for entry in entries:
             for index, group in enumerate(entry["groups"]):
                 merged = groups.setdefault(index, group | {"params": []})

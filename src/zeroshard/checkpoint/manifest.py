@@ -23,7 +23,8 @@ from zeroshard.layout.splits import BLOCK
 
 NAME = "zeroshard.json"
 FORMAT = "zeroshard checkpoint"
-# 2 adds the compact formats, 3 divided tensors, and 4 weights that are left out. A save has the lowest that it can.
+# 2 adds the compact formats, 3 divided tensors, and 4 weights that are left out and other libraries' optimizers. A save
+# has the lowest that it can.
 VERSION = 4
 OWN_FILE = re.compile(r"zeroshard-(?P<save>[0-9a-f]{16})(-\d{5,}\.safetensors(\.partial)?|\.json\.partial)")
 _LONGEST = 1 << 28  # bytes. A job of a thousand ranks writes a few million
@@ -85,7 +86,10 @@ def file_name(save: str, number: int) -> str:
 def dump(save: str, world_size: int, parts: list[dict[str, Any]]) -> bytes:
     """The manifest's bytes. Raises Malformed for one that `read` would refuse."""
     fields = {field for part in parts for entry in (part, *part["tensors"].values()) for field in entry}
-    version = 4 if fields & {"left out", "format"} else 3 if fields & {"box", "stage"} else 1
+    optimizers = json.dumps([part["optimizers"] for part in parts])
+    version = 3 if fields & {"box", "stage"} else 1
+    if fields & {"left out", "format"} or '"as given": true' in optimizers or '{"instance": [' in optimizers:
+        version = 4
     content = {"format": FORMAT, "version": version, "save": save, "world size": world_size, "parts": parts}
     _check(content)
     return json.dumps({**content, "checksum": checksum_of(content)}, separators=(",", ":")).encode()

@@ -13,6 +13,7 @@ from zeroshard import _compat
 from zeroshard.checkpoint import tree
 from zeroshard.checkpoint.collecting import Collection
 from zeroshard.checkpoint.manifest import Stored
+from zeroshard.checkpoint.objects import Objects, with_inner
 from zeroshard.checkpoint.source import Source
 from zeroshard.checkpoint.training_state import TrainingState, distributed_like, undistributed
 from zeroshard.engine.param import ParamState, state_of
@@ -28,20 +29,28 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
     """The manifest's entry for an optimizer. Its tensors go to `collection`."""
     optimizer = training.optimizers[number]
     title = f"optimizer{number or ''}"
-    packed = dict(optimizer._unprepared.state_dict(optimizer))  # type: ignore[attr-defined]  # still sharded
-    groups = packed.pop("param_groups", ())
-    states = dict(packed.pop("state", {}))
+    packed = _sharded_state_dict(optimizer)
     names = training.names_in(optimizer)
-    if [len(group["params"]) for group in groups] != list(map(len, names)):
-        raise ZeroshardError(
-            f"{type(optimizer).__name__}.state_dict() does not list its parameter groups as torch's optimizers do. "
-            "Save it in `extra`, or save the optimizer that it wraps."
-        )
+    objects = Objects(optimizer)
+    put_any = functools.partial(_put_any, collection, _by_split(training))
     entry: dict[str, Any] = {"class": type(optimizer).__name__, "kind": _kind(optimizer), "groups": [], "state": {}}
+    groups = packed.get("param_groups", ()) if isinstance(packed, dict) else ()
+    if [len(group["params"]) for group in groups] != list(map(len, names)):  # as a wrapper's, such as Lookahead's
+        entry["groups"] = [
+            {"params": [each for name in held for each in training.at_each_place(name)], "settings": {}}
+            for held in names
+        ]
+        as_given = tree.encode(objects.apart(packed, ""), (title,), put_any)
+        return entry | {"other state": as_given, "other": {}, "as given": True}
+
+    packed = {key: value for key, value in packed.items() if key != "param_groups"}
+    states = dict(packed.pop("state", {}))
     for index, (group, held) in enumerate(zip(groups, names, strict=True)):
         trail = f"{title}.param_groups", index
         settings = {
-            key: tree.encode(group[key], (*trail, key), collection.put) for key in group if key not in _POSITIONAL
+            key: tree.encode(objects.setting_apart(group[key]), (*trail, key), collection.put)
+            for key in group
+            if key not in _POSITIONAL
         }
         whole_names = [whole_name for name in held for whole_name in training.at_each_place(name)]
         entry["groups"].append({"params": whole_names, "settings": settings})
@@ -50,14 +59,39 @@ def describe(training: TrainingState, number: int, collection: Collection) -> di
                 states.pop(position, None)  # see `own_state`
             elif position in states:
                 p = state_of(training.parameters[name])
-                state = states.pop(position)
+                state = objects.apart(states.pop(position), name)
                 if p is not None and p.division is not None:
                     state = _compat.tree_map_only(torch.Tensor, functools.partial(_to_store, p), state)
                 put = functools.partial(collection.put, p=p, parameter=name)
                 entry["state"][name] = tree.encode(state, (title, name), put)
-    entry["other state"] = tree.encode(states, (f"{title}.state",), collection.put)
-    entry["other"] = {key: tree.encode(value, (title, key), collection.put) for key, value in packed.items()}
+    entry["other state"] = tree.encode(objects.apart(states, ""), (f"{title}.state",), collection.put)
+    entry["other"] = {
+        key: tree.encode(objects.apart(value, ""), (title, key), put_any) for key, value in packed.items()
+    }
     return entry
+
+
+def _sharded_state_dict(optimizer: Any) -> Any:
+    """Call the optimizer's own `state_dict`. An optimizer that it wraps must not gather its state either."""
+    with contextlib.ExitStack() as undo:
+        for inner in with_inner(optimizer):
+            if inner is not optimizer and isinstance(inner, PreparedOptimizer) and "state_dict" not in vars(inner):
+                vars(inner)["state_dict"] = functools.partial(inner._unprepared.state_dict, inner)
+                undo.callback(vars(inner).pop, "state_dict")
+        return optimizer._unprepared.state_dict(optimizer)
+
+
+def _by_split(training: TrainingState) -> dict[int, tuple[ParamState, str]]:
+    found = ((state_of(param), name) for param, name in training.names.items())
+    return {id(p.split): (p, name) for p, name in found if p is not None and p.division is None}
+
+
+def _put_any(
+    collection: Collection, by_split: dict[int, tuple[ParamState, str]], tensor: torch.Tensor, trail: tree.Trail
+) -> str:
+    """Take a tensor from outside the state by parameter. If it is sharded as a parameter is, it is saved so."""
+    split = tensor._sharded_storage.shard.split if isinstance(tensor, ShardedTensor) else None
+    return collection.put(tensor, trail, *by_split.get(id(split), ()))
 
 
 def _to_store(p: ParamState, tensor: torch.Tensor) -> torch.Tensor:
@@ -153,13 +187,18 @@ def read(training: TrainingState, number: int, reader: Source, get: Callable[[St
     """A state dict for the optimizer. `get` gives each stored tensor."""
     optimizer = training.optimizers[number]
     entry = reader.part["optimizers"][number]
-    packed = {key: reader.shared(value) for key, value in entry["other"].items()}
-    packed["state"] = dict(reader.shared(entry["other state"]))
+    objects = Objects(optimizer)
+    if entry.get("as given"):
+        return objects.together(reader.shared(entry["other state"], get))
+    packed = {key: objects.together(reader.shared(value, get)) for key, value in entry["other"].items()}
+    packed["state"] = dict(objects.together(reader.shared(entry["other state"])))
     packed["param_groups"] = []
     own = reader.own(training.context.session.rank, "optimizers")[number] if training.own_names else {}
     position = 0
     for group, saved, held in zip(optimizer.param_groups, entry["groups"], training.names_in(optimizer), strict=True):
-        settings = {key: _beside(reader.shared(value), group.get(key)) for key, value in saved["settings"].items()}
+        settings = {
+            key: _setting(reader.shared(value), group.get(key), objects) for key, value in saved["settings"].items()
+        }
         packed["param_groups"].append({**settings, "params": list(range(position, position + len(held)))})
         for name in held:
             p = state_of(training.parameters.get(name))
@@ -168,7 +207,8 @@ def read(training: TrainingState, number: int, reader: Source, get: Callable[[St
             if name in entry["state"]:
                 state = reader.shared(entry["state"][name], get)
                 saved_dtype = reader.parameters[name].dtype
-                packed["state"][position] = _placed(state, training.parameters[name], saved_dtype, settings)
+                state = _placed(state, training.parameters[name], saved_dtype, settings)
+                packed["state"][position] = objects.together(state) if objects.is_foreign else state
             elif name in own:
                 param = training.rest[name]
                 packed["state"][position] = _placed(own[name], param, param.dtype, settings)
@@ -176,8 +216,10 @@ def read(training: TrainingState, number: int, reader: Source, get: Callable[[St
     return packed
 
 
-def _beside(value: Any, current: Any) -> Any:
-    return value.to(current.device) if torch.is_tensor(value) and torch.is_tensor(current) else value
+def _setting(value: Any, current: Any, objects: Objects) -> Any:
+    if type(value) is tree.Instance and not value.name:  # see AS_BUILT
+        return current
+    return value.to(current.device) if torch.is_tensor(value) and torch.is_tensor(current) else objects.together(value)
 
 
 def _placed(state: Any, param: torch.Tensor, saved_dtype: torch.dtype, settings: dict[str, Any]) -> Any:

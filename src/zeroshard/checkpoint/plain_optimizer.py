@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from zeroshard.checkpoint import files
+from zeroshard import _compat
+from zeroshard.checkpoint import files, tree
 from zeroshard.checkpoint.exporting import weights_in
 from zeroshard.checkpoint.group import explained
 from zeroshard.checkpoint.reader import Reader
@@ -28,6 +29,12 @@ def export_optimizer(checkpoint: files.StrPath, path: files.StrPath) -> None:
         if (count := len(reader.part["optimizers"])) != 1:
             raise ZeroshardError(f"{folder} holds {count} optimizers, and --optimizer needs one. Drop the option.")
         state = _state_dict(reader, reader.part["optimizers"][0])
+    for leaf in _compat.tree_leaves(state, is_leaf=lambda leaf: type(leaf) is tree.Instance):
+        if type(leaf) is tree.Instance:
+            raise ZeroshardError(
+                f"The optimizer in {folder} keeps objects that only its own library can make. Load it into the "
+                "prepared model, and save optimizer.state_dict()."
+            )
 
     files.make_folder(target.parent)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
@@ -41,6 +48,8 @@ def export_optimizer(checkpoint: files.StrPath, path: files.StrPath) -> None:
 
 
 def _state_dict(reader: Reader, entry: dict[str, Any]) -> dict[str, Any]:
+    if entry.get("as given"):
+        return reader.shared(entry["other state"])
     names = [name for group in entry["groups"] for name in group["params"]]
     positions = {name: position for position, name in enumerate(names)}
     packed = {key: reader.shared(value) for key, value in entry["other"].items()}

@@ -10,7 +10,7 @@ import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ _DEEPEST = 64
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+class Instance(NamedTuple):
+    """An object that objects.py has taken apart. Reading gives only this back."""
+
+    name: str  # of its class
+    key: str  # the same wherever one object is shared
+    content: Any
 
 
 def encode(value: Any, trail: Trail, put: Put) -> Any:
@@ -49,6 +57,8 @@ def encode(value: Any, trail: Trail, put: Put) -> Any:
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in DTYPES:
         values = torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C"))
         return {"ndarray" if kind is np.ndarray else "numpy scalar": put(values, trail)}
+    if kind is Instance:
+        return {"instance": [value.name, value.key, encode(value.content, trail, put)]}
     if kind is complex:
         return {"complex": encode([value.real, value.imag], trail, put)}
     if kind is bytes:
@@ -115,6 +125,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "defaultdict": lambda body: defaultdict(_FACTORIES[body[0]], body[1]),
     "deque": lambda body: deque(*body),
     "float": float,
+    "instance": lambda body: Instance(str(body[0]), str(body[1]), body[2]),
     "complex": lambda parts: complex(*parts),
     "bytes": base64.b64decode,
     "dtype": DTYPES.__getitem__,

@@ -33,7 +33,7 @@ _extras.require("accelerate.utils.deepspeed", "accelerate", ["DummyOptim", "Dumm
 from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 from accelerate.scheduler import AcceleratedScheduler  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
-from accelerate.utils import GradScalerKwargs, recursively_apply  # noqa: E402
+from accelerate.utils import DynamoBackend, GradScalerKwargs, other, recursively_apply  # noqa: E402
 from accelerate.utils.deepspeed import DeepSpeedEngineWrapper, DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler  # noqa: E402
 
 from zeroshard.integrations import _accelerate_optimizers as _optimizers  # noqa: E402
@@ -251,12 +251,22 @@ class Accelerator(WithShardedState):
         # Accelerate still lists and compiles it. It must add no DDP, and no autocast, which the model now has.
         listed = [] if model in self._models else [model]
         with (
+            self._regions_compiled_in_place(model),
             temporarily(self, "native_amp", self.native_amp and not frameworks.is_prepared(model)),
             temporarily(self, "_models", []),
         ):
             prepared = super().prepare_model(wrapper, device_placement and wrapper is model, evaluation_mode=True)
         self._models += listed
         return prepared
+
+    def _regions_compiled_in_place(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Accelerate would compile copies of the blocks, and a copy has none of the hooks that unshard its weights."""
+        plugin = self.state.dynamo_plugin
+        is_regional = plugin.backend != DynamoBackend.NO and getattr(plugin, "use_regional_compilation", False)
+        if not (is_regional and frameworks.is_prepared(model)):
+            return contextlib.nullcontext()
+        other.compile_regions_deepspeed(model, **plugin.to_kwargs())
+        return temporarily(plugin, "backend", DynamoBackend.NO)
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         """A script that knows nothing of zeroshard expects the wrapper that DDP or DeepSpeed would give it."""

@@ -25,7 +25,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from zeroshard import _compat
+from zeroshard import _compat, _patches
 from zeroshard.engine import attachments
 from zeroshard.engine.options.offloaded_inputs import OffloadedInputs, Offloader
 from zeroshard.engine.options.samples import Sample
@@ -71,11 +71,15 @@ def install(
     activations = Activations.RECOMPUTE if option is True else Activations.OFFLOAD
     is_automatic = option == "auto"
     offloader = Offloader(device, is_optional=is_automatic) if device.type != "cpu" and option is not True else None
+    _patches.never_compile_by_itself(_forward)
+    forward_or_first_run = torch.compiler.disable(_forward, recursive=False)  # nor as a part of its caller
     blocks = []
     for module in modules:
         keeps_noise = any(isinstance(inner, nn.RReLU) for inner in module.modules())
         block = Block(names[module], module, module.forward, activations, is_automatic, modules, keeps_noise, offloader)
-        forward = attachments.Attachment(functools.partial(_forward, block), attachments.own_forward(module))
+        forward = attachments.Attachment(
+            functools.partial(forward_or_first_run, block), attachments.own_forward(module)
+        )
         attachments.attach(undo, module, "forward", forward)
         blocks.append(block)
     return blocks
@@ -111,14 +115,16 @@ def _holds_a_stack(module: nn.Module) -> bool:
 def _forward(block: Block, /, *args: Any, **kwargs: Any) -> Any:
     if block.activations is Activations.KEEP or not torch.is_grad_enabled():
         return block.forward(*args, **kwargs)
-    return _first_run(block, args, kwargs)
+    return _first_run(block, _compat.running_compiler(), args, kwargs)
 
 
 @_compat.never_compiled
-def _first_run(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first_run(block: Block, compiler: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Our own code is never compiled. If the block is within torch.compile, both of its runs are, into one graph."""
+    forward = functools.partial(_compat.call_under_compiler, compiler, block.forward) if compiler else block.forward
     if block.is_automatic and _is_checkpointed():
-        return block.forward(*args, **kwargs)
-    return _Call(block, [*args, *kwargs.values()], list(kwargs)).run(args, kwargs)
+        return forward(*args, **kwargs)
+    return _Call(block, forward, [*args, *kwargs.values()], list(kwargs)).run(args, kwargs)
 
 
 def _is_checkpointed() -> bool:
@@ -181,8 +187,9 @@ class _Replay:
 class _Call:
     """One call of a block. Its graph keeps this alive, by the hooks on its saved tensors."""
 
-    def __init__(self, block: Block, values: list[Any], keywords: list[str]) -> None:
+    def __init__(self, block: Block, forward: Callable[..., Any], values: list[Any], keywords: list[str]) -> None:
         self._block = block
+        self._forward = forward
         self._keywords = keywords
         self._saved: list[weakref.ref[_Saved]] = []  # in order
         self._dropped: list[int] = []  # which of them a replay must bring back
@@ -220,7 +227,7 @@ class _Call:
         before = None if watcher is None else watcher.before_call()
         random_state = randomness.capture(self._device)
         with saved_tensors_hooks(self._pack, self._unpack):
-            output = self._block.forward(*args, **kwargs)
+            output = self._forward(*args, **kwargs)
         # Another thread may be drawing from a generator that the block leaves alone, and must not be set back.
         self._random_state = randomness.of_those_that_moved(random_state, self._device)
 
@@ -299,7 +306,7 @@ class _Call:
                     is_weight = isinstance(tensor, nn.Parameter)
                     values[at] = tensor if is_weight else tensor.detach().requires_grad_(trains)
                 count = len(values) - len(self._keywords)
-                self._block.forward(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
+                self._forward(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
             self._hand_over(replay.tensors)
         finally:
             replay.tensors.clear()
