@@ -192,9 +192,11 @@ def convert_saved_tensors(convert: Callable[[Any], Any]) -> None:
 def wrap_custom_functions(cls: type, around: Callable[[Callable[..., Any], Any, Any], Any]) -> None:
     """Call `around(apply, args, kwargs)` for each custom autograd function that is given an instance of `cls`.
 
-    `Function.apply` calls the method of this base class, so that even an `apply` that was bound earlier comes here.
+    Up to torch 2.13, `Function.apply` calls the method of its base class, so even an `apply` that was bound earlier
+    comes here. From 2.14 it is native, and such an `apply` gets the parameter itself.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    is_native = vars(torch.autograd.Function)["apply"] is vars(torch._C._FunctionBase)["apply"]
+    base: Any = torch.autograd.Function if is_native else torch.autograd.function._SingleLevelFunction
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         plain = super(base, function).apply

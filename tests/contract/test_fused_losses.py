@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import inspect
 import warnings
 
 import pytest
@@ -57,7 +58,7 @@ class ByAddress(torch.autograd.Function):
         return (grad.to(weight.dtype) @ read(weight)).to(hidden.dtype), grad.t() @ hidden.to(grad.dtype)
 
 
-by_address = ByAddress.apply  # bound before any `prepare`
+bound_before_any_prepare = ByAddress.apply
 
 
 def torchs(hidden, weight, targets, chunks=None):
@@ -68,14 +69,19 @@ def torchs(hidden, weight, targets, chunks=None):
 LOSSES = {
     "torch's": torchs,
     "torch's in chunks": functools.partial(torchs, chunks=4),
-    "in chunks": InChunks.apply,
-    "by address": lambda hidden, weight, targets: F.cross_entropy(by_address(hidden, weight), targets),
+    "in chunks": lambda *arguments: InChunks.apply(*arguments),
+    "by address": lambda hidden, weight, targets: F.cross_entropy(ByAddress.apply(hidden, weight), targets),
+    "bound early": lambda hidden, weight, targets: F.cross_entropy(bound_before_any_prepare(hidden, weight), targets),
 }
 _HAS_TORCHS = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has none")
 _MARKS = {
     "torch's": _HAS_TORCHS,
     "torch's in chunks": _HAS_TORCHS,
     "by address": cpu_only("it reads the host's memory"),
+    "bound early": [
+        cpu_only("it reads the host's memory"),
+        pytest.mark.skipif(not inspect.ismethod(bound_before_any_prepare), reason="this torch's `apply` is native"),
+    ],
 }
 each_loss = pytest.mark.parametrize("name", [pytest.param(name, marks=_MARKS.get(name, ())) for name in LOSSES])
 

@@ -41,10 +41,10 @@ def test_it_trains_at_stage_3_as_the_unpatched_model_does_unsharded(tied, where)
 
     def loop(run):
         model = llama(tied)
-        if run.sharded:
-            apply_liger_kernel_to_llama(model=model, rope=False)  # which would patch every Llama
+        if run.sharded:  # Its RoPE would patch every Llama. Its SwiGLU takes no weight, and fails in the interpreter.
+            apply_liger_kernel_to_llama(model=model, rope=False, swiglu=False)
         return train(run, *prepared(run, model), loss)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*gathers the whole")
-        matches_oracle(loop, stage=3)
+        matches_oracle(loop, 1e-4, stage=3)  # its kernels round otherwise than torch's

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import zeroshard
 from nullcuda import runtime
+from zeroshard.engine.setup import divisions
 
 pytestmark = pytest.mark.gpus(2, seconds=170)
 WIDTH = 256
@@ -69,7 +70,7 @@ def test_compiled_blocks_that_are_recomputed():
     model = Network().cuda()
     for block in model.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
-    calls_of_a_steady_step(model, lambda: model(inputs()).sum(), recompute=True)
+    calls_of_a_steady_step(model, lambda: model(inputs().requires_grad_()).sum(), recompute=True)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
@@ -92,12 +93,17 @@ def test_a_fused_loss_has_one_all_gather_of_the_head(kind, within_forward):
     assert gathered(calls) <= 1.01 * (blocks + model.head.weight.numel() * (2 if within_forward else 4))
 
 
-def test_experts_by_the_key(tmp_path):
+def test_experts_by_the_key(tmp_path, monkeypatch):
     """No values are computed, so no token is routed. Each rank runs its experts on the one row that stands in."""
     import transformers
 
+    def runs(param, dim):  # zeroshard has the device divide a row of indices, which comes back as zeros here
+        size, own = param.shape[dim], param.to_local().shape[dim]
+        return ((0, size),) if own == size else ((dist.get_rank() * own, (dist.get_rank() + 1) * own),)
+
+    monkeypatch.setattr(divisions, "_runs", runs)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=2, use_cache=False, **sizes)
+    config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=2, attn_implementation="eager", **sizes)
     path = tmp_path / f"{dist.get_rank()}.json"
     path.write_text(json.dumps({"expert_parallel": {"enabled": True, "autoep_size": 2}}))
     model = transformers.MixtralForCausalLM(config).cuda()

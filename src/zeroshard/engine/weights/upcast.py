@@ -137,8 +137,8 @@ def _is_arithmetic_on(name: str, tensors: list[torch.Tensor], weight: torch.Tens
 
 def _call_with_wide(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], narrow: list[Any]) -> Any:
     def wide(tensor: torch.Tensor) -> torch.Tensor:
-        if all(tensor is not each for each in narrow):
-            return tensor
+        if tensor.element_size() != 2 or all(tensor is not each for each in narrow):
+            return tensor  # an fp8 or fp64 value has that dtype because forward asked for it
         # A vector is in 16 bits only on an accelerator, in a layer that most models have in every block. Reading its
         # master would stall the device at each, so it is only converted.
         p = state_of(tensor._param()) if isinstance(tensor, OverWeight) else None
