@@ -41,7 +41,7 @@ check_kernels = TRITON_INTERPRET=1 $(1) -m pytest tests/gpu/test_kernels.py test
 	$(1) -m pytest tests/kernels/test_compiling.py --numprocesses 2
 
 .PHONY: train train-sim simulator install-all test test-long test-paths test-cuda test-cuda-here test-oldest test-libraries \
-	test-unchanged test-unchanged-oldest \
+	test-unchanged test-unchanged-oldest test-cluster \
 	test-all soak short-soak combinations short-combinations lint bench bench-sim bench-cuda gpu gpu-sim deepspeed
 
 train: $(INSTALLED)-core
@@ -95,10 +95,14 @@ test-unchanged-oldest: $(VENV)-oldest/.installed
 	$(VENV)-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile tests/unchanged \
 		$(addprefix tests/integrations/,test_accelerate.py test_transformers.py) --sample $(SAMPLE) $(ARGS)
 
+# Under a real Slurm and a real Ray.
+test-cluster: $(INSTALLED)-dev $(INSTALLED)-ray
+	$(BIN)/python -m pytest tests/cluster $(ARGS)
+
 # Every test, and none sampled but those that run again on another torch. It goes on past a failure.
 test-all:
 	$(MAKE) --keep-going test test-long test-paths test-cuda test-oldest test-libraries test-unchanged test-unchanged-oldest \
-		gpu-sim short-soak short-combinations \
+		test-cluster gpu-sim short-soak short-combinations \
 		CASES=1 SAMPLE=1 SAMPLE_ON_SIM=0.01 SAMPLE_ON_OTHER_TORCH=0.2 NULL_TESTS=
 
 short-soak:
@@ -160,7 +164,8 @@ $(INSTALLED)-core: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e .
 	touch $@
 
-$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries $(INSTALLED)-unchanged: $(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
+$(INSTALLED)-dev $(INSTALLED)-bench $(INSTALLED)-sim $(INSTALLED)-libraries $(INSTALLED)-unchanged $(INSTALLED)-ray: \
+		$(INSTALLED)-%: pyproject.toml $(INSTALLED)-torch
 	$(PIP) -e ".[$*]"
 	touch $@ $(INSTALLED)-core
 

@@ -1,4 +1,4 @@
-"""`make gpu`: the demo, the GPU tests and the benchmark against FSDP2, within a time limit.
+"""`make gpu`: `zeroshard check`, the demo, the GPU tests and the benchmark against FSDP2, within a time limit.
 
 It runs from the source tree, and installs nothing. Each step writes its log to the results' folder as it goes, and a
 step that fails or runs out of time does not stop the later ones. The status is 1 unless all of them passed.
@@ -18,7 +18,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 # The most that each step may take, as a share of the whole. The benchmark gets all that the others have left.
-DEMO, SHARING, TESTS, KERNELS = 0.1, 0.1, 0.3, 0.15
+CHECK, DEMO, SHARING, TESTS, KERNELS = 0.3, 0.1, 0.1, 0.3, 0.15
 SYSTEMS = ("fsdp2", "zeroshard-2", "fsdp2-reshard", "zeroshard-3")
 SECONDS_TO_STOP = 5
 
@@ -80,8 +80,10 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def run_all(steps: Steps, gpus: int, tiny: bool, folder: Path) -> bool:
+    check = ["-m", "zeroshard", "check", "--ranks", str(gpus)]
+    passed = [steps.run("zeroshard check", "check.log", CHECK, check)]
     demo = ["-m", "zeroshard", "demo", "--ranks", str(min(gpus, 8)), "--steps", "10" if tiny else "100"]
-    passed = [steps.run("the demo", "demo.log", DEMO, demo)]
+    passed.append(steps.run("the demo", "demo.log", DEMO, demo))
 
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     tests = [*pytest, "tests/gpu/test_gpu.py"]

@@ -34,7 +34,7 @@ LAYERS = [
     {"checkpoint"},
     {"api"},
     {"frameworks", "__init__"},
-    {"cli", "demo", "integrations", "__main__"},
+    {"cli", "check", "demo", "integrations", "__main__"},
 ]
 LAYER_OF = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 # What the integrations may import: the public API, the core's interface for them, options, and the lowest layer.

@@ -1,5 +1,11 @@
 """ZeRO training for PyTorch that changes neither your loop nor your results."""
 
+# ruff: noqa: E402
+
+from zeroshard.process.platform import refuse_unsupported
+
+refuse_unsupported()  # before an import fails for the same cause, with a message that does not name it
+
 from zeroshard.api.building import sharded_init
 from zeroshard.api.offloading import offloaded
 from zeroshard.api.preparing import prepare
@@ -15,6 +21,8 @@ from zeroshard.errors import ZeroshardError, ZeroshardWarning
 from zeroshard.optim.adam import HybridAdam
 from zeroshard.process.stopping import StopSignal
 from zeroshard.scaler import DynamicGradScaler
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Config",

@@ -178,6 +178,12 @@ def cpu_computes_in(dtype: torch.dtype) -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
+def keep_busy(device: torch.device, seconds: float) -> None:
+    """Queue a kernel that spins for about so long, if the device has one."""
+    if spin := getattr(torch.get_device_module(device), "_sleep", None):
+        spin(int(seconds * 1.5e9))
+
+
 def unscale(grads: Sequence[torch.Tensor], inverse: float) -> bool:
     """Multiply gradients in place, and say whether any held a non-finite value."""
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}

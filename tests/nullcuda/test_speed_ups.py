@@ -1,16 +1,15 @@
-"""Other libraries' speed-ups take steady steps in torch's CUDA code, with nothing through the host."""
+"""Other libraries' speed-ups take steady steps in torch's CUDA code, with nothing through the host.
 
-import json
+Divided experts cannot run here, since their exchange of tokens is sized by values that the device computes.
+"""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
 import zeroshard
 from nullcuda import runtime
-from zeroshard.engine.setup import divisions
 
 pytestmark = pytest.mark.gpus(2, seconds=170)
 WIDTH = 256
@@ -91,23 +90,3 @@ def test_a_fused_loss_has_one_all_gather_of_the_head(kind, within_forward):
     )
     blocks = 2 * 2 * sum(param.numel() for param in model.blocks.parameters())  # in forward and in backward
     assert gathered(calls) <= 1.01 * (blocks + model.head.weight.numel() * (2 if within_forward else 4))
-
-
-def test_experts_by_the_key(tmp_path, monkeypatch):
-    """No values are computed, so no token is routed. Each rank runs its experts on the one row that stands in."""
-    import transformers
-
-    def runs(param, dim):  # zeroshard has the device divide a row of indices, which comes back as zeros here
-        size, own = param.shape[dim], param.to_local().shape[dim]
-        return ((0, size),) if own == size else ((dist.get_rank() * own, (dist.get_rank() + 1) * own),)
-
-    monkeypatch.setattr(divisions, "_runs", runs)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=2, attn_implementation="eager", **sizes)
-    path = tmp_path / f"{dist.get_rank()}.json"
-    path.write_text(json.dumps({"expert_parallel": {"enabled": True, "autoep_size": 2}}))
-    model = transformers.MixtralForCausalLM(config).cuda()
-    tokens = torch.zeros(1, 8, dtype=torch.long, device="cuda")
-    calls = calls_of_a_steady_step(model, lambda: model(tokens, labels=tokens).loss, config=path)
-    dense = sum(param.numel() for name, param in model.named_parameters() if "experts" not in name)
-    assert gathered(calls) <= 2 * 4 * dense

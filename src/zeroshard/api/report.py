@@ -41,6 +41,15 @@ class MemoryReport:
         """All but the buckets in flight."""
         return self.total - sum(self.bytes[IN_FLIGHT].values())
 
+    def as_dict(self) -> dict[str, int]:
+        """Return flat numbers for a logger: bytes under keys such as "optimizer_device", the totals, and the stage."""
+        cells = {f"{kind} {tier}": nbytes for kind, row in self.bytes.items() for tier, nbytes in row.items()}
+        numbers = {key.replace(" ", "_"): nbytes for key, nbytes in cells.items()}
+        numbers |= {"total": self.total, "model_state": self.model_state, "stage": self.stage}
+        if self.budget is not None:
+            numbers |= {"budget": self.budget, "reserved": self.reserved or 0}
+        return numbers
+
     def __str__(self) -> str:
         tiers = [tier.value for tier in Tier]
         rows = self.bytes | {"total": {tier: sum(row[tier] for row in self.bytes.values()) for tier in tiers}}

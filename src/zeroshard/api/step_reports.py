@@ -32,6 +32,16 @@ class StepReport:
             seconds[record.slowest_rank] = seconds.get(record.slowest_rank, 0.0) + record.seconds
         return max(seconds, key=seconds.__getitem__, default=None)
 
+    def as_dict(self) -> dict[str, float]:
+        """Return flat numbers for a logger: each field's median over these steps. It is empty before the first."""
+        if self.slowest_rank is None:
+            return {}
+        numbers: dict[str, float] = {"step": self.steps[-1].step, "slowest_rank": self.slowest_rank}
+        for field in (*_TIMES, "bytes_sent", "bytes_copied", "ahead"):
+            if values := [value for record in self.steps if (value := getattr(record, field)) is not None]:
+                numbers[field] = median(values)
+        return numbers
+
     def __str__(self) -> str:
         if not self.steps:
             return "The optimizer has not made a step yet."

@@ -15,6 +15,7 @@ from zeroshard.cli import settings
 from zeroshard.cli.launch_job import GRACE, Job, run_job
 from zeroshard.comm.network.addresses import LOOPBACK
 from zeroshard.errors import ZeroshardError
+from zeroshard.process import slurm
 
 _SHARED_PORT = 29500  # torchrun's
 # The options of other launchers, with ours for each.
@@ -44,15 +45,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         usage="%(prog)s [options] script.py [arguments ...]",
         allow_abbrev=False,  # Otherwise an argument of the script could be refused as an ambiguous one of ours.
     )
-    parser.add_argument("--ranks", type=int, metavar="N", help="ranks over all hosts (default: one an accelerator)")
+    add_places(parser, "one an accelerator")
     settings.add_arguments(parser, ", handed on to prepare")
     parser.add_argument(
         "--drop-in", action="store_true", help="shard a script for stock Trainer, Accelerate or DeepSpeed, unchanged"
     )
-    parser.add_argument("--hosts", type=int, metavar="N", help="the number of hosts (default: 1)")
-    parser.add_argument("--host-rank", type=int, metavar="I", help="this host's number, from 0")
-    parser.add_argument("--address", help="where the other hosts reach host 0")
-    parser.add_argument("--port", type=int, help=f"(default: a free one on one host, else {_SHARED_PORT})")
     parser.add_argument(
         "--grace",
         type=float,
@@ -66,6 +63,15 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         parser.add_argument(*spellings, action=_OfAnotherLauncher, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(run=run)
+
+
+def add_places(parser: argparse.ArgumentParser, default_ranks: str) -> None:
+    """Add the options that say where a job runs."""
+    parser.add_argument("--ranks", type=int, metavar="N", help=f"ranks over all hosts (default: {default_ranks})")
+    parser.add_argument("--hosts", type=int, metavar="N", help="the number of hosts (default: srun's, or 1)")
+    parser.add_argument("--host-rank", type=int, metavar="I", help="this host's number, from 0")
+    parser.add_argument("--address", help="where the other hosts reach host 0")
+    parser.add_argument("--port", type=int, help=f"(default: a free one on one host, else {_SHARED_PORT})")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -82,9 +88,32 @@ def run(arguments: argparse.Namespace) -> int:
     launch = configfile.Launch() if file is None else file.launch
     if launch.cpu or launch.devices is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if launch.cpu else str(launch.devices)
+    job = place(stated_places(arguments, launch))
+    return run_job(job, command, module=arguments.module, grace=arguments.grace, drop_in=arguments.drop_in)
+
+
+def stated_places(arguments: argparse.Namespace, in_file: configfile.Launch) -> configfile.Launch:
+    """The options override srun's variables, and those override the file, which cannot know this job's hosts."""
+    launch = in_file
+    step = slurm.current_step()
+    if step is not None and step.tasks > 1 and arguments.hosts in (None, step.hosts):
+        if step.tasks > step.hosts and arguments.hosts != 1:
+            raise ZeroshardError(
+                f"srun has started {step.tasks} tasks on {step.hosts} host(s), and each would launch ranks of its own. "
+                "Give srun --ntasks-per-node=1. For jobs that are meant to be separate, pass --hosts 1."
+            )
+        if arguments.hosts is None and in_file.hosts not in (None, step.hosts):
+            raise ZeroshardError(
+                f"The config file has num_machines: {in_file.hosts}, but srun has {step.hosts} hosts. Change the file, "
+                "or pass --hosts and --ranks."
+            )
+        if step.hosts > 1:
+            port = in_file.port or step.port
+            launch = dataclasses.replace(
+                launch, hosts=step.hosts, host_rank=step.host_rank, address=step.address, port=port, rendezvous=None
+            )
     given = {name: getattr(arguments, name) for name in ("ranks", "hosts", "host_rank", "address", "port")}
-    launch = dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
-    return run_job(place(launch), command, module=arguments.module, grace=arguments.grace, drop_in=arguments.drop_in)
+    return dataclasses.replace(launch, **{name: value for name, value in given.items() if value is not None})
 
 
 def place(launch: configfile.Launch) -> Job:

@@ -88,10 +88,10 @@ def _record(error: BaseException, path: Path) -> int:
         print(text, file=sys.stderr)
     if isinstance(error, SystemExit):
         return status
-    if hasattr(signal, "alarm"):
-        # Nobody sees the error until this process ends, and its clean-up may be waiting for the other ranks.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_SECONDS_TO_EXIT)
+    sys.last_value = error  # as Python sets it. By this, our exit handler tells the other ranks of a crash
+    # Nobody sees the error until this process ends, and its clean-up may be waiting for the other ranks.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_SECONDS_TO_EXIT)
     _run_hook_quietly(error)
     return status
 

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from zeroshard.errors import ZeroshardError
+from zeroshard import ZeroshardError, __version__
 
 # Modules of this package. Each has `add_parser(subparsers)`, which sets `run=`: a function from the parsed arguments
 # to the exit status.
 SUBCOMMANDS: tuple[str, ...] = (
+    "check",
     "demo",
     "launch",
     "run",
@@ -22,6 +23,7 @@ SUBCOMMANDS: tuple[str, ...] = (
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="zeroshard", description="ZeRO training for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"zeroshard {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in SUBCOMMANDS:
         import_module(f"zeroshard.cli.{name}").add_parser(subparsers)

@@ -28,6 +28,7 @@ from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
 from zeroshard.config import Config
 from zeroshard.errors import ZeroshardError
+from zeroshard.process import slurm
 
 
 @dataclass(eq=False)
@@ -61,12 +62,13 @@ _STARTS = ("start",)  # its key for the default groups that we have started
 def start_process_group(
     device: torch.device, timeout: float = Config.timeout, group_timeout: timedelta | None = None
 ) -> None:
-    """Start the default group if the user has not: from torchrun's variables, or else as one rank.
+    """Start the default group if the user has not: from torchrun's or srun's variables, or else as one rank.
 
     `timeout` is for the ranks to find each other. `group_timeout` is torch's limit for a collective.
     """
     if dist.is_initialized():
         return
+    slurm.set_torchruns_variables()
     launcher = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     missing = [name for name in launcher if name not in os.environ]
     backend = dist.get_default_backend_for_device(device)

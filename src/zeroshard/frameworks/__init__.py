@@ -7,6 +7,7 @@ framework, and none of it is for users.
 from zeroshard.api.autotp import mesh_for_loaders
 from zeroshard.api.autotp import size_for as tp_size
 from zeroshard.api.breakdowns import SETTINGS as BREAKDOWN_SETTINGS
+from zeroshard.api.breakdowns import numbers_if_asked as breakdown_numbers
 from zeroshard.api.float8 import layers_of as fp8_layers_of
 from zeroshard.api.float8 import without_all_gather as without_fp8_all_gather
 from zeroshard.checkpoint.exporting import export_checkpoint, weights_in
@@ -67,6 +68,7 @@ __all__ = [  # noqa: RUF022 (in groups)
     "without_fp8_all_gather",
     "mesh_for_loaders",
     "BREAKDOWN_SETTINGS",
+    "breakdown_numbers",
     # Reaching the other ranks
     "start_process_group",
     "connect",

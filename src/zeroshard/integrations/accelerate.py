@@ -343,6 +343,10 @@ class Accelerator(WithShardedState):
             )
         super().clip_grad_value_(parameters, clip_value)
 
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Our reports go with the script's own values, and so at its steps."""
+        super().log(values | frameworks.breakdown_numbers(*self._models), *args, **kwargs)
+
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         with frameworks.accumulating(self.unwrap_model(model, keep_torch_compile=False)):

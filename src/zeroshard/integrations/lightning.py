@@ -206,7 +206,16 @@ class ZeroStrategy(pl.strategies.DDPStrategy):
             return result
 
         chosen = closure_with_zeros if _models.follows_deepspeed(self.zero) else closure
-        return super().optimizer_step(optimizer, chosen, *args, **kwargs)
+        result = super().optimizer_step(optimizer, chosen, *args, **kwargs)
+        self._log_reports()
+        return result
+
+    def _log_reports(self) -> None:
+        trainer: Any = self._module.trainer
+        is_due = trainer.log_every_n_steps and (trainer.global_step + 1) % trainer.log_every_n_steps == 0
+        if is_due and (numbers := frameworks.breakdown_numbers(self._module)):
+            for logger in trainer.loggers:
+                logger.log_metrics(numbers, trainer.global_step)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return frameworks.checkpoint_state(self._module, self.is_global_zero)

@@ -228,6 +228,11 @@ class Trainer(transformers.Trainer):
     def _model(self) -> Any:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:  # of training, and not of an evaluation
+            logs.update(frameworks.breakdown_numbers(self._model))
+        super().log(logs, *args, **kwargs)
+
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if state_dict is None and frameworks.is_divided(self._model, _adapter_filter(self._model)):
             state_dict = frameworks.joined_state(self._model, self.args.should_save, exact=self._saves_masters)

@@ -8,6 +8,7 @@ import torch
 
 from zeroshard import _compat
 from zeroshard.errors import ZeroshardError
+from zeroshard.process import slurm
 
 _chosen: dict[int, torch.device] = {}  # by process id, since a forked child must not touch its parent's device
 _thread = threading.local()
@@ -45,6 +46,7 @@ def find_device(wanted: torch.device | str | int) -> torch.device:
 
 def _local_index() -> int:
     """The current device. That is 0 until the user sets another, so then the launcher's LOCAL_RANK decides."""
+    slurm.set_torchruns_variables()
     current = torch.accelerator.current_device_index()
     return current or int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
 

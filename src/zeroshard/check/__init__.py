@@ -1,0 +1,1 @@
+"""`zeroshard check`: holds zeroshard to plain PyTorch on the user's own devices and network."""
