@@ -31,9 +31,6 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils.hooks import RemovableHandle
 
-if torch.__version__ < "2.11":
-    raise ImportError(f"zeroshard needs torch 2.11 or later, and this is {torch.__version__}. Upgrade it.")
-
 _muon = importlib.import_module("torch.optim._muon")  # torch.optim deletes the attribute
 REPACKS_FOR_THE_CPU = "support_avx512bf16_for_cpu"  # an attribute of the 4-bit layer of bitsandbytes
 FOREVER = datetime.timedelta(days=3650)
@@ -340,6 +337,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 in_transform = torch._C._are_functorch_transforms_active  # whether a `torch.func` transform is running
+
+
+def apply_unwrapped(function: Any, *args: Any) -> Any:
+    """Apply a custom function of ours, past the wrapper with which _patches.py looks at the arguments of the user's."""
+    if in_transform():
+        return function.apply(*args)
+    return vars(torch._C._FunctionBase)["apply"](function, *args)
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:

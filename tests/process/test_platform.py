@@ -25,7 +25,7 @@ def test_it_is_refused_by_name(owner, name, value, message):
         refuse_unsupported()
 
 
-@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36.nv26.02", "2.11.0+cu130", "2.15.0.dev20261201"])
+@pytest.mark.parametrize("version", ["2.12.0a0+eb65b36.nv26.05", "2.11.0+cu130", "2.15.0.dev20261201"])
 def test_a_build_of_a_supported_version_is_accepted(version):
     with mock.patch.object(torch, "__version__", TorchVersion(version)):
         assert refuse_unsupported() is None

@@ -56,6 +56,8 @@ class Objects:
 
     def setting_apart(self, value: Any) -> Any:
         """The same for a value of a parameter group. What cannot be stored is left to the constructor."""
+        if not self.is_foreign:
+            return value
         value = self._apart(value, "", ())
         return value if why_not_storable(value, ("",)) is None else AS_BUILT
 

@@ -164,7 +164,7 @@ def _make_views(param_states: Sequence[ParamState], unsharded: torch.Tensor) -> 
             else:
                 without_hooks.append(p)
         for group in filter(None, groups):
-            routed = _RouteGradsToParams.apply([views[p] for p in group], *[p.param for p in group])
+            routed = _compat.apply_unwrapped(_RouteGradsToParams, [views[p] for p in group], *[p.param for p in group])
             node = routed[0].grad_fn
             node.may_be_sparse = [index for index, p in enumerate(group) if p.grad_may_be_sparse]
             _compat.run_first(node)  # or it would run last, and the bucket's gradients could not leave early

@@ -9,7 +9,7 @@ import torch.distributed as dist
 def refuse_unsupported() -> None:
     if os.name != "posix":
         raise ImportError("zeroshard does not run on Windows. Use Linux, or WSL 2 on this machine.")
-    if torch.__version__ < "2.11.0.dev0":  # which comes before the pre-releases that some containers have
+    if torch.__version__ < "2.11":
         raise ImportError(f"zeroshard needs torch 2.11 or later, and this is {torch.__version__}. Upgrade torch.")
     if not (dist.is_available() and dist.is_gloo_available()):
         raise ImportError(
