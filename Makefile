@@ -11,7 +11,7 @@ OLDEST_TORCH ?= torch==2.11.0
 OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1
 DEEPSPEED ?= deepspeed==0.20.4
 ARGS ?=
-# The shares of the tests that run, which a seed picks. See docs/testing.md.
+# The shares of the tests that run, which a seed picks. See CONTRIBUTING.md.
 CASES ?= 0.3
 SAMPLE ?= 1
 SAMPLE_ON_SIM ?= 0.08
@@ -28,7 +28,7 @@ BUILD_SIMULATOR := PYTHONPATH=tests $(BIN)/python -m support.simulator
 NULL_RUNTIME := build/nullcuda/libcuda.so.1
 ON_NULL_GPUS := LD_PRELOAD="$(CURDIR)/$(NULL_RUNTIME)" $(VENV)-cuda/bin/python
 NULL_TESTS ?= not long
-# The paths through the engine besides the CPU's, and the tests that run on each. See docs/testing.md.
+# The paths through the engine besides the CPU's, and the tests that run on each. See docs/internals/testing.md.
 PATHS ?= sim cpu-hosts sim-hosts
 TESTS_cpu-hosts := contract tensor optim memory checkpoint comm combinations
 TESTS_sim := $(TESTS_cpu-hosts) engine parallel simdevice device

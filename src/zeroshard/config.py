@@ -38,7 +38,7 @@ COMPUTE_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}  
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The options of `prepare`. docs/api.md describes each."""
+    """The options of `prepare`. docs/reference/api.md describes each."""
 
     stage: int = 2
     precision: str = "fp32"
@@ -77,7 +77,7 @@ class Config:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Config:
-        """Read a DeepSpeed JSON or Accelerate YAML file. docs/config-files.md says what becomes of each key."""
+        """Read a DeepSpeed JSON or Accelerate YAML file. docs/reference/config-files.md says what becomes of each key."""
         return from_config_file(configfile.read(path))
 
     def __post_init__(self) -> None:

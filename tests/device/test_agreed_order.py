@@ -71,7 +71,7 @@ def crossed():
 
 
 def train_and_check_the_order(run, skipped_by_step):
-    """Train while each rank skips its own layers, and assert just what docs/ranks.md says may cross.
+    """Train while each rank skips its own layers, and assert just what docs/reference/ranks.md says may cross.
 
     That is the model's all-reduces with our all-gathers and reductions, in a step in which some rank skips layers, or
     in the next, for which the ranks then expect different things. The norms and the update never cross.

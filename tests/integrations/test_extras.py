@@ -68,4 +68,6 @@ def test_the_extra_and_the_manual_state_the_supported_versions(name):
     oldest, newest = _extras.VERSIONS[name]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert f"{name}>={oldest}" in extras[name]
-    assert f"{name} {' to '.join(dict.fromkeys([oldest, newest]))}" in (ROOT / "docs/integrations.md").read_text()
+    assert (
+        f"{name} {' to '.join(dict.fromkeys([oldest, newest]))}" in (ROOT / "docs/reference/frameworks.md").read_text()
+    )

@@ -1,4 +1,4 @@
-"""The path that a test run takes through the engine, which ZEROSHARD_TEST_PATH names. docs/testing.md compares them."""
+"""The path that a test run takes through the engine, which ZEROSHARD_TEST_PATH names. docs/internals/testing.md compares them."""
 
 import os
 from dataclasses import dataclass

@@ -62,7 +62,7 @@ def build_engine(
     if budget is not None and any(p.param.requires_grad for p in engine.param_states):
         engine.extensions.add(Budgeting(engine, budget, blocks if config.recompute == "auto" else []))
 
-    # What changes torch, for the life of the process. docs/architecture.md lists every patch.
+    # What changes torch, for the life of the process. docs/internals/architecture.md lists every patch.
     _patches.hide_from_fast_paths(Intercepted, PreparedParameter)
     _patches.wrap_custom_functions(PreparedParameter, apply_custom_function)
     _patches.never_compile_by_itself(Attachment.__call__)

@@ -1,1 +1,1 @@
-"""Sharded checkpoints, and exports of whole weights. docs/checkpoints.md describes the format."""
+"""Sharded checkpoints, and exports of whole weights. docs/internals/formats.md describes the format."""

@@ -1,4 +1,4 @@
-"""DeepSpeed and Accelerate config files. docs/config-files.md is the manual.
+"""DeepSpeed and Accelerate config files. docs/reference/config-files.md is the manual.
 
 A file goes from text to a tree (`document`), through a table of keys (`deepspeed_keys`, `accelerate_keys`) to settings
 and an account (`reader`), and ends as a `ConfigFile`, which travels in `Config.file`.

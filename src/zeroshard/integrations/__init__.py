@@ -1,4 +1,4 @@
-"""zeroshard under other libraries. docs/integrations.md and docs/drop-in.md are the manual.
+"""zeroshard under other libraries. docs/reference/frameworks.md is the manual.
 
 Each module needs its extra, so this package imports none of them.
 """

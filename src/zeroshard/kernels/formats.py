@@ -2,7 +2,7 @@
 
 # Note [Compact formats]
 # Each stores a block of 32 elements as one record of bytes, so whatever is in a block, a NaN included, reaches no
-# other. docs/compact.md gives the layouts, and the kernels for CPUs and GPUs repeat this arithmetic.
+# other. docs/internals/formats.md gives the layouts, and the kernels for CPUs and GPUs repeat this arithmetic.
 #
 # Rounding is stochastic and unbiased, so that many small changes add up. That takes new noise each time: with the same
 # noise, what has rounded back once does so for ever. The noise is a hash of a seed and of the element's index in its
