@@ -14,8 +14,8 @@ from zeroshard import frameworks
 PACKAGE = Path(zeroshard.__file__).parent
 FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 MODULES = {file.removesuffix(".py").removesuffix("/__init__").replace("/", "."): tree for file, tree in FILES.items()}
-# Lowest first, as docs/internals/architecture.md lists them. A module may import from its own layer and from those before it.
-# The longest name that fits a module says in which layer it is.
+# Lowest first, as docs/internals/architecture.md lists them. A module may import from its own layer and from those
+# before it. The longest name that fits a module says in which layer it is.
 LAYERS = [
     {"errors", "_compat", "_patches", "process", "layout", "scaler"},
     {"config", "configfile"},

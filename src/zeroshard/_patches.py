@@ -3,8 +3,8 @@
 Importing zeroshard makes none of them. Those that last are made by the first `prepare` or `sharded_init`. All that an
 import leaves behind is the exit handler of checkpoint/background.py, which acts only if a background save has failed.
 signals.py and forks.py say what is done about signal handlers and forks. The drop-in has patches of its own, in
-integrations/startup/, and in integrations/_pretrained.py, which replaces `init_process_group`. docs/internals/architecture.md
-lists them all.
+integrations/startup/, and in integrations/_pretrained.py, which replaces `init_process_group`.
+docs/internals/architecture.md lists them all.
 """
 
 from __future__ import annotations

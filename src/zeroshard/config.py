@@ -77,7 +77,7 @@ class Config:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Config:
-        """Read a DeepSpeed JSON or Accelerate YAML file. docs/reference/config-files.md says what becomes of each key."""
+        """Read a DeepSpeed JSON or Accelerate YAML file. docs/reference/config-files.md says what each key does."""
         return from_config_file(configfile.read(path))
 
     def __post_init__(self) -> None:

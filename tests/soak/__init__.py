@@ -1,1 +1,1 @@
-"""Many short random jobs, healthy or struck by a fault. `make soak` runs them, and docs/internals/testing.md says how."""
+"""Many short random jobs, healthy or struck by a fault. `make soak` runs them. See docs/internals/testing.md."""

@@ -1,4 +1,4 @@
-"""The path that a test run takes through the engine, which ZEROSHARD_TEST_PATH names. docs/internals/testing.md compares them."""
+"""A test run's path through the engine, which ZEROSHARD_TEST_PATH names. See docs/internals/testing.md."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""For `prepare`: finds the ranks that hold the rest of the model, and checks that they fit. See docs/guides/parallelism.md."""
+"""For `prepare`: finds the ranks that hold the rest of the model, and checks that they fit.
+
+See docs/guides/parallelism.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's everyday interface, on zeroshard. docs/reference/frameworks.md lists it, and anything else raises by name."""
+"""DeepSpeed's everyday interface, on zeroshard. docs/reference/frameworks.md lists it. All else raises by name."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from zeroshard.integrations._extras import AbsentError
 
 def refuse(name: str) -> NoReturn:
     raise AbsentError(
-        f"{name} is not among the parts of DeepSpeed that zeroshard has, which docs/reference/frameworks.md lists. Remove it from "
-        "the script, or run the script with DeepSpeed."
+        f"{name} is not among the parts of DeepSpeed that zeroshard has, which docs/reference/frameworks.md lists. "
+        "Remove it from the script, or run the script with DeepSpeed."
     )
 
 
