@@ -1,10 +1,14 @@
 """Build full-size transformers models. On the null runtime their memory is never touched, so they cost little."""
 
+from unittest import mock
+
 import torch
 import transformers
 
-# transformers imports a model's code at its first use. Here that happens once, before record.py forks.
-from transformers import LlamaForCausalLM, Qwen3ForCausalLM, masking_utils  # noqa: F401
+# transformers imports a model's code at its first use. Here that happens once, before record.py forks. It is kept from
+# importing torchao, which starts CUDA: no fork could then use it.
+with mock.patch("transformers.utils.is_torchao_available", return_value=False):
+    from transformers import LlamaForCausalLM, Qwen3ForCausalLM, masking_utils  # noqa: F401
 
 _LLAMA = {
     "hidden_size": 4096,

@@ -56,9 +56,9 @@ class MemoryReport:
         lines = [f"{'':<12}" + "".join(f"{tier:>11}" for tier in tiers)]
         lines += [f"{kind:<12}" + "".join(f"{format_bytes(row[t]):>11}" for t in tiers) for kind, row in rows.items()]
         if self.budget is not None:
-            reserved = format_bytes(self.reserved or 0)
             lines.append(
-                f"Stage {self.stage}, in a budget of {format_bytes(self.budget)}; {reserved} is kept for the rest."
+                f"Stage {self.stage}, in a budget of {format_bytes(self.budget)}. Of that, "
+                f"{format_bytes(self.reserved or 0)} is for all but the shards: activations, and what is in flight."
             )
         return "\n".join(lines)
 

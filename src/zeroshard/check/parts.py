@@ -71,7 +71,7 @@ def _reads_between_ranks(place: Place) -> Result:
     for reader in (0, dist.get_world_size() - 1):
         if dist.get_rank() == reader:
             is_wrong = not expected.equal(torch.cat([param.detach().cpu().flatten() for param in model.parameters()]))
-        dist.barrier()
+        dist.barrier(device_ids=[place.device.index] if place.device.type == "cuda" else None)
     is_any_wrong, rank = largest_of_all_ranks(is_wrong)
     if is_any_wrong:
         return Result(Outcome.FAILED, f"rank {rank} has read other weights than rank 0 built")
@@ -117,11 +117,9 @@ def _replicas(place: Place) -> Result:
 
 def _resuming(place: Place) -> Result:
     """Save half-way at stage 3, and go on at stage 2 with a model that began with other weights."""
-    folder = place.folder / f"zeroshard-check-{from_all_ranks(os.urandom(6).hex())[0]}"
-    if dist.get_rank() == 0:
-        folder.mkdir()
+    made = Path(tempfile.mkdtemp(prefix="zeroshard-check-", dir=place.folder)).name if dist.get_rank() == 0 else None
+    folder = place.folder / from_all_ranks(made)[0]
     try:
-        dist.barrier()
         is_unseen, rank = largest_of_all_ranks(not folder.is_dir())
         if is_unseen:
             return Result(Outcome.SKIPPED, f"rank {rank} does not share rank 0's folder. Give one as --folder")

@@ -90,7 +90,7 @@ def advice(table: Sequence[SetUp], device_bytes: int, wants_compact: bool) -> st
     if options is None:
         least = format_bytes(int(min(each.peak_bytes for each in table) / USABLE))
         return f"Nothing fits in {device}, and the least that would do is {least}. Use fewer tokens in each pass."
-    line = f"The fastest that fits in {device}: {written(options)}"
+    line = f"The fastest that fits in {device}, with {1 - USABLE:.0%} to spare: {written(options)}"
     if "compact_state" in options and not wants_compact and (exact := fastest(table, device_bytes, may_round=False)):
         return f"{line}\nThe fastest that rounds no state: {written(exact)}"
     return line

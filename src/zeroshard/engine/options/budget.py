@@ -333,9 +333,8 @@ class Budgeting(Extension):
             parts.append("buckets with their state " + _listed(counts, Tier, "on the device, on the host, on the disk"))
         if self._blocks:
             chosen = collections.Counter(block.activations for block in self._blocks)
-            parts.append(
-                "blocks " + _listed(chosen, reversed(Activations), "kept, recomputed, recomputed from the host")
-            )
+            words = "kept, recomputed, recomputed with their inputs on the host"
+            parts.append("blocks " + _listed(chosen, reversed(Activations), words))
         unsharded = sum(bucket.resident for bucket in buckets) + len(self._engine.scheduler.order.kept)
         parts.append(f"buckets that stay unsharded: {unsharded} of {len(buckets)}")
         return f"zeroshard chose, for a budget of {format_bytes(self._limit)}: {'; '.join(parts)}."
