@@ -136,8 +136,10 @@ class ShardedSide:
         elif action == "release" and self.phase.ddp is None:
             zeroshard.release(model)
             own = {name: buffer.clone() for name, buffer in model.named_buffers()}  # `prepare` gives it rank 0's
-            # What is frozen at `prepare` is never rounded, so the next phase would not be this run's resumption.
-            thawed = [param for param in self.trained if not param.requires_grad and rounds(self.options)]
+            # What is frozen at `prepare` has buckets of its own, and is never rounded. The next phase freezes it only
+            # afterwards, and would not be this run's resumption.
+            must_match = rounds(self.options) or any(phase.repeats for phase in self.plan.phases)
+            thawed = [param for param in self.trained if not param.requires_grad and must_match]
             for param in thawed:
                 param.requires_grad_(True)
             zeroshard.prepare(model, optimizers[0], **self.options)
