@@ -228,6 +228,14 @@ def test_a_rank_is_early_at_a_collective_that_the_others_reach_only_with_its_hel
     assert standing_by.called == (dist.get_rank() == 1)
 
 
+@STAGES
+@pytest.mark.parametrize("skipped", [(1,), (4,), (2, 3)], ids=str)
+def test_the_loop_goes_on_while_the_standby_thread_waits_for_a_peer_that_needs_its_next_call(stage, skipped):
+    calls = dict.fromkeys(range(DEPTH), (read_by_the_host, read_by_the_host))
+    once = {"calls": calls, "skipped": skipped * dist.get_rank()}
+    matches_oracle(lambda run: departing(run, {"calls": calls}, once), stage=stage)
+
+
 @pytest.mark.ranks(4, seconds=120)
 @pytest.mark.parametrize(
     "options",

@@ -22,6 +22,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -91,6 +93,8 @@ class _Pass:
     not_yet_proposed: list[Entry] = field(default_factory=list)  # the forecast, until a meeting has heard it
     owes_a_meeting: bool = False  # even if it needs nothing
     trace: list[Entry] = field(default_factory=list)
+    # From when the standby thread takes the order over, until the loop has seen that it has launched all of it.
+    standby_is_done: threading.Event | None = None
     # The reductions that the standby thread has launched, by model. The loop has yet to sum what they have brought.
     received: dict[int, dict[BucketGrads, Received]] = field(default_factory=dict)
     alone_since: float | None = None
@@ -108,7 +112,7 @@ class AgreedOrder:
         self._session = session
         self._backward = backward
         self._caches = caches
-        self._steady = SteadyPasses(session, self._launch_for_others)
+        self._steady = SteadyPasses(session, self._hand_over_the_rest)
         self._remaining: collections.deque[Entry] = collections.deque()  # agreed, and not launched yet
         self._prefetched: collections.deque[Entry] = collections.deque()  # launched, and not used yet
         self._first_gathers: list[Entry] = []  # what the first forward pass after an update begins with
@@ -174,6 +178,12 @@ class AgreedOrder:
         """Make it safe to launch, and catch up with whatever the standby thread has launched meanwhile."""
         if self._remaining or needed is not None:
             self._steady.arrive(needed, bool(self._remaining), current.transport.pool.device)
+        self._catch_up(current)
+
+    def _catch_up(self, current: _Pass) -> None:
+        if current.standby_is_done is None or not current.standby_is_done.is_set():
+            return
+        current.standby_is_done = None
         while current.received:
             serial, received = current.received.popitem()
             model = current.models[serial]
@@ -255,6 +265,9 @@ class AgreedOrder:
             current.callback = None
             if session.usable:
                 self._arrive(current, None)
+            if current.standby_is_done is not None and session.usable:
+                session.poll(current.standby_is_done.is_set, "the end of a pass")
+                self._catch_up(current)
             while self._remaining and session.usable:
                 self._launch_next(keep=False)
             self._remaining.clear()
@@ -280,6 +293,8 @@ class AgreedOrder:
             now = [needed]
         if not now and not current.not_yet_proposed and not current.owes_a_meeting:
             return True
+        if current.standby_is_done is not None:  # nothing may be launched between that thread's collectives
+            return False
         current.owes_a_meeting = False
 
         session = self._session
@@ -381,13 +396,19 @@ class AgreedOrder:
             self._backward.include(model.reducer)  # this rank may have brought it no gradient yet
             model.reducer.send(model.reductions, count, received)
 
-    def _launch_for_others(self) -> None:
-        """On the standby thread: launch all that remains. The loop may wake meanwhile, so touch none of its state."""
+    def _hand_over_the_rest(self) -> Callable[[], None]:
+        """Take all that remains out of the order, and return the call that launches it on the standby thread."""
         current = self.current
         assert current is not None
+        entries = list(self._remaining)
+        self._remaining.clear()
+        current.standby_is_done = threading.Event()
+        return functools.partial(self._launch_for_others, current, entries, current.standby_is_done)
+
+    def _launch_for_others(self, current: _Pass, entries: list[Entry], is_done: threading.Event) -> None:
+        """The loop may wake meanwhile, so this touches none of its state."""
         with current.transport.apart_from_compute():
-            while self._remaining:
-                entry = self._remaining.popleft()
+            for entry in entries:
                 self._session.meetings.count_launch()
                 model = current.models[entry.model]
                 if entry.is_gather:
@@ -401,6 +422,7 @@ class AgreedOrder:
                         received[grads] = transport.reduce_scatter_for_others(
                             grads.packing, grads.dtype, skips_replicas
                         )
+        is_done.set()
 
     def _bucket(self, entry: Entry) -> Bucket:
         assert self.current is not None

@@ -19,6 +19,8 @@
 # 4. If the loop is held up, in that drain or in the user's code, the `standby` thread launches the rest of the order.
 #    Those launches depend on nothing that the compute stream has yet to do: they are all-gathers into scratch memory,
 #    and reductions with zeros. The rank then reads alone, and its gradients go in the second round.
+# 5. The loop waits for that thread only at the end of the pass. A launch may block the host until a peer has caught up,
+#    as when the allocator must free memory first, and that peer may need the loop's next call to do so.
 #
 # So every rank launches the whole order, whatever its loop does, and every launch can start. The standby thread acts
 # after two seconds if the user has made a call that the precedent lacks. No count shows a wait for a file, so for that
@@ -64,13 +66,14 @@ class SteadyPasses:
     """Follows this rank's passes. The agreed order calls it, from the loop's thread and under `lock`.
 
     Args:
-        launch_for_others: Launches the rest of the agreed order. The standby thread calls it, under `lock`.
+        take_over: Takes the rest of the agreed order from the loop, and returns the call that launches it. The standby
+            thread calls the first under `lock`, and the second without.
     """
 
-    def __init__(self, session: Session, launch_for_others: Callable[[], None]) -> None:
+    def __init__(self, session: Session, take_over: Callable[[], Callable[[], None]]) -> None:
         self.lock = threading.RLock()
         self._session = session
-        self._launch_for_others = launch_for_others
+        self._take_over = take_over
         self._precedents: dict[Hashable, _Precedent] = {}  # by what the pass proposed. The latest used is last
         self._meetings = 0  # that have taken place
         self._waits_given_up = 0
@@ -176,12 +179,14 @@ class SteadyPasses:
                 continue
             if seconds >= session.time_limit / 2 or (seconds >= _SURELY_HELD_UP and self._has_new_calls(repeated)):
                 with self.lock:
-                    if place == (self._meetings, len(self._path)) and self._repeated is repeated:
-                        session.runs_ahead = False
-                        self._precedents.clear()
-                        self._key = None
-                        self._launch_for_others()
-                        self._repeated = None
+                    if place != (self._meetings, len(self._path)) or self._repeated is not repeated:
+                        continue
+                    session.runs_ahead = False
+                    self._precedents.clear()
+                    self._repeated = self._key = None
+                    launch = self._take_over()
+                launch()
+                del launch  # which holds the models
 
     def _has_new_calls(self, repeated: _Precedent) -> bool:
         """Say whether the user has made calls since the last point that other ranks cannot have expected."""
