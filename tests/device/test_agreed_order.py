@@ -138,7 +138,9 @@ def test_control_messages_do_not_grow_with_the_buckets(stage):
             session.agree("the end of a count")
         kinds = collections.Counter(call.args[1] for call in send.call_args_list)
         # Probes go by the clock, and a tally's answer may be passed on at either side of the count's start.
-        sent[depth] = {kind: n for kind, n in kinds.items() if kind not in ("probe", "status", "answered", "tallied")}
+        # An "answer" may be to a rank whose own count has not begun, or is over. Within one, its request is counted.
+        uncounted = ("probe", "status", "answered", "tallied", "answer")
+        sent[depth] = {kind: n for kind, n in kinds.items() if kind not in uncounted}
     assert sent[3] == sent[12], sent
     neighbours = len(session.children) + (session.parent is not None)
     met = 2 if stage == 3 else 1

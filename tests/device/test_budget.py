@@ -177,7 +177,9 @@ def test_results_are_those_of_plain_pytorch_as_the_choice_changes(make_optimizer
             optimizer.zero_grad()
 
     state = 8 * sum(param.numel() for param in LanguageModel(width=48, depth=6).parameters())
-    budget = in_use_without_a_model() + 400_000 + int(share * state)
+    in_use = torch.tensor(in_use_without_a_model(), device="sim")  # earlier tests leave more on some ranks
+    dist.all_reduce(in_use, dist.ReduceOp.MAX)
+    budget = in_use.item() + 400_000 + int(share * state)
     tolerance = 0.03 if "precision" in options else 1e-4
     matches_oracle(loop, tolerance, memory_budget=budget, recompute="auto", offload_dir=tmp_path, **options)
 
