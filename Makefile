@@ -178,7 +178,7 @@ $(VENV)/deepspeed: | $(INSTALLED)-unchanged
 # Without compiling every module ahead, which takes longer than the rest of these installs. Python then keeps the code of
 # those that are imported, as it must: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
-$(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH) liger-kernel torchao
+$(VENV)-cuda/.installed: OTHER_TORCH = $(CUDA_TORCH) liger-kernel
 $(VENV)-oldest/.installed: OTHER_TORCH = $(OLDEST_TORCH) $(OLDEST_LIBRARIES)
 $(VENV)-cuda/.installed $(VENV)-oldest/.installed: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

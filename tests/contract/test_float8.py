@@ -1,6 +1,7 @@
 """torchao's `Float8Linear`, under its emulation of fp8."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -25,9 +26,8 @@ class Block(nn.Module):
 
 
 def converted(recipe="tensorwise", **changes):
-    import dataclasses
+    from torchao import float8
 
-    float8 = pytest.importorskip("torchao.float8")
     config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=True, **changes)
     return float8.convert_to_float8_training(nn.Sequential(Block(), Block(), Block()), config=config)
 

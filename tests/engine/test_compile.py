@@ -77,7 +77,8 @@ def test_all_blocks_share_one_graph_and_nothing_is_compiled_after_the_second_ste
         torch._dynamo.reset()
         plain = model = LanguageModel(width=16, depth=4)
         if fp8:
-            float8 = pytest.importorskip("torchao.float8")
+            from torchao import float8
+
             float8.convert_to_float8_training(model.blocks, config=float8.Float8LinearConfig(emulate=True))
         for index, block in enumerate(model.blocks if run.sharded else ()):
             if how == "wrapped":
