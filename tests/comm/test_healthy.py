@@ -1,5 +1,6 @@
 """A rank that is slow, busy, suspended or behind is healthy, and is waited for."""
 
+import copy
 import ctypes
 import os
 import signal
@@ -17,6 +18,7 @@ from support.paths import DEVICE, cpu_only
 from support.ranks import Job
 
 import zeroshard
+from zeroshard.comm.control import tree
 from zeroshard.comm.health import watchdog
 
 TIMEOUT = 1.0
@@ -78,6 +80,21 @@ def test_a_rank_that_keeps_pythons_lock_past_the_timeout_is_alive():
         return train(run, model, optimizer, steps=1)
 
     matches_oracle(loop, stage=3, timeout=TIMEOUT)
+
+
+@pytest.mark.ranks(3, fresh=True)
+def test_it_is_alive_too_for_a_rank_that_has_never_spoken_to_it():
+    os.environ["ZEROSHARD_SHARED_MEMORY"] = "0"
+    tree._FAN_OUT = 1  # so that rank 2 is no neighbour of rank 0
+    model = mlp()
+    expected = copy.deepcopy(model.state_dict())
+    model, _ = prepared(ShardedRun(stage=3, timeout=TIMEOUT), model)
+    if dist.get_rank() == 2:
+        ctypes.PyDLL(None).usleep(int(3e6 * TIMEOUT))
+    if dist.get_rank() == 0:
+        time.sleep(0.3)
+        torch.testing.assert_close(copy.deepcopy(model.state_dict()), expected, check_device=False)
+    dist.barrier()
 
 
 def test_a_job_that_is_suspended_past_the_timeout_goes_on(tmp_path):

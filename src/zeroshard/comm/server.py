@@ -177,7 +177,6 @@ class RemoteServer(Server):
                 self._refuse(peer, error)
             self._answering = None
 
-        self.session.watchdog.expect_probes(peer)
         self._serving.submit(job)
 
     @property

@@ -108,8 +108,9 @@ class Mailbox:
     # still deliver a message that was posted beforehand.
 
     def post_signs_of_life(self, peer: int, count: int) -> None:
+        sign = [_byte()]
         with contextlib.suppress(RuntimeError), _compat.unprofiled():
-            self._signs_of_life += [self._backend.send([_byte()], peer, _LIFE) for _ in range(count)]
+            self._signs_of_life += [self._backend.send(sign, peer, _LIFE) for _ in range(count)]
 
     def take_sign_of_life(self, peer: int) -> Future[bool]:
         return worker.run_apart("life", lambda: self._backend.recv([_byte()], peer, _LIFE).wait())

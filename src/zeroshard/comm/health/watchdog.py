@@ -87,7 +87,6 @@ class Watchdog:
         self._gave_up_at = -math.inf
         self._first_gone: int | None = None
         self._is_closed = False
-        self._may_probe = {self.rank}
         self._calls = blocking_calls.BlockingCalls(self._explain_to_user)
         forks.call_in_child(self, lambda watchdog: setattr(watchdog, "changed", threading.Condition()))
 
@@ -100,15 +99,11 @@ class Watchdog:
 
     def open(self) -> None:
         """Start to listen, once every handler is there."""
-        for peer in self.neighbours:
-            self.expect_probes(peer)
+        # Any rank may come to wait for this one, for a read, and its first message may find the listener held up.
+        for peer in range(len(self.world_ranks)):
+            if peer != self.rank:
+                self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
         self.mailbox.open()
-
-    def expect_probes(self, peer: int) -> None:
-        """Leave signs of life for a peer that may wait for this rank. Any thread may call this."""
-        if peer not in self._may_probe:
-            self._may_probe.add(peer)
-            self.mailbox.post_signs_of_life(peer, _SIGNS_OF_LIFE)
 
     def close(self, in_order: bool) -> None:
         """Stop listening. With `in_order`, every rank has left or is gone."""
@@ -478,7 +473,6 @@ class Watchdog:
                 self.closed(peer)
 
     def _on_probe(self, sender: int, senders_counts: Issued) -> None:
-        self.expect_probes(sender)
         status = Status(
             self.agreement, self.optional_wait, self.launched, self.priority, self.may_give_up, stack.UNKNOWN_LINE
         )
