@@ -21,6 +21,7 @@ import zeroshard
 from zeroshard import _compat
 from zeroshard.comm import shm
 from zeroshard.comm.health import watchdog
+from zeroshard.comm.network import store
 from zeroshard.engine import engine
 
 PROMISED_SECONDS = 10
@@ -205,6 +206,37 @@ def test_a_rank_dies_within_prepare(owner, name):
         outcomes = job.outcomes(prepare, owner, seconds=PROMISED_SECONDS + 5)
     for rank in (0, 2):
         assert "ZeroshardError: rank 1 has died" in outcomes[rank][1]
+
+
+@pytest.mark.parametrize("moment", ["before prepare", "within prepare", "before export"])
+def test_the_rank_that_serves_the_store_is_stopped(moment, tmp_path):
+    def job():
+        rank, served = dist.get_rank(), store.serve("127.0.0.1", 0)
+        first = [os.getpid(), served.port]
+        dist.broadcast_object_list(first)
+        dist.destroy_process_group()
+        dist.init_process_group(PATH.backend, store=dist.TCPStore("127.0.0.1", first[1]), rank=rank, world_size=2)
+        dist.all_reduce(ones := torch.ones(1, device=DEVICE))
+        ones.item()
+
+        def stop_at(now):
+            if now == moment:
+                time.sleep(0.2 if rank else 60)
+                os.kill(first[0], signal.SIGSTOP)
+
+        try:
+            stop_at("before prepare")
+            new_gloo = _compat.new_gloo
+            _compat.new_gloo = lambda *args: stop_at("within prepare") or new_gloo(*args)
+            model, _ = prepared(ShardedRun(stage=2, timeout=1.5), LanguageModel())
+            stop_at("before export")
+            zeroshard.export(tmp_path / "weights.safetensors", model)
+        finally:
+            os.kill(first[0], signal.SIGKILL)
+
+    with Job(2) as ranks:
+        _, (_, error) = ranks.outcomes(job, seconds=PROMISED_SECONDS + 5)
+    assert "ZeroshardError: The job's store has not answered for 1.5 seconds" in error
 
 
 @pytest.mark.ranks(2)

@@ -152,17 +152,21 @@ class Job:
                 if "ZeroshardError" not in error and "KeyboardInterrupt" not in error:
                     raise Verdict("unclear", error)
             return "clear error" if errors else "saved"
+        ending = "named" if errors else "finished first"
         for rank, process in enumerate(self.ranks):
             error = errors.get(rank)
             if rank == plan.victim or (error is None and outcomes[rank].get("weights")):
                 continue
             if error is None and process.exitcode != 1:
                 raise Verdict("unclear", f"rank {rank} ended with status {process.exitcode}")
+            if plan.fault == "stop" and "store has not answered" in (error or ""):  # the victim has its file locked
+                ending = "store named"
+                continue
             # A rank that gets the backend's error, or is ended within NCCL's set-up, has printed the cause.
             blamed = BLAME.findall(error or "") or BLAME.findall((self.folder / f"{rank}.log").read_text())
             if blamed[:1] != [str(plan.victim)]:
                 raise Verdict("wrong rank" if blamed else "unclear", f"rank {rank}: {error}")
-        return "named" if errors else "finished first"
+        return ending
 
     def judge_healthy(self, outcomes, errors):
         statuses = [process.exitcode for process in self.ranks]

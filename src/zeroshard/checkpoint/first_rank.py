@@ -13,6 +13,7 @@ from collections.abc import Callable
 from zeroshard.checkpoint.files import checksum
 from zeroshard.checkpoint.group import explained
 from zeroshard.comm.control.session import Session
+from zeroshard.comm.network.store import call_within
 from zeroshard.errors import ZeroshardError
 
 _SECONDS_ELSEWHERE = 3.0  # seconds for which other ranks may be blocked elsewhere, before the first rank has begun
@@ -34,7 +35,7 @@ def run_on_first_rank(session: Session, operation: str, arguments: str, work: Ca
     if session.rank != 0:
         _await(session, operation, began, ended)
         return
-    session.store.set(began, "")
+    call_within(session.timeout, session.store.set, began, "")
     outcome = f"{session.name(0)} was interrupted in {operation}."
     try:
         with explained(operation):
@@ -44,27 +45,29 @@ def run_on_first_rank(session: Session, operation: str, arguments: str, work: Ca
         outcome = f"{error} (on {session.name(0)}, in {operation})"
         raise
     finally:
-        session.store.set(ended, outcome.encode(errors="replace"))  # type: ignore[arg-type]
+        call_within(session.timeout, session.store.set, ended, outcome.encode(errors="replace"))
         session.wake_others()
 
 
 def _await(session: Session, operation: str, began: str, ended: str) -> None:
-    store = session.store
+    def has(key: str) -> bool:
+        return call_within(session.timeout, session.store.check, [key])
+
     blocked_for = 0.0
     while True:
         done = session.woken()
-        if store.check([ended]):
+        if has(ended):
             break
         start = time.monotonic()
-        if store.check([began]):
+        if has(began):
             session.wait(done, operation, [0])
         elif not session.wait_unless_peer_blocked(done, operation, _NO_MODEL, for_good=True):
             # The rest of a long wait was for a rank that was only slow.
             blocked_for += min(time.monotonic() - start, 1.0)
-            if blocked_for > _SECONDS_ELSEWHERE and not store.check([began]):
+            if blocked_for > _SECONDS_ELSEWHERE and not has(began):
                 raise ZeroshardError(
                     f"{session.name(session.rank)} is in {operation}, but {session.name(0)} has not called it with the "
                     f"same arguments. Call it alike on every rank, or on {session.name(0)} alone."
                 )
-    if outcome := store.get(ended):
+    if outcome := call_within(session.timeout, session.store.get, ended):
         raise ZeroshardError(outcome.decode())

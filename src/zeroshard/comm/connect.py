@@ -23,7 +23,7 @@ from zeroshard.comm.launcher import Launcher
 from zeroshard.comm.network import addresses
 from zeroshard.comm.network.addresses import Interface
 from zeroshard.comm.network.rendezvous import Rendezvous
-from zeroshard.comm.network.store import endpoint, serve
+from zeroshard.comm.network.store import call_within, endpoint, serve
 from zeroshard.comm.p2p import P2P
 from zeroshard.comm.server import RemoteServer, Server
 from zeroshard.config import Config
@@ -118,7 +118,8 @@ def _start_between_hosts(
         dist.init_process_group(backend, timeout=group_timeout, store=store, rank=rank, world_size=size)
 
     _joined[_STARTS] += 1
-    own_store = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", _compat.own_connection(store))
+    own_connection = call_within(timeout, _compat.own_connection, store)
+    own_store = dist.PrefixStore(f"zeroshard/start/{_joined[_STARTS]}", own_connection)
     rendezvous = Rendezvous(own_store, rank, range(size), timeout, gloo=None)
     rendezvous.run(connect)
 
@@ -162,7 +163,7 @@ def _new_connection(group: dist.ProcessGroup, timeout: float) -> Connection:
         local = LocalSession(group, store)
         return Connection(local, P2P(None), Server(local), [])
 
-    for_backends = _compat.own_connection(store)
+    for_backends = call_within(timeout, _compat.own_connection, store)
 
     def connect(interface: Interface | None) -> tuple[list[Any], list[_compat.Backend]]:
         devices = _compat.gloo_devices(group) if interface is None else _compat.gloo_devices(group, interface.address)

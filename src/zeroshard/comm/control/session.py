@@ -47,6 +47,7 @@ class Session(abc.ABC):
 
     has_peers: bool  # whether the group has another process in it
     meetings: Meetings
+    timeout = math.inf  # seconds for which a rank may stay silent
     time_limit = math.inf  # seconds after which torch gives up on a collective of the group
 
     def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:

@@ -66,6 +66,7 @@ class TreeSession(Session):
         self.watchdog = Watchdog(group, store, backend, neighbours, timeout)
         self.mailbox = self.watchdog.mailbox
         self.meetings = TreeMeetings(self.watchdog, self.parent, self.children)
+        self.timeout = timeout
         self.time_limit = self.watchdog.time_limit
         self.mailbox.on("wake up", self._on_wake_up)
         self.mailbox.on("up", self._on_up)
@@ -94,7 +95,7 @@ class TreeSession(Session):
         return not (self.closed.is_set() or self.watchdog.failure or self.watchdog.gone)
 
     def set_timeout(self, seconds: float) -> None:
-        self.watchdog.timeout = seconds
+        self.timeout = self.watchdog.timeout = seconds
 
     def fail(self, message: str) -> ZeroshardError:
         return self.watchdog.fail(message)

@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,14 @@ from zeroshard import _compat
 from zeroshard.comm.channels import worker
 from zeroshard.comm.network import addresses
 from zeroshard.comm.network.addresses import Hint, Interface
+from zeroshard.comm.network.store import call_within
 from zeroshard.errors import ZeroshardError, ZeroshardWarning
 
 Result = TypeVar("Result")
 _CHECK_EVERY = 0.5  # seconds
 _WARN_EVERY = 60.0
 _SECONDS_TO_FIND_A_DEATH = 3.0
+_SECONDS_WHEN_INTERRUPTED = 1.0  # to tell the others
 _LIVENESS_TAG = 2**31 - 2
 _SPARE_DESCRIPTORS = 8
 _USERS_DESCRIPTORS = 512  # that a rank keeps free, if its hard limit allows
@@ -63,9 +65,10 @@ class Rendezvous:
         """
         try:
             self._check_descriptors()
-            self._store.add(f"beats/{self._rank}", 1)
+            self._call(self._store.add, f"beats/{self._rank}", 1)
             if self._gloo is None:
-                self._store.set(f"hints/{self._rank}", json.dumps(addresses.own_hint(_compat.store_host(self._store))))
+                hint = addresses.own_hint(_compat.store_host(self._store))
+                self._call(self._store.set, f"hints/{self._rank}", json.dumps(hint))
             self._await_all("arrived")
             interface = self._choose_interface() if self._gloo is None else None
             connected = worker.run_apart("connect", lambda: connect(interface))
@@ -78,14 +81,19 @@ class Rendezvous:
                 "zeroshard.prepare(). Look in its output for the cause."
             ) from error
         except (KeyboardInterrupt, SystemExit):
-            with contextlib.suppress(dist.DistError):
-                self._store.compare_set("failure", "", f"{self._name} was interrupted in zeroshard.prepare().")
+            message = f"{self._name} was interrupted in zeroshard.prepare()."
+            with contextlib.suppress(dist.DistError, ZeroshardError):
+                call_within(_SECONDS_WHEN_INTERRUPTED, self._store.compare_set, "failure", "", message)
             raise
 
     @property
     def is_on_one_host(self) -> bool:
         """Whether all ranks are, for a `connect` that has been given an interface."""
         return len({hint.host for hint in self._hints}) == 1
+
+    def _call(self, method: Callable[..., Result], *args: Any) -> Result:
+        """Every call to the store goes through here, since the rank that this one watches may be the store's."""
+        return call_within(self._timeout, method, *args)
 
     def _check_descriptors(self) -> None:
         needed = 2 * self._size + _SPARE_DESCRIPTORS
@@ -102,12 +110,12 @@ class Rendezvous:
 
     def _choose_interface(self) -> Interface:
         keys = [f"hints/{rank}" for rank in range(self._size)]
-        self._hints = [Hint(*json.loads(hint)) for hint in self._store.multi_get(keys)]
+        self._hints = [Hint(*json.loads(hint)) for hint in self._call(self._store.multi_get, keys)]
         try:
             interface = addresses.choose(self._hints, self._rank)
         except ZeroshardError as error:
             raise self._fail(f"{error} (on {self._name})") from None
-        self._store.set(f"interfaces/{self._rank}", str(interface))
+        self._call(self._store.set, f"interfaces/{self._rank}", str(interface))
         return interface
 
     def _await_connections(self, connected: Future[Result]) -> None:
@@ -130,9 +138,9 @@ class Rendezvous:
         first_of_host = {hint.host: rank for rank, hint in reversed(list(enumerate(self._hints)))}
         ranks = sorted({*sorted(first_of_host.values())[:_HOSTS_NAMED], self._rank})
         places = [
-            f"{self._names[rank]} listens on {self._store.get(f'interfaces/{rank}').decode()}"
+            f"{self._names[rank]} listens on {self._call(self._store.get, f'interfaces/{rank}').decode()}"
             for rank in ranks
-            if self._store.check([f"interfaces/{rank}"])
+            if self._call(self._store.check, [f"interfaces/{rank}"])
         ]
         return (
             f" Besides NCCL, zeroshard connects the ranks over TCP: {', '.join(places)}. On each host, set "
@@ -142,9 +150,9 @@ class Rendezvous:
     def _await_all(self, key: str) -> None:
         def all_have(seconds: float) -> bool:
             time.sleep(seconds)
-            return self._store.add(key, 0) == self._size
+            return self._call(self._store.add, key, 0) == self._size
 
-        if self._store.add(key, 1) < self._size:
+        if self._call(self._store.add, key, 1) < self._size:
             self._until(all_have)
 
     def _until(self, is_done_after: Callable[[float], bool]) -> None:
@@ -159,12 +167,12 @@ class Rendezvous:
         is_time_to_warn = (self._waited + seconds) // _WARN_EVERY > self._waited // _WARN_EVERY
         self._waited += seconds
         rank, size = self._rank, self._size
-        self._store.add(f"beats/{rank}", 1)
-        if self._store.check(["failure"]):
-            raise self._fail(self._store.get("failure").decode())
+        self._call(self._store.add, f"beats/{rank}", 1)
+        if self._call(self._store.check, ["failure"]):
+            raise self._fail(self._call(self._store.get, "failure").decode())
         absent = []
         for peer in [*range(rank + 1, size), *range(rank)]:
-            beats = self._store.add(f"beats/{peer}", 0)
+            beats = self._call(self._store.add, f"beats/{peer}", 0)
             self._check_connection(peer, has_come=beats > 0)
             if beats:
                 self._check_beats(peer, beats)
@@ -204,7 +212,7 @@ class Rendezvous:
 
     def _fail(self, message: str) -> ZeroshardError:
         """The first failure is the one that counts."""
-        first = self._store.compare_set("failure", "", message).decode()
+        first = self._call(self._store.compare_set, "failure", "", message).decode()
         if self._holds_the_store and self._size > 2:
             time.sleep(3 * _CHECK_EVERY)  # the store may end with this process, and the others have yet to read it
         return ZeroshardError(first)
