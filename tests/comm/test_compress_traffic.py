@@ -58,6 +58,7 @@ def test_bytes_sent_a_parameter(stage, most):
     run = ShardedRun(stage=stage, compress_traffic=True)
     model, optimizer = prepared(run, nn.Sequential(*(nn.Linear(300, 300) for _ in range(3))), adamw)
     for _ in range(4):
+        dist.barrier()  # or what a faster rank reads for this step counts in the step before
         model(run.randn(2, 300)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()

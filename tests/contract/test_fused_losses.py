@@ -122,9 +122,13 @@ def test_it_gathers_the_head_once(name, where, stage, precision, monkeypatch):
     monkeypatch.setenv("ZEROSHARD_SHARED_MEMORY", "0")
 
     def sent(model, loss):
+        def together(run, model):
+            torch.distributed.barrier()  # or what a faster rank reads for this step counts in the step before
+            return loss(run, model)
+
         run = ShardedRun(stage=stage, precision=precision, units=[Block, nn.Embedding, nn.Linear])
         model, optimizer = prepared(run, model)
-        train(run, model, optimizer, loss, steps=5)
+        train(run, model, optimizer, together, steps=5)
         own = torch.tensor(zeroshard.step_report(model).steps[-2].bytes_sent, device=DEVICE)
         torch.distributed.all_reduce(own)
         return own.item()

@@ -78,6 +78,7 @@ def test_trls_chunked_loss_gives_the_unsharded_result_and_gathers_the_head_once(
     from trl.trainer.utils import add_fused_lm_head
 
     def loss(run, model, **fused):
+        torch.distributed.barrier()  # or what a faster rank reads for this step counts in the step before
         tokens = run.tokens(60, 2, 6)
         return model(input_ids=tokens, labels=tokens, **fused).loss
 
