@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from zeroshard import _compat
 from zeroshard.comm import connect, shm
+from zeroshard.comm.channels.mailbox import Mailbox
 from zeroshard.comm.control.meetings import TreeMeetings
 from zeroshard.comm.control.tree import TreeSession
 from zeroshard.comm.health.watchdog import Watchdog
@@ -106,6 +107,7 @@ def connect_to_nobody():
     connect._new_connection = new_connection
     shm.connect = lambda session: None
     TreeSession._children_of = lambda session, rank: []
+    Mailbox._post = lambda mailbox, peer, body: []  # gloo crashes on a message to a rank that it does not have
     make_launcher = Launcher.__init__
 
     def on_the_clusters_hosts(launcher, session, *args):
