@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 OLDEST_TORCH ?= torch==2.11.0
 # The oldest libraries that we accept, which go with that torch. And the DeepSpeed that the drop-in is held to.
-OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1
+OLDEST_LIBRARIES ?= transformers==4.57.1 accelerate==1.6.0 peft==0.17.1 torchao==0.17.0
 DEEPSPEED ?= deepspeed==0.20.4
 ARGS ?=
 # The shares of the tests that run, which a seed picks. See CONTRIBUTING.md.
