@@ -56,6 +56,8 @@ def split(plan, phase):
         for block in "13":
             styles |= {f"{block}.up": ColwiseParallel(), f"{block}.down": RowwiseParallel()}
         parallelize_module(model, mesh["tp"], styles)
+        # Logits that were divided unevenly keep their padding's strides, which torch 2.11's pipeline refuses.
+        model[4].register_forward_hook(lambda module, args, logits: logits.contiguous())
     mixture = model[2]
     if phase.pp > 1:
         model = model[phase.cut :] if mesh.get_local_rank("pp") else model[: phase.cut]
