@@ -30,9 +30,9 @@ def test_a_model_larger_than_the_budget_trains_within_it_as_batches_grow(tmp_pat
         values = []
         for rows in (2, 160):
             values += train(run, model, optimizer, loss(rows), steps=2)
-            tiers.append(
-                sum(row["device"] for kind, row in zeroshard.memory_report(model).bytes.items() if kind != "in flight")
-            )
+            # Not the gradients: an accelerator frees those whenever it hears that the last rank has cleared its own.
+            held = zeroshard.memory_report(model).bytes
+            tiers.append(sum(held[kind]["device"] for kind in ("parameters", "masters", "optimizer")))
         return values, tiers
 
     budget, memory = 160e6, PeakMemory()
