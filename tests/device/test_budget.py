@@ -50,6 +50,7 @@ class Model(nn.Module):
 def in_use_without_a_model():
     gc.collect()
     zeroshard.prepare(nn.Linear(1, 1), device="sim")  # an agreement, which frees the models of earlier tests
+    gc.collect()  # for shards that only that agreement has let go
     return torch.accelerator.memory_allocated()
 
 

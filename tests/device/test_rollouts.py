@@ -32,6 +32,7 @@ def loss(run, model):
 def allocated():
     gc.collect()
     zeroshard.prepare(nn.Linear(1, 1), device="sim")  # an agreement, which frees the models of earlier tests
+    gc.collect()  # for shards that only that agreement has let go
     return torch.accelerator.memory_allocated()
 
 

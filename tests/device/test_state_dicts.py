@@ -37,6 +37,7 @@ def loss(run, model):
 def room_for(layers):
     gc.collect()
     zeroshard.prepare(nn.Linear(1, 1), device="sim")  # an agreement, which frees the models of earlier tests
+    gc.collect()  # for shards that only that agreement has let go
     _, capacity = torch.accelerator.get_memory_info()
     simdevice.set_capacity(torch.accelerator.memory_allocated() + layers * LAYER_BYTES)
     try:
