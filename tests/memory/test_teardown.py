@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from support.paths import DEVICE
 from torch import nn
 
 import zeroshard
-from zeroshard.comm import connect
+from zeroshard.comm import connect, server
 
 WIDTH = 512
 WEIGHTS = 4 * 4 * WIDTH * WIDTH  # bytes
@@ -61,6 +62,18 @@ def test_a_sweep_does_not_grow():
     assert (last := settled()) == first, (first, last)
     assert first[-1] == 0
     assert not any(model() for model in models)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_a_collection_on_a_background_thread_waits_for_nobody():
+    """Any thread may start one. Until it is over, that thread does not work, and `gc.collect()` does nothing."""
+    gc.disable()
+    model = trial(3)
+    serving = connect._connections[dist.group.WORLD].server._serving
+    with mock.patch.object(server, "_SECONDS_TO_FREE", 600):
+        serving.submit(gc.collect).result(timeout=20)
+    assert model() is None
+    assert settled()[-1] == 0
 
 
 @pytest.mark.ranks(2)

@@ -262,10 +262,14 @@ class RemoteServer(Server):
 
     def after_collecting(self) -> None:
         """By now the tensors of the optimizer's state have gone too. This thread may hold any lock."""
-        if self.session.usable and not self.session.is_forked:
-            told = self._serving.submit(self._tell_unused)
-            if worker.is_done_within(told, _SECONDS_TO_FREE) and told.exception() is None:
-                wait(told.result(), _SECONDS_TO_FREE)
+        if not self.session.usable or self.session.is_forked:
+            return
+        told = self._serving.submit(self._tell_unused)
+        # One of our own threads would wait for itself here, and meanwhile the loop's gc.collect() would do nothing.
+        if not self.session.on_the_loops_thread():
+            return
+        if worker.is_done_within(told, _SECONDS_TO_FREE) and told.exception() is None:
+            wait(told.result(), _SECONDS_TO_FREE)
 
     def _tell_unused(self) -> list[Future[list[float]]]:
         """The futures end as each peer has heard, so that after gc.collect() and a barrier the memory is free."""
