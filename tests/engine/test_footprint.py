@@ -74,7 +74,8 @@ def test_bytes_held_and_sent(stage, precision):
     bound = PARAMETERS * (in_32_bits if precision == "fp32" else in_16_bits)[stage]
     assert report.model_state <= 1.01 * bound, str(report)
     assert report.model_state == pytest.approx(planned.model_state, rel=0.01)
-    held = live_bytes() - before
+    with engine_of(model, "").context.session.mutation("a count"):  # no transfer holds a buffer
+        held = live_bytes() - before
     assert held == pytest.approx(report.total, rel=0.05), (held, report.total)
     assert report.total - report.model_state <= 12 * 2**16
 
