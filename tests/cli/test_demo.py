@@ -116,6 +116,8 @@ class RunningDemo:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                # Tests that run in the background inherit an ignored SIGINT, which a terminal's job does not.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def ranks(self) -> list[int]:

@@ -119,6 +119,7 @@ def test_it_gives_the_unsharded_result_and_no_advice(name, where, stage, precisi
 @pytest.mark.parametrize(("stage", "precision"), [(3, "fp32"), (3, "bf16"), (2, "bf16")])
 def test_it_gathers_the_head_once(name, where, stage, precision, monkeypatch):
     """It sends what the head's own forward would. After forward the weight and its gradient are in fp32."""
+    prepared(ShardedRun(), nn.Linear(1, 1))  # connects the ranks as the path says
     monkeypatch.setenv("ZEROSHARD_SHARED_MEMORY", "0")
 
     def sent(model, loss):

@@ -145,6 +145,8 @@ def _serve(pipe, rank, size, backend, folder, path, environment):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This cpu device has no fast")
                 outcome = True, function(*args, **kwargs)
+            if "monkeypatch" in kwargs:  # this is a copy, which pytest will not undo before the job's next test
+                kwargs["monkeypatch"].undo()
             if SIMULATED:
                 _check_the_device(healthy)
         except BaseException:
